@@ -1,4 +1,4 @@
-"""Reports as text or Markdown."""
+"""Reports as text."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from glm_doctor_quant.text import Language, Text
 
 from .areas import LABELS, area_lines
 from .findings import SEVERITIES, Finding, Report
-from .fit_table import fit_lines, fit_markdown, fits
-from .markup import code, padded, wrapped
+from .fit_table import fit_lines, fits
+from .markup import padded, wrapped
 from .markup import plain as plain
-from .signatures import SIGNATURES
 
 COLOURS = {"error": "red", "warning": "yellow", "info": "cyan", "ok": "green", "unknown": "yellow"}
 MARKS = {"error": "[x] ", "warning": "[!] ", "ok": "[ok]", "unknown": "[?] "}
@@ -33,11 +32,6 @@ NOTES = Text(
 TOTALS = Text(
     "Errors: {error}. Warnings: {warning}. Checks passed: {passed}, skipped: {skipped}.",
     "错误 {error} 项，警告 {warning} 项；通过 {passed} 项检查，跳过 {skipped} 项。",
-)
-UNKNOWN = Text("No failure that glm-doctor knows was found in this log.", "这份日志中没有 glm-doctor 已知的故障。")
-UNEXPLAINED = Text("Not explained: {exception}", "未能解释的异常：{exception}")
-BYSTANDER = Text(
-    "Also in the log, but not known to cause that: {id}: {message}", "日志中还有，但不确定与之有关：{id}：{message}"
 )
 IGNORED = Text("Ignored: {ids}.", "已忽略：{ids}。")
 SKIPPED = Text("skipped", "已跳过")
@@ -67,34 +61,7 @@ def report_lines(report: Report, language: Language, verbose: bool = False) -> I
         yield ""
         if len(brief) > len(warnings):
             yield wrapped(NOTES.format(count=len(brief) - len(warnings))(language), 0)
-        yield _totals(report, language)
-
-
-def markdown_lines(report: Report, language: Language) -> Iterator[str]:
-    if report.facts:
-        yield from (
-            f"- **{LABELS[line.area](language)}**: {code(line.words(language))}" for line in area_lines(report.facts)
-        )
-    for fit in fits(report):
-        yield from ("", *fit_markdown(fit, language))
-    for found in report.findings:
-        yield from ("", f"### {SEVERITY[found.severity](language)}: {found.id}", "", found.message, "")
-        yield from (f"- **{EVIDENCE(language)}**: {code(evidence)}" for evidence in found.evidence)
-        yield f"- **{CAUSE(language)}**: {found.cause}"
-        is_ours = found.remedy == SIGNATURES[found.id].remedy(language)  # any other holds some of the user's text
-        yield f"- **{NEXT(language)}**: {found.remedy if is_ours else code(found.remedy)}"
-    if report.facts:
-        yield from ("", _totals(report, language))
-
-
-def unexplained_lines(report: Report, language: Language, markdown: bool = False) -> Iterator[str]:
-    """What is left to say about a log after its findings."""
-    if not report.findings:
-        yield UNKNOWN(language)
-    if report.unexplained:
-        yield UNEXPLAINED.format(exception=(code if markdown else plain)(report.unexplained))(language)
-    for found in report.bystanders:
-        yield BYSTANDER.format(id=found.id, message=found.message)(language)
+        yield totals_line(report, language)
 
 
 def _areas(report: Report, language: Language) -> Iterator[str]:
@@ -121,7 +88,7 @@ def _finding_lines(found: Finding, language: Language) -> Iterator[str]:
     yield from (f"  {padded(label(language), 10)}{wrapped(plain(text), 12)}" for label, text in rows)
 
 
-def _totals(report: Report, language: Language) -> str:
+def totals_line(report: Report, language: Language) -> str:
     counts = Counter(found.severity for found in report.findings)
     totals = TOTALS.format(
         error=counts["error"], warning=counts["warning"], passed=len(report.passed), skipped=len(report.skipped)

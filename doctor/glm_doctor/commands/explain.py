@@ -16,10 +16,10 @@ from glm_doctor_quant.text import DoctorError, Language
 from ..diagnose import diagnose
 from ..facts import Facts
 from ..logs import confirm, explain_log, read_log
+from ..markdown import unexplained_lines
 from ..pages import page_lines, reference_lines
 from ..probes.environment import probe_environment
 from ..probes.interpreter import probe_interpreter
-from ..render import unexplained_lines
 from ..signatures import SIGNATURES
 from ..signatures.signature import Signature
 from ..silence import close_id

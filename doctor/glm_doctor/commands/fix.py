@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +11,15 @@ import click
 from glm_doctor_fixes import journal
 from glm_doctor_fixes.files import exclusive, require_writable
 from glm_doctor_fixes.folder import HELPER_PREFIX
-from glm_doctor_fixes.plan import Change, Plan
-from glm_doctor_quant.decoding import decode
+from glm_doctor_fixes.plan import Plan
 from glm_doctor_quant.text import DoctorError, Text
 
 from ..diagnose import diagnose
+from ..diff import diff_lines, unified_diff
 from ..facts import Facts
 from ..facts.target import Target
 from ..findings import Report
-from ..markup import plain, wrapped
+from ..markup import wrapped
 from ..mending import copy_destination, plan_target, write_copy
 from ..probes.environment import probe_environment
 from ..probes.target import probe_targets
@@ -34,9 +32,6 @@ from .check import gather_facts, python_option, targets_argument
 from .output import Output, ignore_option, speaks
 from .package_changes import change_packages, packages_as_data, preview_packages
 
-LONGEST_DIFF_LINE = 200
-LONGEST_REMOVAL = 40
-DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 NOTHING = Text("{name}: nothing to repair.", "{name}：没有需要修复的内容。")
 NO_TARGET = Text("This folder has no model or script to repair.", "当前目录中没有可修复的模型或脚本。")
 NO_PACKAGES = Text("No package was changed.", "没有改动任何软件包。")
@@ -188,26 +183,10 @@ def _preview(output: Output, target: Target, plan: Plan, verbose: bool) -> None:
     output.say((PLANNED if plan.changes or plan.repairs else NOTHING).format(name=target.name, count=len(plan.changes)))
     _list_repairs(output, plan)
     helpers = [] if verbose else [change.name for change in plan.changes if change.name.startswith(HELPER_PREFIX)]
-    diff = [line for change in plan.changes if change.name not in helpers for line in _diff(change, whole=verbose)]
-    if diff and output.format == "markdown":
-        output.lines(["", "~~~~diff", *map(plain, diff), "~~~~"])
-    elif diff:
-        output.lines(["", *(click.style(plain(line), fg=DIFF_COLOURS.get(line[:1])) for line in diff)])
+    shown = [change for change in plan.changes if change.name not in helpers]
+    output.lines(diff_lines(shown, whole=verbose, markdown=output.format == "markdown"))
     if helpers:
         output.say(HELPERS.format(names=", ".join(helpers)))
-
-
-def _diff(change: Change, whole: bool) -> Iterator[str]:
-    """Unless `whole`, long lines and removals are cut: quantization.py can hold megabytes of encoded kernels."""
-    before, after = (decode(data or b"").splitlines() for data in (change.before, change.after))
-    old_name = os.devnull if change.before is None else f"a/{change.name}"
-    removed = 0
-    for line in difflib.unified_diff(before, after, old_name, f"b/{change.name}", lineterm=""):
-        removed = removed + 1 if line.startswith("-") else 0
-        if whole or removed < LONGEST_REMOVAL:
-            yield line if whole or len(line) <= LONGEST_DIFF_LINE else f"{line[:LONGEST_DIFF_LINE]}..."
-        elif removed == LONGEST_REMOVAL:
-            yield "-..."
 
 
 def _as_data(
@@ -218,7 +197,7 @@ def _as_data(
 
 def _target_data(target: Target, plan: Plan, copy: Path | None) -> dict[str, Any]:
     files = [
-        {"name": change.name, "added": change.before is None, "diff": "\n".join(_diff(change, whole=False))}
+        {"name": change.name, "added": change.before is None, "diff": "\n".join(unified_diff(change, whole=False))}
         for change in plan.changes
     ]
     return {

@@ -18,9 +18,10 @@ from glm_doctor_quant.text import DoctorError, Language, Text
 from ..findings import Report
 from ..fit_table import fits
 from ..language import default_language
+from ..markdown import markdown_lines
 from ..markup import code, plain, wrapped
 from ..redact import redact
-from ..render import markdown_lines, report_lines
+from ..render import report_lines
 from ..signatures import SIGNATURES
 from ..silence import silenced
 

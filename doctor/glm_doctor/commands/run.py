@@ -21,9 +21,9 @@ from ..launch.death import explain_death
 from ..launch.lending import lending_environment
 from ..launch.process import Ending, end_like, run_through
 from ..logs import confirm
+from ..markdown import unexplained_lines
 from ..probes.environment import probe_environment
 from ..probes.interpreter import probe_interpreter
-from ..render import unexplained_lines
 from ..silence import ignored_ids
 from .output import ANY_PATH, Output, ignore_option, speaks
 
