@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .facts.environment import Environment
-from .facts.target import Size, Target
+from .facts.target import Target
+from .facts.weights import Size
 
 TOKENS = 512
 RUNTIME = 2**30 * 6 // 10  # Python and the libraries; on a GPU, CUDA's context

@@ -10,61 +10,7 @@ from glm_doctor_fixes.context import NO_CONTEXT, Context
 from glm_doctor_fixes.repair import Severity
 from glm_doctor_quant.text import Text
 
-
-@dataclass(frozen=True)
-class Size:
-    """What decides a language model's need for memory."""
-
-    block_weights: int  # in the matrices of its blocks, which quantizing shrinks
-    other_weights: int
-    largest_matrix: int
-    layers: int
-    hidden: int
-    widest: int  # the most outputs of a block's layer
-    heads: int
-    vocabulary: int
-    bits: int  # of the block weights as they are stored
-
-
-@dataclass(frozen=True)
-class Prefix:
-    """A P-tuning prefix, with the settings that its tensors imply."""
-
-    length: int
-    has_projection: bool
-    is_alone: bool
-    contradicts_config: bool
-    is_finite: bool
-
-
-@dataclass(frozen=True)
-class Weights:
-    files: tuple[str, ...]
-    tensors: int
-    bytes_by_dtype: Mapping[str, int]
-    absent: tuple[str, ...]
-    damaged: Mapping[str, Text]
-    mismatches: tuple[Text, ...] = ()  # with the config
-    has_peft_names: bool = False
-    size: Size | None = None
-    prefix: Prefix | None = None
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """Tuples of names are of its tensors."""
-
-    has_config: bool
-    base: str | None = None  # the model that it was compared with
-    empty: tuple[str, ...] = ()
-    not_finite: tuple[str, ...] = ()
-    is_untrained: bool = False
-    unloaded: tuple[str, ...] = ()  # peft would pass over them
-    still_named: tuple[str, ...] = ()  # as in a state dict: `lora_A.default.weight`
-    untargeted: tuple[str, ...] = ()  # the config's targets leave them out
-    renames: Mapping[str, str] = field(default_factory=dict)
-    misshapen: tuple[Text, ...] = ()
-    unmatched_targets: tuple[str, ...] = ()
+from .weights import Adapter, Weights
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from glm_doctor_quant.checkpoint.adapter_keys import PEFT_PREFIX, AdapterKey, split_key
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.text import DoctorError, Text
 
-from ..facts.target import Adapter
+from ..facts.weights import Adapter
+from .model_folder import ModelFolder
 from .weights import Checkpoint
 
 # What torch.compile, DistributedDataParallel and a second get_peft_model put before each name.
@@ -31,9 +32,19 @@ OTHER_VOCABULARY = Text(
 )
 
 
-def probe_adapter(
-    adapter: Checkpoint, config: dict[str, Any], base: Checkpoint | None, base_name: str | None
-) -> Adapter:
+def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> Adapter:
+    """`named` is the model that the user named beside it."""
+    recorded = place.adapter_config.get("base_model_name_or_path")
+    try:
+        base = named or (ModelFolder.find(recorded, *list(place.directory.parents)[:2]) if recorded else None)
+    except DoctorError:  # its own check says what is wrong with it
+        base = None
+    return _facts(
+        place.checkpoint, place.adapter_config, base.checkpoint if base else None, base.name if base else None
+    )
+
+
+def _facts(adapter: Checkpoint, config: dict[str, Any], base: Checkpoint | None, base_name: str | None) -> Adapter:
     keys = {name: split_key(name) for name in adapter.tensors}
     lora = {name: key for name, key in keys.items() if key.part.startswith("lora_")}
     ups = [

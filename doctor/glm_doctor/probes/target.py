@@ -16,7 +16,7 @@ from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
 from glm_doctor_quant.checkpoint.settings import read_settings, setting
 from glm_doctor_quant.text import DoctorError
 
-from ..facts.target import Adapter, Target, TargetKind
+from ..facts.target import Target, TargetKind
 from ..shell import user_path
 from .adapter import probe_adapter
 from .caches import MODEL_ID, find_cached, is_in_a_cache
@@ -175,17 +175,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         has_tokenizer_settings=bool(tokenizer_settings),
         has_paired_merges=has_paired_merges(directory),
         foreign_ids=tuple(foreign_ids(place.config)),
-        adapter=_adapter(place, base_model, model) if kind == "adapter" and weights and not weights.prefix else None,
+        adapter=probe_adapter(place, model) if kind == "adapter" and weights and not weights.prefix else None,
         context=context,
     )
     return with_code(target, Folder(folder.files, context), references)
-
-
-def _adapter(place: ModelFolder, base_model: str | None, named: ModelFolder | None) -> Adapter:
-    try:
-        base = named or (ModelFolder.find(base_model, *list(place.directory.parents)[:2]) if base_model else None)
-    except DoctorError:  # its own check says what is wrong with it
-        base = None
-    return probe_adapter(
-        place.checkpoint, place.adapter_config, base.checkpoint if base else None, base.name if base else None
-    )

@@ -18,7 +18,7 @@ from glm_doctor_quant.checkpoint.shards import weight_files
 from glm_doctor_quant.checkpoint.tensors import ITEM_BYTES
 from glm_doctor_quant.text import Text
 
-from ..facts.target import Prefix, Size, Weights
+from ..facts.weights import Prefix, Size, Weights
 
 NUMBER = re.compile(r"\.\d+(?=\.)")
 EMBEDDINGS = ("embed_tokens.weight", "word_embeddings.weight", "wte.weight")

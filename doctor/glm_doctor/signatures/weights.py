@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from glm_doctor_quant.text import Text, verbatim
 
 from ..facts.environment import Environment
-from ..facts.target import Target, Weights
+from ..facts.target import Target
+from ..facts.weights import Weights
 from .signature import Clue, Sighting, Signature, UnknownError, clues, file_faults, some
 
 THE_FILE = Text("The file is {file}.", "出问题的文件是 {file}。")
