@@ -8,7 +8,7 @@ from pathlib import Path
 
 from glm_doctor_fixes.adapter_copy import RENAME_KEYS, rename_keys
 from glm_doctor_fixes.installed import Installed
-from glm_doctor_fixes.local_copy import write_repaired_copy
+from glm_doctor_fixes.local_copy import COPY_WEIGHTS, Progress, write_repaired_copy
 from glm_doctor_fixes.plan import Plan, plan_repairs
 from glm_doctor_fixes.releases import is_among
 from glm_doctor_fixes.repairs.settings import WITHOUT_PAIRS
@@ -24,7 +24,9 @@ def plan_target(target: Target, unsafe: bool = False, ignore: frozenset[str] = f
         files["tokenizer.json"] = Path(target.directory, "tokenizer.json").read_bytes()
     plan = plan_repairs(files, unsafe=unsafe, context=target.context, ignore=ignore)
     if target.adapter and target.adapter.renames and "adapter-loads-as-no-op" not in ignore:
-        return replace(plan, repairs=(*plan.repairs, RENAME_KEYS))
+        plan = replace(plan, repairs=(*plan.repairs, RENAME_KEYS))
+    if target.linked_weights and "weights-linked-to-original" not in ignore:
+        plan = replace(plan, repairs=(*plan.repairs, COPY_WEIGHTS))
     return plan
 
 
@@ -44,7 +46,8 @@ def copy_destination(target: Target, plan: Plan, out: Path | None) -> Path | Non
     return Path(f"{name.replace('.', '_')}-fixed")
 
 
-def write_copy(target: Target, plan: Plan, out: Path) -> None:
+def write_copy(target: Target, plan: Plan, out: Path, progress: Progress) -> None:
     source = Path(target.directory)
     renames = target.adapter.renames if target.adapter and RENAME_KEYS in plan.repairs else {}
-    write_repaired_copy(source, out, plan, finish=partial(rename_keys, source, names=renames) if renames else None)
+    finish = partial(rename_keys, source, names=renames) if renames else None
+    write_repaired_copy(source, out, plan, progress, finish)

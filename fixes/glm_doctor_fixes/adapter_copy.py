@@ -22,12 +22,12 @@ RENAME_KEYS = Repair(
 
 
 def rename_keys(source: Path, copy: Path, names: Mapping[str, str]) -> None:
-    """Replace the copy's link to the old weights with a file of the same tensors under these names."""
+    """Replace the copy's old weights with a file of the same tensors under these names."""
     import zipfile  # slow to import, and `check` has no use for it
 
     [old] = (source / name for name in weight_files(source))
-    for link in {copy / old.name, *copy.glob("adapter_model.*")}:
-        link.unlink()
+    for path in {copy / old.name, *copy.glob("adapter_model.*")}:
+        path.unlink()
     if old.suffix == ".bin" and zipfile.is_zipfile(old):  # it stays a pickle, because peft 0.3 reads nothing else
         with (copy / "adapter_model.bin").open("xb") as file:
             _write_archive(old, file, names)

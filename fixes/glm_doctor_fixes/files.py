@@ -5,12 +5,13 @@ from __future__ import annotations
 import getpass
 import hashlib
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 from glm_doctor_quant.text import DoctorError
@@ -28,10 +29,16 @@ def read_if_present(path: Path) -> bytes | None:
 
 
 def replace_file(path: Path, data: bytes, mode: int | None = None) -> None:
-    """Replace `path` in one step. A link is replaced, never written through: other folders may share its target."""
+    with drafted(path, mode) as file:
+        file.write(data)
+
+
+@contextmanager
+def drafted(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
+    """A file that then replaces `path` in one step. A link is never written through: others may share its target."""
     with _temporary_beside(path) as temporary:
         with temporary.open("xb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if mode is not None:
@@ -56,8 +63,37 @@ def _temporary_beside(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         temporary.replace(path)
+        flush_names(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def flush_tree(directory: Path) -> None:
+    """Wait until all of it is on the disk. Otherwise a power cut can keep a rename and lose the bytes behind it."""
+    for path in directory.iterdir():
+        if path.is_dir():
+            flush_tree(path)
+        else:
+            with path.open("r+b") as file:  # Windows flushes only what is open for writing
+                os.fsync(file.fileno())
+    flush_names(directory)
+
+
+def flush_names(directory: Path) -> None:
+    with suppress(OSError):  # Windows and some network drives cannot flush a folder
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def require_space(directory: Path, size: int, result: Path) -> None:
+    if (free := shutil.disk_usage(directory).free) < size:
+        raise DoctorError(
+            f"{result} needs {size / 2**20:,.1f} MiB, but its disk has {free / 2**20:,.1f} MiB free",
+            f"{result} 需要 {size / 2**20:,.1f} MiB，但所在磁盘只剩 {free / 2**20:,.1f} MiB",
+        )
 
 
 def require_writable(directory: Path) -> None:

@@ -74,6 +74,21 @@ def apply_plan(directory: Path, plan: Plan) -> None:
             raise
 
 
+def copy(directory: Path, to: Path) -> None:
+    """Give a copy of the folder its fixes to undo. There, `undo` writes files and no link back to the original."""
+    for entry in fixes(directory):
+        new, records = to / DIRECTORY / entry.name, _read(entry)
+        new.mkdir(parents=True)
+        for old in filter(None, (record.before for record in records)):
+            if (data := read_if_present(entry / old)) is not None and digest(data) == old:
+                replace_file(new / old, data)
+        record_file = _record_file(entry)
+        assert record_file is not None
+        files = [asdict(record) | {"link": None} for record in records]
+        journal = json.loads(record_file.read_bytes()) | {"files": files}
+        replace_file(new / record_file.name, json.dumps(journal, indent=2).encode())
+
+
 def recover(directory: Path) -> bool:
     """Take back a fix, or finish an undo, that was cut short. Returns whether there was one."""
     with exclusive(directory):

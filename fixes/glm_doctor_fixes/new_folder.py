@@ -11,6 +11,8 @@ from pathlib import Path
 
 from glm_doctor_quant.text import DoctorError
 
+from .files import flush_names, flush_tree, require_space
+
 
 def require_new(out: Path, inputs: Iterable[Path], may_be_empty: bool = False) -> None:
     if out.is_symlink() or (out.exists() and not (may_be_empty and out.is_dir() and not any(out.iterdir()))):
@@ -29,18 +31,16 @@ def new_folder(out: Path, size: int = 0, may_be_empty: bool = False) -> Iterator
     try:
         with _workshop(out) as workshop:
             require_new(out, [], may_be_empty)
-            if (free := shutil.disk_usage(workshop).free) < size:
-                raise DoctorError(
-                    f"{out} needs {size / 2**20:,.1f} MiB, but its disk has {free / 2**20:,.1f} MiB free",
-                    f"{out} 需要 {size / 2**20:,.1f} MiB，但所在磁盘只剩 {free / 2**20:,.1f} MiB",
-                )
+            require_space(workshop, size, out)
             draft = Path(tempfile.mkdtemp(dir=workshop), "draft")
             draft.mkdir()
             yield draft
+            flush_tree(draft)
             require_new(out, [], may_be_empty)
             if out.exists():
                 out.rmdir()
             draft.rename(out)
+            flush_names(out.parent)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise

@@ -185,5 +185,5 @@ def test_a_cached_model_is_repaired_into_a_local_folder(tmp_path, monkeypatch, s
     out = tmp_path / result["fixes"][0]["out"]
     assert [finding["id"] for finding in result["findings"]] == ["quantized-kernel-path"]
     assert snapshot(cache) == before
-    assert (out / "pytorch_model.bin").resolve().is_relative_to(cache)
+    assert (out / "pytorch_model.bin").resolve().is_relative_to(out)
     journeys.generate(out)

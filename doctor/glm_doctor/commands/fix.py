@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import click
 from glm_doctor_fixes import journal
 from glm_doctor_fixes.files import exclusive, require_writable
 from glm_doctor_fixes.folder import HELPER_PREFIX
+from glm_doctor_fixes.local_copy import COPY_WEIGHTS, replace_links, require_room_for_copies
 from glm_doctor_fixes.plan import Plan
 from glm_doctor_quant.text import DoctorError, Text
 
@@ -31,6 +33,7 @@ from ..stack.plan import plan_packages
 from .check import gather_facts, python_option, targets_argument
 from .output import Output, ignore_option, speaks
 from .package_changes import change_packages, packages_as_data, preview_packages
+from .progress import progress_of
 
 NOTHING = Text("{name}: nothing to repair.", "{name}：没有需要修复的内容。")
 NO_TARGET = Text("This folder has no model or script to repair.", "当前目录中没有可修复的模型或脚本。")
@@ -45,6 +48,11 @@ COPIED = Text(
     "{name}: unchanged. Load the repaired copy, {out}.",
     "{name}：未改动。请加载修复后的副本 {out}。",
 )
+COPYING = Text("Copying", "复制")
+OWN_WEIGHTS = Text(
+    "{name}: it now has its own weights, so saving into it changes no other folder.",
+    "{name}：现在拥有自己的权重文件，向其中保存模型不会再改动其他目录。",
+)
 DRY_RUN = Text(
     "Nothing was written. Add --apply to make these changes.", "尚未写入任何内容。加上 --apply 即可执行这些修改。"
 )
@@ -57,7 +65,7 @@ RECOVERED = Text("{name}: an interrupted run was rolled back first.", "{name}：
 @click.option("--apply", is_flag=True, help="Write the changes, record them for `undo`, and check again.")
 @click.option("--packages", is_flag=True, help="With --apply, also change packages, with pip or uv.")
 @click.option("--unsafe", is_flag=True, help="Also make changes that can alter what a run does, or that change torch.")
-@click.option("--out", type=click.Path(path_type=Path), help="Write a repaired copy here, with the weights linked.")
+@click.option("--out", type=click.Path(path_type=Path), help="Write a repaired copy here, weights included.")
 @click.option("--trust-remote-code", is_flag=True, help="After --apply, rehearse each model, which runs its code.")
 @python_option
 @ignore_option
@@ -97,6 +105,8 @@ def fix(
     for target, plan, copy in zip(facts.targets, plans, copies):
         if plan.changes and not copy:
             require_writable(Path(target.directory))
+        if COPY_WEIGHTS in plan.repairs and not copy:
+            require_room_for_copies(Path(target.directory), target.linked_weights)
     if packages and plan_packages(facts, _examine(output, facts).findings, unsafe):
         require_installer(facts.environment.python)
     if not facts.targets and not packages:
@@ -158,19 +168,24 @@ def _dry_run(output: Output, facts: Facts, plans: Sequence[Plan], copies: Sequen
 
 
 def _apply(output: Output, target: Target, unsafe: bool, copy: Path | None) -> Plan:
-    directory = Path(target.directory)
+    directory, progress = Path(target.directory), partial(progress_of(output), COPYING)
     with exclusive(directory):
         if not copy and journal.recover(directory):
             output.say(RECOVERED.format(name=target.name))
         # Again: an earlier target, or another run, may have changed its files.
         plan = plan_target(target, unsafe, ignored_ids(output.ignore))
         if copy:
-            write_copy(target, plan, copy)
+            write_copy(target, plan, copy, progress)
             output.say(COPIED.format(name=target.name, out=copy))
         else:
             if plan.changes:
                 journal.apply_plan(directory, plan)
-            output.say((APPLIED if plan.changes else NOTHING).format(name=target.name, word=shell_word(target.name)))
+                output.say(APPLIED.format(name=target.name, word=shell_word(target.name)))
+            if COPY_WEIGHTS in plan.repairs:
+                replace_links(directory, target.linked_weights, progress)
+                output.say(OWN_WEIGHTS.format(name=target.name))
+            elif not plan.changes:
+                output.say(NOTHING.format(name=target.name))
     _list_repairs(output, plan)
     return plan
 

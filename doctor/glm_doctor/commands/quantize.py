@@ -6,7 +6,8 @@ import click
 
 from .. import checkpoints
 from .output import ANY_PATH, Output, speaks
-from .writing import out_option, progress_of, report
+from .progress import progress_of
+from .writing import out_option, report
 
 
 @click.command()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import time
 from dataclasses import asdict
 
 import click
@@ -11,10 +9,9 @@ import click
 from glm_doctor_quant.checkpoint.tensors import FLOAT_DTYPES
 from glm_doctor_quant.text import Text
 
-from ..checkpoints import Progress, Written
-from .output import ANY_PATH, Output, echo
+from ..checkpoints import Written
+from .output import ANY_PATH, Output
 
-SECONDS_BETWEEN_LOG_LINES = 10
 WROTE = Text("Wrote {out}: {size:,.1f} MiB{bits}.", "已写入 {out}：{size:,.1f} MiB{bits}。")
 BITS = Text(", int{bits}", "，int{bits}")
 SURVIVED = Text(
@@ -32,21 +29,6 @@ out_option = click.option(
 dtype_option = click.option(
     "--dtype", type=click.Choice(FLOAT_DTYPES), help="Of the float weights.  [default: the model's own]"
 )
-
-
-def progress_of(output: Output) -> Progress:
-    """On stderr: one changing line on a terminal, and a line now and then in a log."""
-    on_terminal, shown_at = sys.stderr.isatty(), time.monotonic()
-
-    def show(stage: Text, done: int, total: int) -> None:
-        nonlocal shown_at
-        if output.format == "text" and (
-            on_terminal or done == total or time.monotonic() - shown_at > SECONDS_BETWEEN_LOG_LINES
-        ):
-            line, shown_at = f"{stage(output.language)}: {100 * done // max(total, 1)}%", time.monotonic()
-            echo(line + ("\r" if on_terminal and done < total else "\n"), err=True, nl=False)
-
-    return show
 
 
 def report(output: Output, written: Written) -> int:

@@ -43,6 +43,7 @@ class Target:
     bitsandbytes_bits: int = 0  # of a checkpoint, or of a load that a script always quantizes
     base_model: str | None = None
     weights: Weights | None = None
+    linked_weights: Mapping[str, str | None] = field(default_factory=dict)  # each with its original, if that is known
     code_files: tuple[str, ...] = ()
     scripts: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()

@@ -33,7 +33,7 @@ def find_cached(model_id: str) -> Path | None:
 
 def is_in_a_cache(directory: Path) -> bool:
     directory = directory.resolve()
-    is_snapshot = directory.parent.name == "snapshots" and "--" in directory.parent.parent.name
+    is_snapshot = any(folder.name == "snapshots" and "--" in folder.parent.name for folder in directory.parents)
     return is_snapshot or directory.is_relative_to(_modelscope_root().resolve())
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from glm_doctor_fixes.context import Context
 from glm_doctor_fixes.document import SUFFIXES
 from glm_doctor_fixes.folder import SETTINGS_FILES, Folder, read_files
+from glm_doctor_fixes.local_copy import linked_weights
 from glm_doctor_fixes.repairs.adapters import FIRST_RELEASES
 from glm_doctor_fixes.repairs.quantization import FILE as QUANTIZATION_FILE
 from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
@@ -171,6 +172,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         carried_code=carried_code(directory, model) if kind == "scripts" else (),
         wants=tuple(f"peft>={release}" for key, release in FIRST_RELEASES.items() if place.adapter_config.get(key)),
         weights=weights,
+        linked_weights={} if is_in_a_cache(directory) or not weights else linked_weights(directory),
         vocabulary_faults=vocabulary_faults(directory, folder, added_tokens),
         has_tokenizer_settings=bool(tokenizer_settings),
         has_paired_merges=has_paired_merges(directory),

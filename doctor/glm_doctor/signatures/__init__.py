@@ -2,6 +2,7 @@
 
 from . import (
     adapters,
+    copies,
     environment,
     files,
     generation,
@@ -22,6 +23,7 @@ SIGNATURES: dict[str, Signature] = {
     for module in (
         *environment.MODULES,
         weights,
+        copies,
         files,
         adapters,
         scripts,
