@@ -12,6 +12,10 @@ CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 WORD = re.compile(r"(?:(?:`[^`]*`|[\x1b!-~])+|.)[，。；：、）]* *", re.S)  # Chinese breaks anywhere but before a stop
 
 
+class Public(str):
+    """A line of Markdown that holds nothing private. From any other, a report leaves out the words that may be."""
+
+
 def plain(text: str) -> str:
     """Text from a log, a config or a file name, with nothing left that a terminal would obey."""
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,4 +1,4 @@
-"""Take what identifies a person out of a report that will be pasted in public."""
+"""Take home folders and the user's name out of a report that will be pasted in public."""
 
 from __future__ import annotations
 
@@ -14,21 +14,10 @@ HOMES = re.compile(
     r"|(?<![\w.~-])(?:/[\w-]+)??/(?:home\d*|Users)/[^/\s:\"'`]+|(?<![\w.~-])/root(?![\w.-])",
     re.I,
 )
-TOKENS = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{30,}|(?:gh[pousr]|github_pat)_\w{20,}|(?:sk|ms|glpat)-[\w-]{20,}|AKIA[0-9A-Z]{16}"
-    r"|[0-9a-f]{32}\.[A-Za-z0-9]{16}\b|eyJ[\w-]{10,}\.[\w.-]{20,})"
-    r"|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}"
-)
-ASSIGNED_SECRET = re.compile(
-    r"((?:(?<![a-z])(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)token|api[_-]?key|secret|password|passwd)"
-    r"[\"']?(?:\s{0,3}[=:]\s{0,3}|(?<=-token) )[\"']?)(?=[^\s\"'&,)`]*\d)[^\s\"'&,)`]{8,}",
-    re.I,
-)
 COMMON_ACCOUNTS = {"root", "user", "admin", "administrator", "ubuntu", "model", "test", "python", "torch"}
 
 
 def redact(text: str) -> str:
-    text = ASSIGNED_SECRET.sub(r"\1<secret>", TOKENS.sub("<secret>", text))
     with suppress(KeyError, OSError, RuntimeError):  # a container's user may have neither a home nor a name
         if len((home := Path.home()).parts) > 1:
             text = re.sub(rf"(?<![\w.~-]){re.escape(str(home))}(?![\w.-])", "~", text)

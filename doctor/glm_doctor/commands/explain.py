@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,10 @@ from glm_doctor_quant.text import DoctorError, Language
 
 from ..diagnose import diagnose
 from ..facts import Facts
+from ..findings import Report
 from ..logs import confirm, explain_log, read_log
 from ..markdown import unexplained_lines
+from ..markup import Public
 from ..pages import page_lines, reference_lines
 from ..probes.environment import probe_environment
 from ..probes.interpreter import probe_interpreter
@@ -62,19 +63,20 @@ def explain(output: Output, subject: str | None, every_page: bool, targets: Sequ
         )
     if subject is None:
         output.data(findings=[], pages=[_page(signature, output.language) for signature in SIGNATURES.values()])
-        output.lines(reference_lines(output.language, markdown=output.format == "markdown"))
+        output.lines(map(Public, reference_lines(output.language, markdown=output.format == "markdown")))
         return 0
     if subject in SIGNATURES and not Path(subject).is_file():
         output.data(findings=[], page=_page(SIGNATURES[subject], output.language))
-        output.lines(page_lines(SIGNATURES[subject], output.language, markdown=output.format == "markdown"))
+        output.lines(
+            map(Public, page_lines(SIGNATURES[subject], output.language, markdown=output.format == "markdown"))
+        )
         return 0
     log = _read(subject)
-    report = explain_log(log, output.language)
+    report: Report = explain_log(log, output.language)
     if targets or python or (report.findings and _is_from_here(log)):
         facts = gather_facts(targets, python) if targets else Facts(probe_environment(probe_interpreter(python)))
         report = confirm(report, with_package_plan(diagnose(facts, output.language), output.language))
-    bystanders = [*map(asdict, report.bystanders)]
-    status = output.report(report, verbose=True, unexplained=report.unexplained, bystanders=bystanders)
+    status = output.report(report, verbose=True)
     output.lines(unexplained_lines(report, output.language, markdown=output.format == "markdown"))
     return status
 

@@ -7,7 +7,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,8 +18,8 @@ from glm_doctor_quant.text import DoctorError, Language, Text
 from ..findings import Report
 from ..fit_table import fits
 from ..language import default_language
-from ..markdown import markdown_lines
-from ..markup import code, plain, wrapped
+from ..log_report import LogReport
+from ..markup import Public, code, plain, wrapped
 from ..redact import redact
 from ..render import report_lines
 from ..signatures import SIGNATURES
@@ -42,15 +42,36 @@ class Output:
     language: Language
     format: str
     ignore: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()  # of the command
 
     def lines(self, lines: Iterable[str]) -> None:
-        if self.format != "json" and (text := "\n".join(lines)):
-            text = redact(text) if self.format == "markdown" else text
+        if self.format != "json" and (text := self._joined(lines)):
             echo(text, color=False if os.environ.get("NO_COLOR") else None)
+
+    def error(self, message: str) -> None:
+        echo(f"glm-doctor: {self._joined([plain(message)])}", err=True)
+
+    def _joined(self, lines: Iterable[str]) -> str:
+        if self.format != "markdown":
+            return "\n".join(lines)
+        from ..pasting.sentences import public_sentence
+
+        names = self._file_names()
+        return "\n".join(
+            redact(line) if isinstance(line, Public) else public_sentence(redact(line), names) for line in lines
+        )
+
+    def _file_names(self) -> set[str]:
+        from ..pasting.vocabulary import file_names
+
+        return file_names(self.arguments)
 
     def say(self, text: Text) -> None:
         words = text(self.language)
-        self.lines([f"\n{code(words)}\n" if self.format == "markdown" else wrapped(plain(words), 0)])
+        if self.format == "markdown":
+            self.lines([Public(f"\n{code(self._joined([words]))}\n")])
+        else:
+            self.lines([wrapped(plain(words), 0)])
 
     def data(self, **fields: Any) -> None:
         if self.format == "json":
@@ -72,14 +93,34 @@ class Output:
             ignored=report.ignored,
             fit=[*map(asdict, fits(report))],
             facts=facts,
-            **extra,
+            **_log_data(report) | extra,
         )
-        self.lines(
-            markdown_lines(report, self.language)
-            if self.format == "markdown"
-            else report_lines(report, self.language, verbose)
-        )
+        if self.format == "markdown":
+            from ..markdown import markdown_lines
+
+            self.lines(markdown_lines(report, self.language, self._file_names()))
+        else:
+            self.lines(report_lines(report, self.language, verbose))
         return 1 if report.errors else 0
+
+
+def _log_data(report: Report) -> dict[str, Any]:
+    if not isinstance(report, LogReport):
+        return {}
+    return {
+        "failure": [*map(asdict, report.failure)],
+        "survived": asdict(report.survived) if report.survived else None,
+        "unexplained": report.unexplained,
+        "bystanders": [*map(asdict, report.bystanders)],
+    }
+
+
+def _arguments(options: Iterable[object]) -> Iterator[str]:
+    for option in options:
+        if isinstance(option, (str, os.PathLike)):
+            yield str(option)
+        elif isinstance(option, tuple):
+            yield from _arguments(option)
 
 
 def output_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -132,6 +173,7 @@ def speaks(command: Callable[..., int]) -> Callable[..., Any]:
             meta.get("glm_doctor.lang") or default_language(),
             meta.get("glm_doctor.format", "text"),
             meta.get("glm_doctor.ignore", ()),
+            tuple(_arguments(options.values())),
         )
         try:
             sys.exit(command(output, **options))
@@ -139,7 +181,11 @@ def speaks(command: Callable[..., int]) -> Callable[..., Any]:
             message = error.text(output.language)
         except OSError as error:
             message = f"{error.filename2 or error.filename}: {error.strerror}" if error.filename else str(error)
-        echo(f"glm-doctor: {plain(message)}", err=True)
+        except Exception as error:
+            if output.format != "markdown" or isinstance(error, (click.Abort, click.exceptions.Exit)):
+                raise
+            message = f"cannot go on: {error!r}"  # which may quote the user's text
+        output.error(message)
         sys.exit(2)
 
     return run

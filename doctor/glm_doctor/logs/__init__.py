@@ -1,4 +1,4 @@
-"""A log to findings: `excerpt` bounds it, `text` finds clues in it, and `findings` ranks them."""
+"""A log to findings: `excerpt` bounds it, `text` finds clues, `ending` finds what failed, and `findings` ranks them."""
 
 from .excerpt import read_log
 from .findings import confirm, explain_log

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from glm_doctor_quant.text import Language, Text, verbatim
 
 from ..diagnose import finding
 from ..findings import Finding, Report
+from ..log_report import FailedLine, LogReport
 from ..signatures import SIGNATURES
 from ..signatures.signature import Clue, Sighting, Signature
-from .exceptions import Raised, innermost_exception
+from .ending import Ending
+from .errors import LoggedError
+from .frames import users_frame
 from .text import LogText, Occurrence, squeeze
 
 QUOTED = 30  # letters, too many to agree by chance
@@ -22,11 +24,14 @@ class Match:
     signature: Signature
     clue: Clue
     occurrence: Occurrence
+    is_fatal: bool  # the clue is an error's, and the log does not give it as a warning
+    is_past: bool  # the program outlived it
 
     @property
-    def rank(self) -> tuple[bool, bool, bool, int]:
+    def rank(self) -> tuple[bool, bool, bool, bool, int]:
         """Of chained exceptions the first is the root. Then come those that only pass it on, then warnings."""
-        return not self.clue.fatal, self.occurrence.in_source_listing, self.clue.wrapper, self.occurrence.start
+        occurrence = self.occurrence
+        return not self.is_fatal, self.is_past, occurrence.in_source_listing, self.clue.wrapper, occurrence.start
 
     @property
     def detail(self) -> Text | None:
@@ -34,23 +39,26 @@ class Match:
         return detail.format(**values) if isinstance(detail, Text) else detail(values) if detail else None
 
 
-def explain_log(log: str, language: Language) -> Report:
+def explain_log(log: str, language: Language) -> LogReport:
     text = LogText(log)
-    raised = innermost_exception(text.text)
+    ending = Ending(text.text, text.has_ranks)
+    errors = ending.errors
+    has_exception = any(error.kind == "exception" for error in errors)
     by_signature = [
-        matches for signature in SIGNATURES.values() if (matches := _matches(signature, text, raised is not None))
+        matches for signature in SIGNATURES.values() if (matches := _matches(signature, text, ending, has_exception))
     ]
     by_signature.sort(key=lambda matches: matches[0].rank)
     by_signature = [matches for matches in by_signature if not _is_said_better(matches[0], by_signature)]
     findings = _causes_first([_finding(matches, language) for matches in by_signature])
-    if raised is None or any(found.severity == "error" for found in findings):
-        return Report(findings)
-    # A warning above an unknown exception must not pass for its cause.
-    above = {matches[0].signature.id for matches in by_signature if _stands_by(matches, raised)}
-    return Report(
-        [found for found in findings if found.id not in above],
-        unexplained=raised.words,
-        bystanders=[found for found in findings if found.id in above],
+    causes = {found.id for found in findings if found.severity == "error"}
+    unexplained = errors[0] if errors and not causes else None
+    apart = {matches[0].signature.id for matches in by_signature if _stands_by(matches, unexplained)} - causes
+    return LogReport(
+        [found for found in findings if found.id not in apart],
+        unexplained=unexplained.words if unexplained else None,
+        bystanders=[found for found in findings if found.id in apart],
+        failure=[*map(_failed_line, errors)],
+        survived=_failed_line(ending.survived) if ending.survived else None,
     )
 
 
@@ -72,20 +80,36 @@ def confirm(from_log: Report, from_facts: Report) -> Report:
     return replace(from_log, findings=_causes_first(findings))
 
 
-def _matches(signature: Signature, text: LogText, has_exception: bool) -> list[Match]:
-    def first_of(clue: Clue) -> Iterator[Match]:
-        occurrences = (found for found in text.find(clue) if not (found.in_source_listing and has_exception))
-        if occurrence := next(occurrences, None):
-            yield Match(signature, clue, occurrence)
-
-    return sorted((match for clue in signature.log for match in first_of(clue)), key=lambda match: match.rank)
+def _failed_line(error: LoggedError) -> FailedLine:
+    return FailedLine(error.words, users_frame(error.frames))
 
 
-def _stands_by(warnings: list[Match], raised: Raised) -> bool:
-    """Whether they come before the exception. One that quotes it has caught it, and logs its traceback."""
-    message = squeeze(raised.words.partition(":")[2])[:QUOTED]
-    is_quoted = len(message) == QUOTED and any(message in squeeze(match.occurrence.quote) for match in warnings)
-    return warnings[0].occurrence.start < raised.start and not is_quoted
+def _matches(signature: Signature, text: LogText, ending: Ending, has_exception: bool) -> list[Match]:
+    """For each clue its first occurrence that is fatal, or else its last."""
+    matches = []
+    for clue in signature.log:
+        match = None
+        for found in text.find(clue):
+            if found.in_source_listing and has_exception:
+                continue
+            is_past = clue.fatal and ending.got_past(found.start)
+            is_fatal = clue.fatal and not is_past and not ending.is_warning(found.start)
+            match = Match(signature, clue, found, is_fatal, is_past)
+            if is_fatal or not clue.fatal:
+                break
+        if match:
+            matches.append(match)
+    return sorted(matches, key=lambda match: match.rank)
+
+
+def _stands_by(matches: list[Match], unexplained: LoggedError | None) -> bool:
+    """An error that the program got past is no finding, and a warning must not pass for an unknown error's cause."""
+    if matches[0].is_past or unexplained is None:
+        return matches[0].is_past
+    # A warning that quotes the exception has caught it, and logs its traceback.
+    message = squeeze(unexplained.words.partition(":")[2])[:QUOTED]
+    is_quoted = len(message) == QUOTED and any(message in squeeze(match.occurrence.quote) for match in matches)
+    return matches[0].occurrence.start < unexplained.start and not is_quoted
 
 
 def _is_said_better(match: Match, by_signature: list[list[Match]]) -> bool:
@@ -96,14 +120,15 @@ def _is_said_better(match: Match, by_signature: list[list[Match]]) -> bool:
         for other, *_ in by_signature
         if other is not match
         and other.clue.fatal
+        and other.is_past == match.is_past
         and (quote in other.occurrence.quote or other.occurrence.quote in quote)
     )
 
 
 def _finding(matches: list[Match], language: Language) -> Finding:
     best = matches[0]
-    sighting = Sighting("error" if best.clue.fatal else "warning", verbatim(best.occurrence.quote))
-    detail = next(filter(None, (match.detail for match in matches)), None)
+    sighting = Sighting("error" if best.is_fatal else "warning", verbatim(best.occurrence.quote))
+    detail = next(filter(None, (match.detail for match in matches if match.is_past == best.is_past)), None)
     return finding(best.signature, [replace(sighting, advice=detail)], language, "suspected")
 
 

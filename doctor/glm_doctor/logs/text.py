@@ -21,15 +21,19 @@ QUOTE_IN_JSON = r"\\u201[89cd]"
 # What launchers, loggers and containers put before each line.
 PREFIX = (
     r"\[(?:rank|default) ?\d{1,6}\]:|\(\w{1,40} pid=\d{1,9}[^)\n]{0,40}\)"
-    r"|(?:ERROR|WARNING|INFO) \d\d-\d\d [\d:]{8} \[?[\w./]{1,80}:\d{1,6}\]"
+    r"|(?P<level>ERROR|WARNING|INFO) \d\d-\d\d [\d:]{8} \[?[\w./]{1,80}:\d{1,6}\]"
     r"|\d{4}-\d\d-\d\d[ T][\d:.,]{8,18}Z?(?: \| [A-Z]{4,8} {1,5}\| std(?:err|out) \|)?"
     r"|^[\w.-]{1,60}[-_]\d{1,3} {1,30}\||^\d{1,3}(?:\.\d{1,3}){3}:"
     r"|^ {0,3}\d{1,4}: |^\[pod/[\w./-]{1,200}\]|^#\d{1,3} \d{1,5}\.\d{1,3} |^\d{1,6}\.\ds\s\d{1,7}\s"  # srun to Kaggle
     r"|^[A-Z][a-z]{2} [ \d]\d [\d:]{8} \S{1,64} [^\s:]{1,64}:"  # syslog
 )
 DECORATION = re.compile(rf"{COLOUR}|{PREFIX}|{QUOTE_IN_JSON}|\0", re.M)  # NULs: UTF-16 that PowerShell appended
+RANK = re.compile(r"\[(?:rank|default) ?\d{1,6}\]:|\(\w{1,40} pid=\d")
+# A level's letters would break a wrapped message, so a rare kind of white space stands for them.
+WARNING_MARK, INFO_MARK = "\u2004", "\u2005"
+LEVEL_MARKS = {"WARNING": WARNING_MARK, "INFO": INFO_MARK}
 # A Chinese shell names the signal that ended a process with no letter to search for.
-SIGNALS = {"已杀死": " Killed", "段错误": " Segmentation fault"}
+SIGNALS = {"已杀死": " Killed", "段错误": " Segmentation fault", "已放弃": " Aborted"}
 SIGNAL = re.compile(rf"(?<![\u4e00-\u9fff])(?:{'|'.join(SIGNALS)})(?![\u4e00-\u9fff])")
 # A traceback shows source too. rich and IPython add the numbered lines around it, whose messages were not raised.
 SOURCE_LINE = re.compile(r"[│|] (?:❱|>| ) {1,6}\d{1,5} |-{0,5}> {0,4}\d{1,5} | {2,8}\d{1,5} | {2,40}raise ")
@@ -65,7 +69,9 @@ class Occurrence:
 class LogText:
     def __init__(self, log: str) -> None:
         log = SIGNAL.sub(lambda name: SIGNALS[name[0]], log)
-        self.text = DECORATION.sub("", re.sub(r"&(?:quot|#39|#x27|apos|lt|gt|nbsp);", _unescaped, log))
+        log = re.sub(r"&(?:quot|#39|#x27|apos|lt|gt|nbsp);", _unescaped, log)
+        self.has_ranks = RANK.search(log) is not None
+        self.text = DECORATION.sub(lambda prefix: LEVEL_MARKS.get(prefix["level"], ""), log)
         letters = self.text.encode("ascii", "replace")  # one byte a character
         self.squeezed = squeeze(letters)
         self._places = array("I", itertools.compress(itertools.count(), letters.translate(IS_KEPT)))
@@ -116,7 +122,9 @@ class LogText:
             if not squeeze(after):
                 stop = QUOTES if closing and closing[0] in QUOTES else closing[:1]
                 value = re.split(f"[{re.escape(stop)}\r\n]", value, maxsplit=1)[0]
-            values[name] = re.sub(r"[\r\n│]+", "", value).rstrip(closing + QUOTES + string.whitespace)
+            values[name] = re.sub(f"[\r\n│{WARNING_MARK}{INFO_MARK}]+", "", value).rstrip(
+                closing + QUOTES + string.whitespace
+            )
         return values
 
     def _quote(self, start: int, end: int) -> str:

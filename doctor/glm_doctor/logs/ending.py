@@ -1,0 +1,171 @@
+"""How the program of a log ended, and what it got past on the way."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from enum import IntEnum
+
+from .errors import HEADER, LoggedError, errors_in
+from .lines import RECOVERY, WARNING, WORK, ends_well, goes_on, is_notice, line_before, line_start, shows_work
+
+CHAINED = re.compile("During handling of the above exception|was the direct cause of the following")
+LAUNCHERS = re.compile(r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception|SystemExit")
+# These say only that another process, a thread or a GPU kernel has failed. What it said stands above.
+CONSEQUENCES = re.compile(
+    r"device-side assert|CUBLAS_STATUS_(?:NOT_INIT|EXECUTION)|NCCL|Dist\w+Error|SignalException|by peer|Broken ?[Pp]ipe"
+    r"|BrokenProcessPool|EOFError$|\bEmpty$|exited unexpectedly|Engine\w* .*(?:failed|dead)|EngineDead|ActorDied"
+    r"|[Ss]ee .{0,30}above|Event loop is closed|KeyboardInterrupt|CancelledError"
+)
+PARALLEL = re.compile(r"ChildFailedError|exitcode|exits with return code|Exception in thread|Process \w+-\d+:")
+ENTRY_POINTS = (None, "<module>", "_run_module_as_main", "_bootstrap", "_bootstrap_inner", "_wrap")
+NEAR = 20_000  # characters that are read on each side of a message
+LINES_OF_A_WARNING = 4
+LINES_AFTER_A_MESSAGE = 8
+
+
+class Telling(IntEnum):
+    """How much an error says about the cause, least first."""
+
+    LAUNCHERS_EXCEPTION = 0
+    EXIT_STATUS = 1
+    SIGNAL = 2
+    MESSAGE = 3
+    CONSEQUENCE = 4
+    EXCEPTION = 5
+
+
+class Ending:
+    def __init__(self, log: str, has_ranks: bool = False) -> None:
+        self._log = log
+        self._is_parallel = has_ranks or bool(PARALLEL.search(log))
+        self._errors = [error for error in errors_in(log) if not self._is_ignored(error)]
+        self._starts = [error.start for error in self._errors]
+        self._failure = self._last_failure()
+
+    @property
+    def errors(self) -> list[LoggedError]:
+        """What ended the program: the first error of the last chain, its last, and a crash that followed."""
+        if not self._failure:
+            return []
+        main = max(reversed(self._failure), key=_telling)
+        first = self._failure.index(main)
+        while first and self._is_chained(self._failure[first - 1], self._failure[first]):
+            first -= 1
+        later = [error for error in self._failure if error.start > main.start]
+        crashes = [error for error in later if _telling(error) in (Telling.SIGNAL, Telling.CONSEQUENCE)]
+        shown = [self._failure[first], main, *crashes[-1:]]
+        return [*{error.words: error for error in shown}.values()]
+
+    @property
+    def survived(self) -> LoggedError | None:
+        """In a log with no failure, the last exception."""
+        exceptions = [error for error in self._errors if error.kind == "exception"]
+        return exceptions[-1] if exceptions and not self._failure else None
+
+    def got_past(self, position: int) -> bool:
+        """Whether the program outlived the message at `position`."""
+        if self._failure:
+            first = self._failure[0]
+            if position >= first.opening:
+                return False
+            if self.is_warning(position) or self._is_in_traceback(position):
+                return True
+            between = self._after(position, first.opening)
+            if first.opening == first.start or _is_consequence(first):  # native code says why before it gives up
+                return goes_on(between)
+            return bool(between.strip()) or not _was_caught(first)  # who catches one may say why, just above it
+        if self.survived and position < self.survived.end:
+            return True
+        after = self._after(position, len(self._log))
+        if self.is_warning(position):
+            return goes_on(after) or ends_well(after) or bool(RECOVERY.search(self._line(position)))
+        # A loss of NaN stands in a line of progress, and is no better for a run that goes on to its end.
+        return ends_well(after) and not WORK.search(self._line(position))
+
+    def is_warning(self, position: int) -> bool:
+        """Whether a warning or a note holds it, and not an error."""
+        index = bisect_right(self._starts, position)
+        since = max(self._errors[index - 1].end if index else 0, position - NEAR)
+        *above, own = HEADER.split(self._log[since:position])[-1].split("\n")
+        if WORK.search(self._line(position)):
+            return False
+        return is_notice(own) or any(WARNING.search(line) for line in above[-LINES_OF_A_WARNING:])
+
+    def _last_failure(self) -> list[LoggedError]:
+        """The errors that belong to the program's end, in order."""
+        errors = list(self._errors)
+        while errors and self._was_survived(errors[-1]):
+            errors.pop()
+        failure = errors[-1:]
+        for earlier in reversed(errors[:-1]):
+            if not self._belongs(earlier, failure):
+                break
+            failure.insert(0, earlier)
+        return failure
+
+    def _was_survived(self, error: LoggedError) -> bool:
+        """Of the last error. It takes good evidence, because a shell script says "done" after a crash too."""
+        after = self._after(error.start, len(self._log))
+        if error.kind == "message":
+            return shows_work(after) or ends_well(after) or after.strip().count("\n") >= LINES_AFTER_A_MESSAGE
+        if error.kind != "exception":
+            return shows_work(after) and ends_well(after)
+        is_recovered = RECOVERY.search(after) or is_notice(line_before(self._log, error.opening))
+        if is_recovered or _was_caught(error):
+            return shows_work(after) or ends_well(after) or bool(is_recovered and goes_on(RECOVERY.sub("", after)))
+        return goes_on(after) and ends_well(after)
+
+    def _belongs(self, earlier: LoggedError, failure: list[LoggedError]) -> bool:
+        later = failure[0]
+        if self._is_chained(earlier, later):
+            return True
+        between = self._after(earlier.start, later.opening)
+        if all(map(_is_consequence, failure)):
+            if self._is_parallel and earlier.kind != "message" and not _was_caught(earlier):
+                return not RECOVERY.search(between)  # other ranks work on until they miss this one
+            return not (shows_work(between) or RECOVERY.search(between))
+        if goes_on(between):
+            return False
+        if earlier.kind == "message":  # of the lines above a traceback, those of a logger only announce it
+            return later.opening == later.start
+        # One process that dies of an exception has outlived all that it printed before.
+        return (self._is_parallel and not _was_caught(earlier)) or not later.is_whole or _was_caught(later)
+
+    def _is_chained(self, earlier: LoggedError, later: LoggedError) -> bool:
+        return bool(CHAINED.search(self._log, earlier.start, later.start))
+
+    def _is_ignored(self, error: LoggedError) -> bool:
+        """Python reports an exception in a destructor, often after the one that matters, and goes on."""
+        above = line_start(self._log, max(line_start(self._log, error.opening) - 2, 0))
+        return "Exception ignored" in self._log[above : error.opening]
+
+    def _is_in_traceback(self, position: int) -> bool:
+        return any(error.opening <= position < error.end for error in self._errors if error.is_whole)
+
+    def _line(self, position: int) -> str:
+        return line_before(self._log, position) + self._log[position : position + NEAR].partition("\n")[0]
+
+    def _after(self, position: int, end: int) -> str:
+        """The lines below the one at `position`. Of very many, the first and the last."""
+        start = self._log.find("\n", position, end) + 1 or end
+        if end - start <= 2 * NEAR:
+            return self._log[start:end]
+        return f"{self._log[start : start + NEAR]}\n{self._log[end - NEAR : end]}"
+
+
+def _was_caught(error: LoggedError) -> bool:
+    """A traceback begins where its exception was caught. That of one that nothing caught begins with the program."""
+    return error.is_whole and bool(error.frames) and error.frames[0].function not in ENTRY_POINTS
+
+
+def _is_consequence(error: LoggedError) -> bool:
+    return _telling(error) < Telling.EXCEPTION
+
+
+def _telling(error: LoggedError) -> Telling:
+    if error.kind != "exception":
+        return {"launcher": Telling.EXIT_STATUS, "signal": Telling.SIGNAL, "message": Telling.MESSAGE}[error.kind]
+    if LAUNCHERS.match(error.words):
+        return Telling.LAUNCHERS_EXCEPTION
+    return Telling.CONSEQUENCE if CONSEQUENCES.search(error.words) else Telling.EXCEPTION

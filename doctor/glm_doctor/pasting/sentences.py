@@ -1,0 +1,80 @@
+"""A sentence with only its public words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from functools import cache, partial
+
+from .vocabulary import HAN, LEFT_OUT, POPULAR_PASSWORDS, TOKEN, is_identifier, is_public, own_source
+
+CONSTANTS = ("True", "False", "None", "true", "false", "null", "nan", "inf")
+# A password can be an everyday word. So where a value stands, being a public word is not enough.
+LABELLED = re.compile(
+    r"(?P<label>(?:pass(?:word|wd|phrase)s?|pwd|secrets?|credentials?|\bbearer|\bpin(?=[ =:]+\d))(?=[\s=:'\"])"
+    r"|密码|口令|密钥|(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?:token|key|auth|pass)(?=['\"]?\s?[=:])"
+    r"|--[\w-]{0,30}(?:token|key|auth|pass|user)(?= ))[^\n]*?(?= ?`*$)",
+    re.I | re.M,
+)
+PIECE = re.compile(
+    r"(?P<address>\b(?P<scheme>https?://)[^\s`]*|(?<![^\s`])[^\s`]*(?:@|://)[^\s`]*)"
+    r"|(?<![A-Za-z0-9])(?P<quote>['\"])(?P<quoted>[^\n]{0,400}?)(?:(?P<end>(?P=quote))(?![A-Za-z0-9])|(?= ?`*$))"
+    r"|(?P<setting>(?<![\w-])--?[A-Za-z][A-Za-z0-9_-]{0,60}[ =]|(?<![\w.-])[\w.]{0,60} ?(?<![<>=!~])= ?)"
+    r"(?P<value>[A-Za-z]+)(?=[.!]?(?:[\s,;)\]}`&]|$))"
+    r"|(?P<size>(?:torch\.)?Size\(\[\d{1,7}(?:, ?\d{1,7}){0,5}\]\)|\b[\d,]{1,15} (?:bytes|字节))"
+    r"|(?P<digits>\b\d{3,6}(?: \d{3,6}){2,})"
+    rf"|{TOKEN.pattern}",
+    re.M,
+)
+SEVERAL_LEFT_OUT = re.compile(rf"{LEFT_OUT}(?:[ ,;:=/\\|]*{LEFT_OUT})+")
+
+
+def public_sentence(text: str, names: Collection[str] = ()) -> str:
+    """`names` are further tokens that may be shown."""
+    text = LABELLED.sub(_without_value, text)
+    return SEVERAL_LEFT_OUT.sub(LEFT_OUT, PIECE.sub(partial(_public_piece, names=names), text))
+
+
+def _without_value(labelled: re.Match[str]) -> str:
+    return labelled[0] if _is_ours(labelled[0]) else f"{labelled['label']} {LEFT_OUT}"
+
+
+def _public_piece(piece: re.Match[str], names: Collection[str]) -> str:
+    if piece["size"]:
+        return piece[0]
+    if piece["digits"]:
+        return LEFT_OUT
+    if piece["address"]:
+        return piece[0] if _is_ours(piece[0]) else f"{piece['scheme'] or ''}{LEFT_OUT}"
+    if piece["quote"]:
+        return f"{piece['quote']}{_quoted(piece['quoted'], names)}{piece['end'] or ''}"
+    if piece["setting"]:
+        value = piece["value"]
+        is_shown = value in CONSTANTS or value in names or (piece["setting"].strip(" =") and _is_ours(piece[0]))
+        return _tokens(piece["setting"], names) + (value if is_shown else LEFT_OUT)
+    return _tokens(piece[0], names)
+
+
+def _quoted(text: str, names: Collection[str]) -> str:
+    words = re.findall(rf"[^\W{HAN}]+", text)
+    if text in _own_literals() or text in names or (not text.isalpha() and _is_ours(f'"{text}"')):
+        return text
+    if len(words) == 1 and words[0].isalpha() and not is_identifier(words[0]):
+        return LEFT_OUT
+    shown = public_sentence(text, names)
+    is_phrase = re.fullmatch(r"[A-Za-z ]+", text) and " " in text and not {*text.split()} <= {*names}
+    return LEFT_OUT if is_phrase or (" " in text and LEFT_OUT in shown) else shown
+
+
+def _tokens(text: str, names: Collection[str]) -> str:
+    return TOKEN.sub(lambda token: token[0] if is_public(token[0], names) else LEFT_OUT, text)
+
+
+def _is_ours(text: str) -> bool:
+    return text in own_source()
+
+
+@cache
+def _own_literals() -> frozenset[str]:
+    """Our source's own names for settings and their values, such as `labels`, `auto` and `cuda`."""
+    return frozenset(re.findall(r"""(?<=["'])[\w.-]{1,60}(?=["'])""", own_source())) - POPULAR_PASSWORDS
