@@ -114,6 +114,43 @@ def test_weights_that_do_not_change(model_folder, model, tmp_path):
     assert stopped(trainer(model, tmp_path, learning_rate=0.0, max_steps=3)) == ("weights-not-changing", 3)
 
 
+def test_a_run_that_cannot_be_judged_early_ends_in_the_error(model, tmp_path, caplog):
+    class NoAdvantage(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return 0 * model(input_ids=inputs["input_ids"]).logits.mean()
+
+    assert stopped(trainer(model, tmp_path, kind=NoAdvantage, max_steps=9)) == ("weights-not-changing", 9)
+    assert stopped(trainer(model, tmp_path, learning_rate=0.0, max_steps=9)) == ("weights-not-changing", 9)
+    assert caplog.text.count("warning [weights-not-changing]") == 2
+    assert stopped(trainer(model, tmp_path, [MASKED] * 99, max_steps=12)) == ("labels-all-masked", 12)
+
+
+@pytest.mark.parametrize(("warmup_steps", "last_step"), [(0, 5), (4, 10)])
+def test_updates_that_rounding_loses(tmp_path, warmup_steps, last_step):
+    model = native().bfloat16().requires_grad_(False)
+    model.model.norm.requires_grad_()  # all ones, whose neighbours in bf16 are 0.004 away
+    run = trainer(model, tmp_path, learning_rate=1e-4, warmup_steps=warmup_steps, max_steps=50)
+    assert stopped(run) == ("weights-not-changing", last_step)
+
+
+def test_a_loss_that_was_made_to_require_a_gradient(model, tmp_path):
+    class Detached(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss.requires_grad_()
+
+    model.base_model.model.transformer.register_forward_hook(lambda _, __, output: (output[0].detach(), output[1]))
+    assert stopped(trainer(model, tmp_path, kind=Detached, max_steps=50)) == ("no-gradient-path", 5)
+
+
+def test_a_loss_that_overflows_for_good_while_its_steps_are_skipped():
+    model = torch.nn.Linear(2, 1)
+    watcher = RunWatcher(model, torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(PreflightError, match="non-finite-loss-or-logits"):
+        for _ in range(99):
+            watcher.step(torch.nan)
+    assert watcher.steps == 25
+
+
 def test_a_warm_up_too_slow_for_bf16_weights_is_alive(tmp_path):
     model = native().bfloat16()
     before = model.lm_head.weight.clone()
@@ -171,7 +208,7 @@ def test_the_first_saved_adapter(model, tmp_path):
 
 
 def test_a_fault_of_ours_stops_nothing(model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("glm_doctor.guard.progress.Losses.after_step", lambda *_: 1 / 0)
+    monkeypatch.setattr("glm_doctor.guard.losses.Losses.after_step", lambda *_: 1 / 0)
     run = trainer(model, tmp_path, callbacks=[DoctorCallback()])
     run.train()
     assert (len(losses(run)), caplog.text.count("ZeroDivisionError")) == (6, 1)

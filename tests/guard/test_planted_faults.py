@@ -13,6 +13,9 @@ import transformers
 from torch import nn
 
 from glm_doctor import PreflightError, preflight
+from glm_doctor.facts.live import LiveModel
+from glm_doctor.signatures import SIGNATURES
+from glm_doctor.signatures.signature import UnknownError
 from support.checkpoints import resave_adapter
 from support.machines import card, machine
 from support.training import IDS, ROWS, batch, losses, native, trainer
@@ -115,6 +118,11 @@ def test_only_the_trial_sees_a_detached_graph(model):
     model.base_model.model.transformer.register_forward_hook(lambda _, __, output: (output[0].detach(), output[1]))
     assert found(model, args=PLAIN) == {}
     assert found(model, batch=batch()) == {"no-gradient-path": "error"}
+
+
+def test_the_launchers_mixed_precision_counts(model, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    assert found(add_lora(model).bfloat16(), args=PLAIN, repair=True) == {"grad-scaler-dtype": "repaired"}
 
 
 def test_16_bit_weights_under_the_scaler(model):
@@ -248,6 +256,7 @@ def test_masked_labels(model, tmp_path):
 def test_ids_beyond_the_vocabulary(model, model_folder):
     assert found(model, batch=batch(input_ids=IDS[None] + 106)) == {}
     assert found(model, batch=batch(input_ids=IDS[None] + 107)) == {"token-id-out-of-range": "error"}
+    assert found(model, batch=batch(labels=IDS[None] + 107)) == {"token-id-out-of-range": "error"}
     tokenizer = load_tokenizer(model_folder("glm2"))
     tokenizer.add_tokens([f"<new{number}>" for number in range(99)])
     assert found(model, tokenizer=tokenizer) == {"token-id-out-of-range": "warning"}
@@ -310,9 +319,32 @@ def test_a_fault_of_ours_is_reported_and_stops_nothing(model, monkeypatch, caplo
     monkeypatch.setattr("glm_doctor.guard.examine_model.probe_precision", lambda *_: 1 / 0)
     checked = preflight(model)
     assert "ZeroDivisionError" in checked.skipped["precision"] and "ZeroDivisionError" in caplog.text
-    assert checked.passed == []
+    assert "half-on-cpu" in checked.skipped and "meta-tensor-copy" in checked.passed
     with pytest.raises(PreflightError, match="no-gradient-path"):
         preflight(model.requires_grad_(False), args=PLAIN)
+
+
+def test_with_no_facts_no_check_passes():
+    for signature in SIGNATURES.values():
+        if signature.in_live_model:
+            with pytest.raises(UnknownError):
+                list(signature.in_live_model(LiveModel()))
+
+
+def test_a_check_passes_only_once_it_has_its_facts(model):
+    need_a_batch = {"labels-all-masked", "token-id-out-of-range", "no-gradient-path", "non-finite-loss-or-logits"}
+    need_arguments = {"grad-scaler-dtype", "bf16-unsupported", "ddp-marked-ready-twice", "fsdp-quantized-dtype"}
+    live = {id for id, signature in SIGNATURES.items() if signature.in_live_model}
+    model = add_lora(model)
+    for options, skipped in (
+        ({}, need_a_batch | need_arguments),
+        ({"args": PLAIN}, need_a_batch),
+        ({"batch": batch()}, need_arguments),
+        ({"batch": {"input_ids": IDS[None]}, "args": PLAIN}, {"labels-all-masked"}),
+        ({"batch": batch(), "args": PLAIN}, set()),
+    ):
+        checked = report(model, **options)
+        assert (live & checked.skipped.keys(), live & {*checked.passed}) == (skipped, live - skipped)
 
 
 def test_findings_can_be_silenced(model, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import sys
 import textwrap
 
@@ -10,7 +9,8 @@ import pytest
 
 from glm_doctor.signatures.run.distributed import disagreements
 from support.models import edit, lay_out
-from support.training import finished
+from support.training import native, on_two_ranks
+from support.using import installed
 
 JOB = """
     import json, os, sys, torch, glm_doctor
@@ -62,12 +62,7 @@ def job(tmp_path_factory):
     shutil.copytree(lay_out("glm2", home / "a/model"), home / "b/model")
     edit(home / "b/model/config.json", '"pad_token_id": 0', '"pad_token_id": 1')
     (home / "train.py").write_text(textwrap.dedent(JOB))
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
-    interface = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "HF_MODULES_CACHE": str(home / "modules")}
-    done = finished([sys.executable, *launcher, "train.py"], cwd=home, env=interface)
+    done = on_two_ranks(home)
     assert (home / "1.json").exists(), done.stderr[-6000:]
     return done, *(json.loads((home / f"{rank}.json").read_text()) for rank in range(2))
 
@@ -101,10 +96,58 @@ def test_a_rank_that_calls_alone_goes_on(job):
     assert job[1]["alone"] == [] and "not every rank reached the pre-flight" in job[0].stderr
 
 
-def test_other_versions_end_the_job_with_one_report(job):
-    assert (job[0].returncode, job[0].stderr.count(".post1 on rank 1")) == (1, 1)
+def test_other_versions_are_one_warning(job):
+    assert (job[0].returncode, job[0].stderr.count(".post1 on rank 1")) == (0, 1)
 
 
 def test_the_odd_rank_out_is_named_even_if_it_is_the_first():
-    [odd] = disagreements([{"torch": "2.1"}, {"torch": "2.2", "peft": "0.4"}, {"torch": "2.2"}])
+    [odd] = disagreements([{"torch": "2.1"}, {"torch": "2.2", "peft": "0.4"}, {"torch": "2.2"}], "warning")
     assert odd.evidence.en == "torch is 2.1 on rank 0, and 2.2 elsewhere"
+
+
+SHARDED_JOB = """
+    import json, os, torch, transformers, glm_doctor
+    from pathlib import Path
+    from types import SimpleNamespace
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from support.training import batch
+    from support.using import add_lora, load
+    torch.distributed.init_process_group("gloo")
+    glm_doctor.preflight()
+    rank, seen, args = int(os.environ["RANK"]), {}, SimpleNamespace(fp16=False, bf16=False)
+    model = add_lora(load(Path("int4")))
+
+    os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true", FSDP_VERSION="2")
+    for name in ("garbage", "meta"):
+        lazy = transformers.AutoModelForCausalLM.from_pretrained("native")
+        if rank:  # the worst that the loader's `torch.empty` can hold, and what it does with a quantized model
+            lazy.to("meta") if name == "meta" else lazy.lm_head.weight.data.fill_(torch.nan)
+        report = glm_doctor.preflight(lazy, args=args, batch=batch())
+        seen[name] = [[found.id for found in report.findings], report.skipped, report.passed]
+
+    glm_doctor.preflight(model, args=args)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 1e-2)
+    watcher, seen["losses"] = glm_doctor.RunWatcher(model.train(), optimizer), []
+    for _ in range(8):
+        loss = model(**batch()).loss
+        loss.backward(), optimizer.step(), optimizer.zero_grad(), watcher.step(loss)
+        seen["losses"].append(loss.item())
+    watcher.finish()
+    Path(f"{rank}.json").write_text(json.dumps(seen))
+    torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(installed("torch", "<2.6"), reason="it has no FSDP 2")
+def test_fsdp_with_weights_on_rank_0_alone_and_fsdp_2_on_int4(tmp_path):
+    native().save_pretrained(tmp_path / "native")
+    lay_out("glm2-int4", tmp_path / "int4")
+    (tmp_path / "train.py").write_text(textwrap.dedent(SHARDED_JOB))
+    done = on_two_ranks(tmp_path)
+    assert (done.returncode, "a check of ours failed" in done.stderr) == (0, False), done.stderr[-6000:]
+    seen = json.loads((tmp_path / "0.json").read_text())
+    assert seen["garbage"][0] == seen["meta"][0] == []
+    assert seen["meta"][1]["meta-tensor-copy"].startswith("rank 1:") and "meta-tensor-copy" not in seen["meta"][2]
+    assert seen["losses"][-1] < seen["losses"][0] - 0.5

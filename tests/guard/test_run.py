@@ -11,7 +11,9 @@ import venv
 import pytest
 
 from support.models import lay_out, snapshot
+from support.sites import install
 from support.training import doctor_command, finished
+from support.using import installed
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs signals")
 
@@ -158,3 +160,37 @@ def test_an_unedited_script_is_repaired_examined_and_watched(tmp_path):
     assert (done.returncode, "watched: weights-not-changing" in done.stdout) == (1, True), done.stderr
     assert "PreflightError: error [no-gradient-path]" in done.stderr.splitlines()[-1]
     assert snapshot(folder) == before
+
+
+@pytest.mark.skipif(installed("torch", "<2.3"), reason="accelerate then wants a GPU for bf16")
+def test_the_launchers_mixed_precision_with_an_fp32_head(tmp_path):
+    script = """
+        import glm_doctor
+        from support.training import losses, native, trainer
+        model = native().bfloat16()
+        model.lm_head.float()
+        job = trainer(model, "out", use_cpu=True)
+        assert "non-finite-loss-or-logits" in glm_doctor.preflight(job).passed
+        job.train()
+        assert losses(job)[-1] < losses(job)[0]
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(script))
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"]
+    done = run(*launcher, "--mixed_precision=bf16", "train.py", cwd=tmp_path)
+    assert (done.returncode, "half-float-mismatch" in done.stderr) == (0, False), done.stderr[-4000:]
+
+
+@pytest.mark.parametrize(
+    ("rest", "stops"),
+    [
+        ("from peft import LoraConfig", True),
+        ("# from peft import LoraConfig", False),
+        ("try:\n    import peft\nexcept ImportError:\n    pass", False),
+    ],
+)
+def test_a_broken_library_stops_only_a_script_whose_import_of_it_fails(tmp_path, rest, stops):
+    install(tmp_path / "overlay", "peft", "0.9.0", {"peft/__init__.py": "from accelerate import Gone\n"})
+    (tmp_path / "job.py").write_text(f"import glm_doctor\nglm_doctor.preflight()\n{rest}\n")
+    done = finished([sys.executable, tmp_path / "job.py"], env={"PYTHONPATH": str(tmp_path / "overlay")})
+    assert "[accelerate-skew]" in done.stderr
+    assert ("PreflightError" in done.stderr, done.returncode) == (stops, int(stops))

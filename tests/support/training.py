@@ -1,6 +1,7 @@
 """Short Trainer runs, for the tests of the guard."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -45,3 +46,13 @@ def finished(command, **options):
     return subprocess.run(
         [*map(str, command)], capture_output=True, encoding="utf-8", env=environment, timeout=240, **options
     )
+
+
+def on_two_ranks(home):
+    """Run `home`/train.py under torchrun, with gloo on loopback."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    interface = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "HF_MODULES_CACHE": str(home / "modules")}
+    return finished([sys.executable, *launcher, "train.py"], cwd=home, env=interface)

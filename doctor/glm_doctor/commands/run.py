@@ -67,7 +67,7 @@ def run(output: Output, command: Sequence[str]) -> int:
 
 def _program(command: Sequence[str]) -> list[str]:
     name, *arguments = command
-    if name.endswith(".py") and Path(name).is_file():
+    if name.lower().endswith(".py") and Path(name).is_file():
         return [probe_interpreter(None).executable, *command]
     if program := shutil.which(name):
         with suppress(OSError), Path(program).open("rb") as file:

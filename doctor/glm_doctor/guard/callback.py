@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from ..facts.live import LiveModel
-from ..probes.live.samples import probe_samples
+from ..probes.live.lookups import failed_lookup
+from ..probes.live.samples import table_rows
 from ..probes.live.tuning import saves_empty_adapter
 from ..signatures.run.adapters import STATE_DICT_REPLACED, WEIGHTS_EMPTY
-from ..signatures.run.data import ID_OUT_OF_RANGE, ids_outside
+from ..signatures.run.data import ID_OUT_OF_RANGE, looked_up
 from ..signatures.signature import Sighting
-from .progress import Seen
+from .losses import Seen
 from .voice import faults_reported, ignored
 from .watcher import RunWatcher, empty_adapters
 
@@ -29,6 +30,7 @@ class DoctorCallback(TrainerCallback):  # type: ignore[misc]
         self._ignored = ignored(ignore)
         self._watcher: RunWatcher | None = None
         self._hooks, self._tap = ExitStack(), _Tap()
+        self._first_step = ExitStack()
         self._has_saved = False
 
     def on_train_begin(
@@ -40,22 +42,21 @@ class DoctorCallback(TrainerCallback):  # type: ignore[misc]
         self._hooks.callback(watcher.close)
         with faults_reported("callback"):
             self._hooks.enter_context(model.register_forward_hook(self._tap, with_kwargs=True))
-            self._first_batch = model.register_forward_pre_hook(self._check_ids, with_kwargs=True)
-            self._hooks.enter_context(self._first_batch)
+            self._hooks.callback(self._first_step.close)
+            self._check_ids(watcher)
         if args.should_save:
-            watcher.judge(
-                lambda: [(WEIGHTS_EMPTY, Sighting("warning", STATE_DICT_REPLACED))] * saves_empty_adapter(model)
-            )
+            watcher.judge(lambda: _will_save_nothing(model))
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         if self._watcher and self._tap.loss is not None:
             self._watcher.accumulate(self._tap.loss, self._tap.labels)
             self._tap.loss = self._tap.labels = None
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._first_step.close()
         self.on_substep_end()
         if self._watcher:
-            self._watcher.step()
+            self._watcher.step(epoch=state.epoch)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         """Where the script computes the loss itself, the log is all that shows of it."""
@@ -74,16 +75,26 @@ class DoctorCallback(TrainerCallback):  # type: ignore[misc]
             if watcher:
                 watcher.finish()
 
-    def _check_ids(self, model: Any, args: Any, batch: Mapping[str, Any]) -> None:
-        """Before a GPU turns a wrong id into an assert that names nothing."""
-        self._first_batch.remove()
-        if watcher := self._watcher:
+    def _check_ids(self, watcher: RunWatcher) -> None:
+        """At the table itself, since a model may map its inputs first, and before a GPU's assert that names nothing."""
+        table = watcher.parts.embedding
+        if table is None or type(table).forward is not nn.Embedding.forward:
+            return
 
-            def checks() -> Iterator[Seen]:
-                live = LiveModel(samples=probe_samples(watcher.parts, [batch]))
-                return ((ID_OUT_OF_RANGE, sighting) for sighting in ids_outside(live))
+        def ids_outside(module: Any, ids: Tensor) -> list[Seen]:
+            lookup = failed_lookup(ids, table_rows(module))
+            return [(ID_OUT_OF_RANGE, sighting) for sighting in looked_up(lookup, "error")] if lookup else []
 
-            watcher.judge(checks, in_loop=False)
+        def check(module: Any, inputs: tuple[Any, ...]) -> None:
+            if inputs and watcher.steps == first_step:  # a copy of the model keeps its hooks
+                watcher.judge(lambda: ids_outside(module, inputs[0]), in_loop=False)
+
+        first_step = watcher.steps
+        self._first_step.enter_context(table.register_forward_pre_hook(check))
+
+
+def _will_save_nothing(model: Any) -> list[Seen]:
+    return [(WEIGHTS_EMPTY, Sighting("warning", STATE_DICT_REPLACED))] if saves_empty_adapter(model) else []
 
 
 class _Tap:
@@ -95,5 +106,15 @@ class _Tap:
     def __call__(self, model: Any, args: Any, batch: Mapping[str, Any], output: Any) -> None:
         first = output[0] if isinstance(output, tuple) and output else output
         loss = output.get("loss") if isinstance(output, Mapping) else first
-        if model.training and isinstance(loss, Tensor) and loss.dim() == 0:
-            self.loss, self.labels = loss.detach(), batch.get("labels")
+        if not (model.training and torch.is_grad_enabled() and isinstance(loss, Tensor) and loss.dim() == 0):
+            return
+        value, labels = loss.detach().clone(), batch.get("labels")
+
+        def keep(_: Any = None) -> None:
+            self.loss, self.labels = value, labels
+
+        # A script may compute its own loss and drop the model's. Only one that is trained on gets a gradient.
+        if loss.requires_grad:
+            loss.register_hook(keep)
+        else:
+            keep()

@@ -1,13 +1,13 @@
-"""One rank's examination: probe, mend, and diagnose."""
+"""One rank's examination: probe, repair, and diagnose."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..diagnose import diagnose
 from ..facts import Facts
-from ..findings import Report
+from ..findings import Finding, Report
 from ..probes.environment import probe_environment
 from ..probes.interpreter import this_interpreter
 from ..probes.live.identity import library_versions
@@ -22,17 +22,37 @@ class Subject:
     batch: Any = None
     trainer: Any = None
     is_unasked: bool = False  # by `glm-doctor run`, which must not call the script's dataset
+    resumes: bool = False
 
 
-def examine(subject: Subject, repair: bool) -> tuple[Report, dict[str, str]]:
-    """The report, and what the ranks must have in common."""
+@dataclass(frozen=True)
+class Examination:
+    report: Report
+    # What the ranks should have in common.
+    versions: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+
+
+def examine(subject: Subject, repair: bool) -> Examination:
     skipped: dict[str, str] = {}
     with faults_reported("preflight", skipped):
         environment = probe_environment(this_interpreter())
         if subject.model is None:
-            return diagnose(Facts(environment), language()), library_versions(environment)
+            return Examination(diagnose(Facts(environment), language()), library_versions(environment))
         from .examine_model import examine_model  # it imports torch
 
         report, files = examine_model(subject, environment, repair)
-        return report, library_versions(environment) | files
-    return Report([], skipped=skipped), {}
+        return Examination(report, library_versions(environment), files)
+    return Examination(Report([], skipped=skipped))
+
+
+def as_warning(found: Finding) -> Finding:
+    return replace(found, severity="warning") if found.severity == "error" else found
+
+
+def with_findings(report: Report, findings: list[Finding]) -> Report:
+    """A check that found something has neither passed nor been skipped."""
+    ids = {found.id for found in findings}
+    passed = [id for id in report.passed if id not in ids]
+    skipped = {id: why for id, why in report.skipped.items() if id not in ids}
+    return replace(report, findings=findings, passed=passed, skipped=skipped)

@@ -17,8 +17,10 @@ KEPT_CLASS = Text(
     "bitsandbytes 的层移到 meta 设备后仍保留其类型和 `quant_state`；自行切分权重的引擎可能仍然需要未量化的权重",
 )
 DROPPED_CASTS = Text(
-    "autocast around the whole training loop would hide every update, so its casts are dropped after each step",
-    "包住整个训练循环的 autocast 会掩盖所有更新，因此每一步之后都会清除它缓存的转换结果",
+    "autocast around the whole training loop would hide every update, so its casts are dropped after each step; "
+    "it does not scale the loss, so in fp16 use `fp16=True` instead, or small gradients are lost",
+    "包住整个训练循环的 autocast 会掩盖所有更新，因此每一步之后都会清除它缓存的转换结果；"
+    "它不会缩放损失，所以 fp16 下请改用 `fp16=True`，否则较小的梯度会丢失",
 )
 
 

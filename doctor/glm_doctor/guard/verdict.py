@@ -6,26 +6,42 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from glm_doctor_quant.text import Text
+
 from ..diagnose import finding
 from ..findings import SEVERITIES, Finding, Report
 from ..signatures.run.distributed import RANKS_DISAGREE, disagreements, ranks_named
 from ..stack.advice import with_package_plan
-from .examine import Subject, examine
+from .examine import Subject, as_warning, examine, with_findings
+from .imports import imports_would_fail
 from .ranks import Meeting, job_store
 from .voice import PreflightError, faults_reported, ignored, is_first_rank, language, reported_elsewhere, say_findings
+
+NOT_COMPARED = Text("not every rank reached the pre-flight", "并非所有进程都到达了预检")
 
 
 def verdict(subject: Subject, repair: bool, raise_on_error: bool, ignore: Iterable[str] = ()) -> Report:
     silent = ignored(ignore)
-    report, identity = examine(subject, repair)
-    report = without(report, silent)
+    examination = examine(subject, repair)
+    report = without(examination.report, silent)
     with faults_reported("packages", report.skipped):
         report = with_package_plan(report, language())
+    if subject.model is None and report.errors and not imports_would_fail():
+        report = replace(report, findings=[*map(as_warning, report.findings)])
     meeting = answers = None
     with faults_reported("ranks", report.skipped):
         if store := job_store():
             meeting = Meeting(store, "environment" if subject.model is None else "model")
-            answers = meeting.gather({"findings": [*map(asdict, report.findings)], "identity": identity})
+            answers = meeting.gather(
+                {
+                    "findings": [*map(asdict, report.findings)],
+                    "skipped": report.skipped,
+                    "versions": examination.versions,
+                    "files": examination.files,
+                }
+            )
+            if not answers:
+                report.skipped[RANKS_DISAGREE.id] = NOT_COMPARED(language())
     if not (meeting and answers):
         if report.errors and raise_on_error:
             raise PreflightError(report)
@@ -51,12 +67,21 @@ def _merged(own: Report, answers: Sequence[dict[str, Any]]) -> Report:
         for fields in answer["findings"]:
             found = Finding(**{**fields, "evidence": tuple(fields["evidence"])})
             having.setdefault((found.id, found.severity), {})[rank] = found
-    sightings = disagreements([answer["identity"] for answer in answers])
+    # Other releases usually compute the same. Other files are another model, whose gradients must not be averaged in.
+    sightings = disagreements([answer["files"] for answer in answers], "error")
+    sightings += disagreements([answer["versions"] for answer in answers], "warning")
     findings = [finding(RANKS_DISAGREE, sightings, language(), "confirmed")] if sightings else []
     for by_rank in having.values():
         first = next(iter(by_rank.values()))
-        where = (ranks_named(list(by_rank)),) * (len(by_rank) < len(answers))
-        findings.append(replace(first, evidence=where + first.evidence))
+        if len(by_rank) < len(answers):
+            first = replace(first, evidence=(ranks_named(list(by_rank)), *first.evidence))
+        findings.append(first)
     findings.sort(key=lambda found: SEVERITIES.index(found.severity))
-    failed = {found.id for found in findings}
-    return replace(own, findings=findings, passed=[id for id in (*own.passed, RANKS_DISAGREE.id) if id not in failed])
+    # A check has passed only if it did on every rank.
+    skipped = {
+        id: f"rank {rank}: {why}" for rank, answer in enumerate(answers) for id, why in answer["skipped"].items()
+    }
+    passed = [id for id in own.passed if id not in skipped]
+    if all(answer["versions"] for answer in answers) and "files" not in skipped:
+        passed.append(RANKS_DISAGREE.id)
+    return with_findings(replace(own, passed=passed, skipped=skipped | own.skipped), findings)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,21 @@ from glm_doctor_quant.text import Text
 from ..diagnose import finding
 from ..findings import Finding, Report
 from ..probes.live.parts import Parts
+from ..signatures.listing import error_if
 from ..signatures.run.adapters import WEIGHTS_EMPTY
 from ..signatures.run.distributed import ranks_named
 from ..signatures.signature import Sighting
-from .progress import Losses, Seen, StaleCasts, Updates
+from .losses import Losses, Seen
 from .ranks import StopOrder, job_store
-from .voice import PreflightError, faults_reported, ignored, language, reported_elsewhere, say_findings
+from .stale_casts import StaleCasts
+from .updates import Skips, Updates
+from .voice import PreflightError, faults_reported, ignored, language, reported_elsewhere, say_findings, say_once_a_job
 
 AT_STEP = Text("step {step}: {what}", "第 {step} 步：{what}")
+UNSEEN = Text(
+    "skipped [weights-not-changing]: the trained weights are sharded or offloaded, and cannot be watched",
+    "已跳过 [weights-not-changing]：被训练的权重已被分片或卸载，无法监视",
+)
 FOREVER = 1 << 60
 
 
@@ -44,10 +52,16 @@ class RunWatcher:
         self._batches: list[tuple[Any, Any]] = []
         self._order: StopOrder | None = None
         self._faults: dict[str, str] = {}
+        self._hooks = ExitStack()
         with faults_reported("watcher", self._faults):
             self.parts = Parts(model)
             self._losses, self._casts = Losses(self.parts), StaleCasts(self.parts)
-            self._updates = Updates(self.parts, optimizer)
+            self._updates, self._skips = Updates(self.parts, optimizer, steps_done > 0), Skips(self.parts)
+            self._hooks.callback(self._skips.hooks.close)
+            if self._updates.hook:
+                self._hooks.enter_context(self._updates.hook)
+            if not self._updates.can_see_weights:
+                say_once_a_job(UNSEEN)
             if store := job_store():
                 self._order, self._rank = StopOrder(store), store.rank
 
@@ -55,19 +69,27 @@ class RunWatcher:
         """Note the loss of a batch that is not the last of its step."""
         self._batches.append((loss.detach() if hasattr(loss, "detach") else loss, labels))
 
-    def step(self, loss: Any = None, labels: Any = None) -> None:
-        """Call this after each optimizer step, on every rank. With `labels`, masked ones are told from overflow."""
+    def step(self, loss: Any = None, labels: Any = None, *, epoch: float | None = None) -> None:
+        """Call this after each optimizer step, on every rank.
+
+        With `labels`, masked ones are told from overflow. With `epoch`, data that has none is known sooner.
+        """
         if loss is not None:
             self.accumulate(loss, labels)
         self.steps += 1
         batches, self._batches = self._batches, []
 
         def checks() -> Iterator[Seen]:
-            yield from self._losses.after_step([(float(loss), labels) for loss, labels in batches]) if batches else ()
+            was_stepped, had_signal = self._updates.take_step()
+            losses = [(float(loss), labels) for loss, labels in batches]
+            if losses:
+                # Among many ranks the gradient is their mean, which says nothing of this rank's data.
+                yield from self._losses.after_step(losses, epoch, had_signal and not self._order)
             yield from self._casts.after_step()
+            yield from self._skips.after_step(was_stepped)
             # A step with no usable loss has no reason to change a weight, and has its own finding.
             if not (self._losses.masked_steps or self._losses.non_finite_steps):
-                yield from self._updates.after_step()
+                yield from self._updates.after_step(was_stepped, had_loss=any(loss for loss, _ in losses))
 
         self.judge(checks)
         self._obey(self.steps)
@@ -81,14 +103,13 @@ class RunWatcher:
         self.judge(lambda: empty_adapters(Path(folder)), in_loop=False)
 
     def finish(self) -> None:
-        """Optional: judge a run that was too short to be stopped, and let go of the optimizer."""
-        self._obey(FOREVER)
-        self.judge(lambda: (*self._losses.at_end(), *self._updates.at_end()), in_loop=False)
-        self.close()
+        """Raise if the run has learnt nothing, and let go of the optimizer."""
+        with self._hooks:
+            self._obey(FOREVER)
+            self.judge(lambda: [*self._losses.at_end()] or self._updates.at_end(), in_loop=False)
 
     def close(self) -> None:
-        if hook := getattr(getattr(self, "_updates", None), "hook", None):
-            hook.remove()
+        self._hooks.close()
 
     def judge(self, checks: Callable[[], Iterable[Seen]], in_loop: bool = True) -> None:
         """Log each kind of warning once, and stop at an error. After a fault of ours, do nothing more."""
@@ -127,6 +148,8 @@ def empty_adapters(folder: Path) -> Iterator[Seen]:
             shapes = [tensor.shape for tensor in read_header(path).values()]
         except DamagedError:  # an empty safetensors file from some releases cannot be read back
             shapes = [] if path.stat().st_size < 1024 else [(1,)]
-        if not shapes or any(0 in shape for shape in shapes):
+        # ZeRO-3 leaves vectors of no length. AdaLoRA prunes some matrices to rank 0, and that is healthy.
+        if all(0 in shape for shape in shapes) or any(tuple(shape) == (0,) for shape in shapes):
             words = Text("{path} has no tensors, or empty ones", "{path} 中没有张量，或张量为空")
-            yield WEIGHTS_EMPTY, Sighting("error", words.format(path=path))
+            has_deepspeed_state = any(path.parent.glob("global_step*"))  # from which the weights can be gathered
+            yield WEIGHTS_EMPTY, Sighting(error_if(not has_deepspeed_state), words.format(path=path))

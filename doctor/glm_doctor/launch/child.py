@@ -42,7 +42,7 @@ def _log_environment() -> None:
     from ..guard.verdict import without
     from ..stack.advice import with_package_plan
 
-    report = without(examine(Subject(), repair=False)[0], ignored())
+    report = without(examine(Subject(), repair=False).report, ignored())
     say_findings(with_package_plan(report, language()).findings)
 
 
@@ -55,7 +55,9 @@ def _examine_before_training(trainers: Any) -> None:
             from ..guard.examine import Subject
             from ..guard.verdict import verdict
 
-            verdict(Subject(self.model, self.args, trainer=self, is_unasked=True), repair=True, raise_on_error=True)
+            resumes = bool(args[0] if args else kwargs.get("resume_from_checkpoint"))
+            subject = Subject(self.model, self.args, trainer=self, is_unasked=True, resumes=resumes)
+            verdict(subject, repair=True, raise_on_error=True)
         return original(self, *args, **kwargs)
 
 

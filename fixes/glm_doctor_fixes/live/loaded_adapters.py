@@ -7,24 +7,53 @@ from typing import Any
 
 from ..runtime.patching import Function, wrap
 
-LOADED = "_glm_doctor_loaded"  # on the model, since its peft configs are saved with whatever they hold
+# For each adapter, what became of its file. It is kept on the model, since its peft configs are saved whole.
+LOADS = "_glm_doctor_loads"
+NEW, WHOLE, MISSED, UNTOLD = "new", "whole", "missed", "untold"
 
 
 def watch_loads(peft: Any, on_load: Callable[[Any, str], None]) -> None:
+    @wrap(peft.PeftModel, "__init__")
+    def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        vars(self)[LOADS] = dict.fromkeys(self.peft_config, NEW)
+
     @wrap(peft.PeftModel, "load_adapter")
     def _(original: Function, self: Any, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         result = original(self, model_id, adapter_name, *args, **kwargs)
-        # One that loads whole, to be trained, may well have been saved new. peft 0.3 does not say what it missed.
-        is_whole = result is not None and not any(f"lora_B.{adapter_name}." in key for key in result.missing_keys)
-        if not is_whole or self.peft_config[adapter_name].inference_mode:
-            vars(self).setdefault(LOADED, set()).add(adapter_name)
+        if result is None:  # peft 0.3 does not say what it missed
+            outcome = UNTOLD
+        else:
+            outcome = MISSED if any(f"lora_B.{adapter_name}." in key for key in result.missing_keys) else WHOLE
+        vars(self).setdefault(LOADS, {})[adapter_name] = outcome
+        if was_loaded(self, adapter_name):
             on_load(self, adapter_name)
         return result
 
 
 def was_loaded(model: Any, adapter: str) -> bool:
-    config = getattr(model, "peft_config", {}).get(adapter)
-    return adapter in vars(model).get(LOADED, ()) or bool(getattr(config, "inference_mode", False))
+    """For the sake of what it had learnt. One that loads whole, to be trained, may well have been saved new."""
+    outcome = _outcome(model, adapter)
+    return outcome == MISSED or (outcome != NEW and _is_frozen(model, adapter))
+
+
+def lost_adapters(model: Any, zero: list[str]) -> list[str]:
+    """Those of the loaded adapters of zeros that cannot be meant as a reference."""
+    # With no word from the load, the mark is a model as `from_pretrained` leaves it, with no other adapter to serve.
+    is_all_there_is = not model.training and set(zero) == set(getattr(model, "peft_config", ()))
+    return [
+        adapter
+        for adapter in zero
+        if _outcome(model, adapter) == MISSED or (_outcome(model, adapter) == UNTOLD and is_all_there_is)
+    ]
+
+
+def _outcome(model: Any, adapter: str) -> str:
+    return vars(model)[LOADS].get(adapter, NEW) if LOADS in vars(model) else UNTOLD
+
+
+def _is_frozen(model: Any, adapter: str) -> bool:
+    return bool(getattr(getattr(model, "peft_config", {}).get(adapter), "inference_mode", False))
 
 
 def zero_adapters(model: Any) -> list[str]:

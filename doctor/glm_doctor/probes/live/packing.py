@@ -47,6 +47,11 @@ def _is_quantized(weight: Any) -> bool:
 
 def _multiplies_plainly(layer: nn.Module) -> bool:
     """torch's layer, or the LoRA layer that peft before 0.4 puts over any subclass of it."""
+    # A library can unpack the weight in a hook, a `forward` of its own, or the weight's own class.
+    has_own_forward = "forward" in vars(layer) and not hasattr(layer, "_hf_hook")
+    is_plain_weight = type(layer.weight).__name__ in ("Parameter", *BITSANDBYTES_WEIGHTS)
+    if has_own_forward or layer._forward_pre_hooks or not is_plain_weight:
+        return False
     kind = type(layer)
     return kind is nn.Linear or (kind.__module__, kind.__name__) == ("peft.tuners.lora", "Linear")
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PREFIXES = ("prefix_encoder", "prompt_encoder")
 # peft and ChatGLM cast around these themselves, so they may be fp32 in any model, and are in no device map.
 ADDED_PARTS = ("lora_", "modules_to_save", "ia3_", *PREFIXES)
@@ -28,6 +31,15 @@ class Parts:
         return tuple(sorted({str(weight.device) for weight in self.parameters.values() if not weight.is_meta}))
 
     @cached_property
+    def floats(self) -> dict[str, Any]:
+        """The weights that could be trained."""
+        return {name: weight for name, weight in self.parameters.items() if not is_packed(weight)}
+
+    @cached_property
+    def has_meta_weights(self) -> bool:
+        return any(weight.is_meta for weight in self.parameters.values())
+
+    @cached_property
     def embedding(self) -> Any:
         """The table of tokens. Some models lack `get_input_embeddings`, and theirs is the largest."""
         tables = (
@@ -39,8 +51,9 @@ class Parts:
 
     @cached_property
     def learners(self) -> dict[str, Any]:
-        """The weights that must learn: LoRA's if it is trained, or else all that are."""
-        return {name: weight for name, weight in self.trainable.items() if "lora_" in name} or self.trainable
+        """The weights that are meant to learn: the adapter's if one is trained, or else all that are."""
+        added = (name for name in self.trainable if self.is_added(name) and "modules_to_save" not in name)
+        return {name: self.trainable[name] for name in added} or self.trainable
 
     @cached_property
     def is_sharded(self) -> bool:
@@ -48,9 +61,44 @@ class Parts:
         marks = ("ds_id", "to_local", "_fsdp_flattened", "_is_flat_param")
         return any(hasattr(weight, mark) for weight in self.parameters.values() for mark in marks)
 
+    def is_added(self, name: str) -> bool:
+        """Whether an adapter brought it. Every method of peft files its weights under the adapter's name."""
+        return any(part in name for part in ADDED_PARTS) or not self._adapters.isdisjoint(name.split(".")[1:])
 
-def is_added(name: str) -> bool:
-    return any(part in name for part in ADDED_PARTS)
+    def spare_a_trained_model(self, names: Iterable[str]) -> bool:
+        """Whether these tensors lie in a model beside one that trains, as a teacher's do. It may never run or learn."""
+        names = tuple(names)
+        spared = (model for model in self._models if not any(name.startswith(model) for name in names))
+        return all(name.startswith(self._models) for name in names) and any(
+            name.startswith(model) for model in spared for name in self.trainable
+        )
+
+    @cached_property
+    def _adapters(self) -> set[str]:
+        return {name for module in self.modules.values() for name in vars(module).get("peft_config") or ()}
+
+    @cached_property
+    def _models(self) -> tuple[str, ...]:
+        """The name prefixes of the models that stand side by side in this one, each with a table of its own."""
+        tables = [
+            name.split(".")
+            for name, module in self.modules.items()
+            if isinstance(module, nn.Embedding) and not self.is_added(name)
+        ]
+        depth = next((depth for depth, names in enumerate(zip(*tables)) if len(set(names)) > 1), None)
+        if depth is None:
+            return ()
+        return tuple({".".join(table[: depth + 1]) + "." for table in tables if len(table) > depth + 1})
+
+
+def accelerator() -> str | None:
+    """The kind of device, other than the CPU, that the model can be moved to."""
+    if torch.cuda.device_count():
+        return "cuda"
+    for kind in ("npu", "xpu", "mlu", "musa", "sdaa", "hpu"):  # most exist only once their plug-in is imported
+        if hasattr(torch, kind) and getattr(torch, kind).is_available():
+            return kind
+    return "mps" if torch.backends.mps.is_available() else None
 
 
 def is_packed(weight: Any) -> bool:

@@ -9,22 +9,25 @@ from torch import nn
 
 from glm_doctor_quant.offload import offload_owners
 
-from ...facts.live import Placement
-from .parts import Parts, is_added
+from ...facts.live import Job, Placement
+from .parts import Parts, accelerator
+from .values import WEIGHTS_COME_LATER
 
 
-def probe_placement(parts: Parts) -> Placement:
+def probe_placement(parts: Parts, job: Job) -> Placement:
     parameters, offloaded = parts.parameters, offload_owners(parts.model)
     dispatched = next((module for module in parts.modules.values() if vars(module).get("hf_device_map")), None)
-    device_map = {
-        name: _device_name(place) for name, place in (vars(dispatched)["hf_device_map"] if dispatched else {}).items()
-    }
-    unknown_names, unmapped = _map_faults(dispatched, device_map) if dispatched else ((), ())
+    places = vars(dispatched)["hf_device_map"] if dispatched else {}
+    device_map = {name: _device_name(place, parts) for name, place in places.items()}
+    unknown_names, unmapped = _map_faults(parts, dispatched, device_map) if dispatched else ((), ())
     tensors = {**parameters, **parts.buffers}
+    unloaded = tuple(name for name, tensor in tensors.items() if tensor.is_meta and name not in offloaded)
+    trainable_offloaded = tuple(name for name in offloaded if name in parts.trainable)
     return Placement(
-        unloaded=tuple(name for name, tensor in tensors.items() if tensor.is_meta and name not in offloaded),
+        unloaded=WEIGHTS_COME_LATER if unloaded and job.sharding and job.weights_come_later else unloaded,
+        unloaded_may_be_unused=not (parts.devices or parts.trainable) or parts.spare_a_trained_model(unloaded),
         offloaded=tuple(offloaded),
-        trainable_offloaded=tuple(name for name in offloaded if name in parts.trainable),
+        trainable_offloaded=() if parts.spare_a_trained_model(trainable_offloaded) else trainable_offloaded,
         devices=parts.devices,
         is_dispatched=any(hasattr(module, "_hf_hook") for module in parts.modules.values()),
         device_map=device_map,
@@ -35,11 +38,15 @@ def probe_placement(parts: Parts) -> Placement:
     )
 
 
-def _device_name(place: Any) -> str:
-    return f"cuda:{place}" if isinstance(place, int) else str(place)
+def _device_name(place: Any, parts: Parts) -> str:
+    """accelerate keeps a bare number for every kind of card."""
+    if not isinstance(place, int):
+        return str(place)
+    kinds = (device.partition(":")[0] for device in parts.devices if device != "cpu")
+    return f"{next(kinds, None) or accelerator() or 'cuda'}:{place}"
 
 
-def _map_faults(model: nn.Module, device_map: dict[str, str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _map_faults(parts: Parts, model: nn.Module, device_map: dict[str, str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The map's names that the model lacks, and the model's parameters that the map does not place."""
     mapped = {name.replace(".base_layer", "") for name in device_map}
     known = {name for name, _ in model.named_modules(remove_duplicate=False)} | {
@@ -48,10 +55,10 @@ def _map_faults(model: nn.Module, device_map: dict[str, str]) -> tuple[tuple[str
     known |= {name for name, _ in model.named_parameters(remove_duplicate=False)}
 
     def is_placed(name: str) -> bool:
-        parts = name.replace(".base_layer", "").split(".")
-        return any(".".join(parts[:length]) in mapped for length in range(len(parts) + 1))
+        path = name.replace(".base_layer", "").split(".")
+        return any(".".join(path[:length]) in mapped for length in range(len(path) + 1))
 
-    unmapped = (name for name, _ in model.named_parameters() if not is_placed(name) and not is_added(name))
+    unmapped = (name for name, _ in model.named_parameters() if not is_placed(name) and not parts.is_added(name))
     return tuple(sorted(mapped - {name.replace(".base_layer", "") for name in known})), tuple(unmapped)
 
 

@@ -1,66 +1,50 @@
-"""A model's dtypes, what the machine can compute in, and weights that are not finite."""
+"""A model's dtypes, and what the machine can compute in."""
 
 from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from glm_doctor_quant.matmul import autocast_dtype
 
 from ...facts.environment import Environment
 from ...facts.live import FIRST_WITH_BF16, Precision
-from .parts import Parts, is_added, is_packed, local_values
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-SCANNED_BYTES = 256 << 20  # of tensors in RAM; a GPU reads a whole model in less time than this takes
-SAMPLED_VALUES = 1 << 13  # at each end of the tensors that are left
+from .parts import FLOATS, Parts, accelerator, is_packed
 
 
-def probe_precision(parts: Parts, environment: Environment) -> Precision:
+def probe_precision(parts: Parts, environment: Environment, optimizer: Any = None) -> Precision:
     dtype = _activation_dtype(parts)
     other_dtype = list(_other_dtype(parts, dtype))
+    in_fp16, in_bf16 = (_trained_in(half, parts, optimizer) for half in (torch.float16, torch.bfloat16))
     return Precision(
         activation_dtype=str(dtype).removeprefix("torch.") if dtype else None,
         mismatched_norms=tuple(name for name, module in other_dtype if _is_unguarded_norm(module, dtype)),
         mismatched_linears=tuple(name for name, module in other_dtype if type(module) is nn.Linear),
-        trainable_in_fp16=tuple(name for name, weight in parts.trainable.items() if weight.dtype == torch.float16),
-        trainable_in_bf16=tuple(name for name, weight in parts.trainable.items() if weight.dtype == torch.bfloat16),
-        lacks_half_matmul=dtype == torch.float16 and parts.devices == ("cpu",) and _no_gpu() and _lacks_half_matmul(),
+        trainable_in_fp16=in_fp16,
+        trainable_in_bf16=in_bf16,
+        those_may_be_idle=parts.spare_a_trained_model(in_fp16 + in_bf16),
+        lacks_half_matmul=dtype == torch.float16
+        and parts.devices == ("cpu",)
+        and not accelerator()
+        and _lacks_half_matmul(),
         in_autocast=any(map(autocast_dtype, ("cpu", "cuda"))) and torch.is_autocast_cache_enabled(),
         card_without_bf16=_card_without_bf16(environment),
         emulates_bf16="including_emulation" in inspect.signature(torch.cuda.is_bf16_supported).parameters,
-        non_finite=(*non_finite(parts.parameters), *_buffers_with_nan(parts)),
     )
 
 
-def non_finite(weights: Mapping[str, Tensor]) -> tuple[str, ...]:
-    """Trainable and small tensors are read whole. Once the budget is spent, the rest are sampled."""
-    found, budget = set(), SCANNED_BYTES
-    for name, weight in sorted(weights.items(), key=lambda item: (not item[1].requires_grad, item[1].numel())):
-        if weight.is_meta or weight.dtype not in FLOATS or is_packed(weight):
-            continue
-        values = local_values(weight)
-        if values.device.type == "cpu" and (budget := budget - values.numel() * values.element_size()) < 0:
-            flat = values.view(-1) if values.is_contiguous() else values[0].flatten()
-            values = torch.cat((flat[:SAMPLED_VALUES], flat[-SAMPLED_VALUES:]))
-        if not is_finite(values):
-            found.add(name)
-    return tuple(name for name in weights if name in found)
-
-
-def is_finite(values: Tensor) -> bool:
-    # The sum needs no copy, but in fp16 it can overflow by itself.
-    return bool(values.sum().isfinite() or values.isfinite().all())
-
-
-def _buffers_with_nan(parts: Parts) -> Iterator[str]:
-    """Masks hold infinities on purpose."""
-    return (name for name in non_finite(parts.buffers) if parts.buffers[name].isnan().any())
+def _trained_in(dtype: torch.dtype, parts: Parts, optimizer: Any) -> tuple[str, ...]:
+    """A weight that was left trainable does no harm if the optimizer lacks it."""
+    names = [name for name, weight in parts.trainable.items() if weight.dtype == dtype]
+    if optimizer is not None:
+        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        names = [name for name in names if id(parts.trainable[name]) in held]
+    return tuple(names)
 
 
 def _card_without_bf16(environment: Environment) -> str | None:
@@ -74,12 +58,13 @@ def _card_without_bf16(environment: Environment) -> str | None:
 
 
 def _activation_dtype(parts: Parts) -> torch.dtype | None:
-    """The dtype of most of the linear and embedding weights."""
+    """The dtype of most layers. Where those are packed, a head's few layers must not outvote the embeddings."""
+    by_size = any(is_packed(weight) for weight in parts.parameters.values())
     sizes: Counter[torch.dtype] = Counter()
     for name, module in parts.modules.items():
-        if isinstance(module, (nn.Linear, nn.Embedding)) and module.weight.dtype in FLOATS and not is_added(name):
-            sizes[module.weight.dtype] += 1
-    return sizes.most_common(1)[0][0] if sizes else None
+        if isinstance(module, (nn.Linear, nn.Embedding)) and not is_packed(module.weight) and not parts.is_added(name):
+            sizes[module.weight.dtype] += module.weight.numel() if by_size else 1
+    return next((dtype for dtype, _ in sizes.most_common() if dtype in FLOATS), None)
 
 
 def _other_dtype(parts: Parts, dtype: torch.dtype | None) -> Iterator[tuple[str, nn.Module]]:
@@ -90,7 +75,7 @@ def _other_dtype(parts: Parts, dtype: torch.dtype | None) -> Iterator[tuple[str,
     for name, module in parts.modules.items():
         weight = module._parameters.get("weight")
         differs = dtype is not None and weight is not None and weight.dtype in FLOATS and weight.dtype != dtype
-        if differs and not is_added(name) and kept.isdisjoint(name.split(".")):
+        if differs and not parts.is_added(name) and kept.isdisjoint(name.split(".")):
             yield name, module
 
 
@@ -110,10 +95,6 @@ def _is_unguarded_norm(module: Any, dtype: torch.dtype | None) -> bool:
             )
     except (TypeError, AttributeError, RuntimeError):  # it takes more than one tensor
         return False
-
-
-def _no_gpu() -> bool:
-    return torch.cuda.device_count() == 0 and not torch.backends.mps.is_available()
 
 
 def _lacks_half_matmul() -> bool:

@@ -8,18 +8,13 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-import torch
-from torch import nn
-
-from glm_doctor_fixes.live.loaded_adapters import was_loaded, zero_adapters
+from torch import Tensor, nn
 
 from ...facts.live import Tuning
-from .parts import PREFIXES, Parts, is_added
-
-LARGEST_PREFIX_VALUE = 1e4  # a new prefix is drawn from N(0, 1)
+from .parts import PREFIXES, Parts
 
 
-def probe_tuning(parts: Parts, args: Any) -> Tuning:
+def probe_tuning(parts: Parts, args: Any, garbage_prefix: tuple[str, ...] = ()) -> Tuning:
     has_prefix = any(part in name for name in parts.parameters for part in PREFIXES)
     lora = tuple(name for name in parts.trainable if "lora_" in name)
     reentrant = tuple(_reentrant_modules(parts, args))
@@ -29,15 +24,15 @@ def probe_tuning(parts: Parts, args: Any) -> Tuning:
     is_cut = cutting and lora and not has_prefix and not _inputs_need_gradient(parts, args)
     return Tuning(
         has_trainable=bool(parts.trainable),
-        has_adapter=any(map(is_added, parts.parameters)) or bool(getattr(parts.model, "peft_config", None)),
+        has_adapter=any(map(parts.is_added, parts.parameters)) or bool(getattr(parts.model, "peft_config", None)),
         in_train_mode=parts.model.training,
         saves_empty_adapter=saves_empty_adapter(parts.model),
         unfrozen_base=_unfrozen_base(parts) if has_prefix or lora else (),
-        garbage_prefix=tuple(_garbage_prefix(parts)),
-        zero_adapters=tuple(name for name in zero_adapters(parts.model) if was_loaded(parts.model, name)),
+        has_own_prefix=any("prefix_encoder" in name for name in parts.trainable),
         experts_without_adapter=tuple(_experts_without_adapter(parts)) if lora else (),
-        checkpoints_reentrantly=bool(reentrant),
+        checkpoints_reentrantly=any(name.startswith(reentrant) for name in parts.trainable),
         cut_off=tuple(name for name in lora if name.startswith(cutting)) if is_cut else (),
+        garbage_prefix=garbage_prefix,
     )
 
 
@@ -52,7 +47,7 @@ def fused_experts(parts: Parts) -> Iterator[str]:
     return (
         name
         for name, weight in parts.parameters.items()
-        if "experts." in name and weight.dim() == 3 and weight.is_floating_point() and not is_added(name)
+        if "experts." in name and weight.dim() == 3 and weight.is_floating_point() and not parts.is_added(name)
     )
 
 
@@ -65,22 +60,13 @@ def _experts_without_adapter(parts: Parts) -> Iterator[str]:
 
 def _unfrozen_base(parts: Parts) -> tuple[str, ...]:
     """Training the norms, the head or a few layers beside an adapter is usual. Training every matrix is not."""
-    matrices = [
-        name
-        for name, weight in parts.parameters.items()
-        if weight.dim() == 2 and weight.is_floating_point() and not is_added(name)
-        if any(part.isdigit() for part in name.split("."))
-    ]
-    return tuple(matrices) if all(name in parts.trainable for name in matrices) else ()
-
-
-def _garbage_prefix(parts: Parts) -> Iterator[str]:
-    """Memory that nothing has filled holds NaN, huge numbers or zeros."""
-    for name, weight in parts.parameters.items():
-        if name.endswith("prefix_encoder.embedding.weight") and not weight.is_meta and weight.numel():
-            sizes = weight.detach().float().abs()
-            if not sizes.max() < LARGEST_PREFIX_VALUE or sizes.median() < torch.finfo(torch.float16).tiny:
-                yield name
+    layers = {
+        name: weight
+        for name, module in parts.modules.items()
+        if isinstance(weight := getattr(module, "weight", None), Tensor) and weight.dim() == 2
+        if not parts.is_added(name) and any(part.isdigit() for part in name.split("."))
+    }
+    return tuple(f"{name}.weight" for name in layers) if all(weight.requires_grad for weight in layers.values()) else ()
 
 
 def _reentrant_modules(parts: Parts, args: Any) -> Iterator[str]:

@@ -11,7 +11,7 @@ from ...facts.live import LiveModel
 from ...facts.target import Target
 from ...findings import Severity
 from ..adapters import empty_adapter, idle_adapter
-from ..listing import listed
+from ..listing import error_if, listed
 from ..signature import Clue, Sighting, Signature
 
 STATE_DICT_REPLACED = Text(
@@ -22,7 +22,7 @@ STATE_DICT_REPLACED = Text(
 
 def _will_save_nothing(model: LiveModel) -> Iterator[Sighting]:
     if model.tuning.saves_empty_adapter:
-        yield Sighting("error", STATE_DICT_REPLACED)
+        yield Sighting(error_if(model.job.trains), STATE_DICT_REPLACED)
 
 
 WEIGHTS_EMPTY = Signature(
@@ -49,8 +49,13 @@ WEIGHTS_EMPTY = Signature(
 )
 
 
-def loaded_as_zero(adapters: Sequence[str], severity: Severity = "error") -> list[Sighting]:
+def loaded_as_zero(adapters: Sequence[str], severity: Severity) -> list[Sighting]:
     return listed(severity, adapters, "loaded, yet every `lora_B` is zero", "已加载，但所有 `lora_B` 都为零")
+
+
+def _adapters_of_zeros(model: LiveModel) -> Iterator[Sighting]:
+    yield from loaded_as_zero(model.values.lost_adapters, "error")
+    yield from loaded_as_zero(model.values.zero_adapters, "warning")
 
 
 LOADS_AS_NO_OP = Signature(
@@ -73,7 +78,7 @@ LOADS_AS_NO_OP = Signature(
         Clue("led to unexpected keys not found in the model", fatal=False),
     ),
     in_target=idle_adapter,
-    in_live_model=lambda model: loaded_as_zero(model.tuning.zero_adapters),
+    in_live_model=_adapters_of_zeros,
 )
 
 

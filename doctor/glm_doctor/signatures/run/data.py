@@ -6,19 +6,32 @@ from collections.abc import Iterator
 
 from glm_doctor_quant.text import Text
 
-from ...facts.live import LiveModel
-from ..listing import listed
+from ...facts.live import LiveModel, Lookup
+from ...findings import Severity
+from ..listing import all_of, error_if, listed
 from ..signature import Clue, Sighting, Signature
 
 
-def ids_outside(model: LiveModel) -> Iterator[Sighting]:
-    samples, rows = model.samples, model.samples.embedding_rows
-    yield from listed(
-        "error",
-        [*map(str, samples.ids_outside)],
-        f"the model has {rows} tokens, and the batch has ids",
-        f"模型有 {rows} 个词元，而批数据中有 id",
+def looked_up(lookup: Lookup, severity: Severity) -> list[Sighting]:
+    return listed(
+        severity,
+        [*map(str, lookup.ids)],
+        f"the model has {lookup.rows} tokens, and the batch has ids",
+        f"模型有 {lookup.rows} 个词元，而批数据中有 id",
     )
+
+
+def _ids_in_batch(model: LiveModel) -> list[Sighting]:
+    if model.knows("failed_lookup"):
+        return looked_up(model.failed_lookup, error_if(not model.job.has_own_step))
+    # A trial on those ids that ran shows that the model maps them to others first.
+    if not model.samples.ids_outside or model.knows("trial"):
+        return []
+    return looked_up(Lookup(model.samples.embedding_rows or 0, model.samples.ids_outside), "warning")
+
+
+def _ids_in_tokenizer(model: LiveModel) -> Iterator[Sighting]:
+    samples, rows = model.samples, model.samples.embedding_rows
     yield from listed(
         "warning",
         [*map(str, samples.tokenizer_ids_outside)],
@@ -41,7 +54,7 @@ ID_OUT_OF_RANGE = Signature(
     ),
     Text("Clamping the ids, which trains on the wrong tokens.", "把 id 截断到范围内：训练的会是错误的词元。"),
     log=(Clue("index out of range in self", also=("in embedding", "torch.embedding")),),
-    in_live_model=ids_outside,
+    in_live_model=all_of(_ids_in_batch, _ids_in_tokenizer),
 )
 
 
@@ -52,7 +65,9 @@ def _masked_samples(model: LiveModel) -> Iterator[Sighting]:
             "{masked} of {labelled} samples have no label to learn from",
             "{labelled} 条样本中有 {masked} 条没有可学习的标签",
         )
-        yield Sighting("error" if masked == labelled else "warning", words.format(masked=masked, labelled=labelled))
+        has_other_loss = model.job.has_own_step or (model.knows("gradients") and model.gradients.any_is_nonzero)
+        is_dead = masked == labelled and model.samples.are_representative and not has_other_loss
+        yield Sighting(error_if(is_dead), words.format(masked=masked, labelled=labelled))
 
 
 LABELS_ALL_MASKED = Signature(

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from glm_doctor_quant.text import Text, verbatim
 
 from ...facts.live import LiveModel
+from ...findings import Severity
+from ..listing import error_if
 from ..signature import Clue, Sighting, Signature
 
 
@@ -14,7 +16,7 @@ def ranks_named(ranks: Sequence[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks[:8]) + ", ..." * (len(ranks) > 8)
 
 
-def disagreements(identities: Sequence[Mapping[str, str]]) -> list[Sighting]:
+def disagreements(identities: Sequence[Mapping[str, str]], severity: Severity) -> list[Sighting]:
     """Name the ranks that differ from most, on each subject. A rank that lacks the subject has no opinion."""
     sightings = []
     for subject in dict.fromkeys(subject for identity in identities for subject in identity):
@@ -29,7 +31,7 @@ def disagreements(identities: Sequence[Mapping[str, str]]) -> list[Sighting]:
         )
         sightings += [
             Sighting(
-                "error",
+                severity,
                 words.format(
                     subject=subject.removesuffix(".__version__"), value=value, ranks=ranks_named(having), usual=usual
                 ),
@@ -68,7 +70,7 @@ def _clashes_with_launcher(model: LiveModel) -> Iterator[Sighting]:
     job, places = model.job, sorted(set(model.placement.device_map.values()))
     evidence = verbatim(f"WORLD_SIZE={job.world_size}, LOCAL_RANK={job.local_rank}; device_map: {', '.join(places)}")
     if job.world_size > 1 and len(places) > 1:
-        yield Sighting("error" if job.trains else "warning", evidence)
+        yield Sighting(error_if(job.trains and job.refuses_split_model), evidence)
     elif job.local_rank > 0 and places == ["cuda:0"] and model.placement.visible_gpus > 1:
         yield Sighting("warning", evidence)
 
@@ -130,10 +132,10 @@ MARKED_READY_TWICE = Signature(
 
 
 def _integers_under_fsdp(model: LiveModel) -> Iterator[Sighting]:
-    if model.job.sharding == "fsdp" and model.packing.integer_storage:
+    if model.job.flattens_all_weights and model.packing.integer_storage:
         yield Sighting(
             "error",
-            Text("FSDP is on, and quantized weights are stored as integers", "已启用 FSDP，而量化权重以整数存储"),
+            Text("FSDP 1 is on, and quantized weights are stored as integers", "已启用 FSDP 1，而量化权重以整数存储"),
         )
 
 
@@ -142,12 +144,12 @@ FSDP_QUANTIZED_DTYPE = Signature(
     "run",
     Text("FSDP cannot shard weights of integer or mixed dtypes", "FSDP 无法切分整数类型或类型不一致的权重"),
     Text(
-        "FSDP flattens each unit into one floating-point tensor. Quantized weights are stored as bytes, and peft keeps adapters in fp32.",
-        "FSDP 会把每个单元展平成一个浮点张量；而量化权重以字节存储，peft 又把适配器保持为 fp32。",
+        "FSDP 1 flattens each unit into one floating-point tensor. Quantized weights are stored as bytes, and peft keeps adapters in fp32.",
+        "FSDP 1 会把每个单元展平成一个浮点张量；而量化权重以字节存储，peft 又把适配器保持为 fp32。",
     ),
     Text(
-        "Use 4-bit bitsandbytes 0.43 or later with `bnb_4bit_quant_storage` set to the model's dtype, and peft's `fsdp_auto_wrap_policy`. For 8-bit or ChatGLM's own int4, use DDP.",
-        "使用 bitsandbytes 0.43 及以上的 4 位量化，把 `bnb_4bit_quant_storage` 设为模型的数据类型，并使用 peft 的 `fsdp_auto_wrap_policy`。8 位量化和 ChatGLM 自带的 int4 请改用 DDP。",
+        "Use 4-bit bitsandbytes 0.43 or later with `bnb_4bit_quant_storage` set to the model's dtype, and peft's `fsdp_auto_wrap_policy`. For 8-bit or ChatGLM's own int4, use DDP or FSDP 2.",
+        "使用 bitsandbytes 0.43 及以上的 4 位量化，把 `bnb_4bit_quant_storage` 设为模型的数据类型，并使用 peft 的 `fsdp_auto_wrap_policy`。8 位量化和 ChatGLM 自带的 int4 请改用 DDP 或 FSDP 2。",
     ),
     Text(
         "`prepare_model_for_kbit_training`, which casts weights to fp32.",

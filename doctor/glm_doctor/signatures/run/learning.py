@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from glm_doctor_quant.text import Text
 
 from ...facts.live import LiveModel
-from ..listing import listed
+from ..listing import error_if, listed
 from ..signature import Clue, Sighting, Signature
 
 
-def _no_gradient(model: LiveModel) -> Iterator[Sighting]:
-    if not model.tuning.has_trainable:
-        if model.job.trains or model.tuning.in_train_mode:
-            yield Sighting(
-                "error" if model.job.trains else "warning", Text("no parameter is trainable", "没有任何可训练的参数")
-            )
-    elif model.tuning.cut_off:
-        yield from listed(
-            "error" if model.job.trains else "warning",
-            model.tuning.cut_off,
+def _no_gradient(model: LiveModel) -> list[Sighting]:
+    job, tuning = model.job, model.tuning
+    if not tuning.has_trainable:
+        if not (job.trains or job.has_labels or tuning.in_train_mode):
+            return []
+        # The script's own optimizer can hold weights that are unfrozen later, or that lie outside the model.
+        words = Text("no parameter is trainable", "没有任何可训练的参数")
+        return [Sighting(error_if(job.trains and not job.has_own_optimizer), words)]
+    is_disproved = model.knows("gradients") and not model.gradients.missing and not job.has_arguments
+    if tuning.cut_off and not is_disproved:
+        return listed(
+            error_if(job.trains),
+            tuning.cut_off,
             "behind a checkpoint whose inputs need no gradient",
             "位于输入不需要梯度的检查点之内",
         )
-    elif not model.trial.loss_has_graph:
-        yield Sighting(
-            "error",
-            Text("the trial step's loss depends on no trainable parameter", "试算的 loss 与任何可训练参数都无关"),
-        )
-    else:
-        yield from listed(
-            "error", model.trial.without_gradient, "the trial step gave no gradient to", "试算中没有得到梯度"
-        )
+    gradients = model.gradients
+    is_the_real_loss = model.trial.has_loss and not job.has_own_step
+    if not gradients.loss_has_graph:
+        words = Text("the trial step's loss depends on no trainable parameter", "试算的 loss 与任何可训练参数都无关")
+        return [Sighting(error_if(is_the_real_loss), words)]
+    severity = error_if(is_the_real_loss and gradients.missing_were_used)
+    return listed(severity, gradients.missing, "the trial step gave no gradient to", "试算中没有得到梯度")
 
 
 NO_GRADIENT_PATH = Signature(
@@ -44,8 +43,8 @@ NO_GRADIENT_PATH = Signature(
         "可重入的梯度检查点会在冻结的词嵌入之上切断计算图，或者根本没有可训练的参数。Baichuan2-13B 即使未被要求也会开启检查点。",
     ),
     Text(
-        "Run `glm-doctor fix --apply` on the model's folder, or call `model.enable_input_require_grads()`. If that does not help, nothing is trainable: load a saved adapter with `is_trainable=True`.",
-        "对模型目录运行 `glm-doctor fix --apply`，或调用 `model.enable_input_require_grads()`。如果仍然无效，说明没有可训练的参数：加载已保存的适配器时请传入 `is_trainable=True`。",
+        "Call `model.enable_input_require_grads()`, and look for a `detach()` or `no_grad()` on the way to the loss. If nothing is trainable, load a saved adapter with `is_trainable=True`.",
+        "调用 `model.enable_input_require_grads()`，并检查计算 loss 的路径上有没有 `detach()` 或 `no_grad()`。如果没有可训练的参数，加载已保存的适配器时请传入 `is_trainable=True`。",
     ),
     Text(
         "Setting `requires_grad` on the loss: it runs, and learns nothing.",
@@ -68,8 +67,8 @@ WEIGHTS_NOT_CHANGING = Signature(
     "run",
     Text("Training steps leave the weights as they were", "训练了若干步，权重却没有变化"),
     Text(
-        "The optimizer holds other parameters than the model's, the learning rate is zero or too small for 16-bit weights, no gradient reaches them, or the gradient scaler skips every step.",
-        "优化器持有的不是模型的参数、学习率为零或对 16 位权重来说太小、梯度没有到达权重，或者梯度缩放器跳过了每一步。",
+        "The optimizer holds other parameters than the model's, the learning rate is zero or too small for 16-bit weights, their gradient is missing or zero, or the gradient scaler skips every step.",
+        "优化器持有的不是模型的参数、学习率为零或对 16 位权重来说太小、梯度缺失或为零，或者梯度缩放器跳过了每一步。",
     ),
     Text(
         "Build the optimizer after adding adapters, and keep trainable weights in fp32. `glm_doctor.preflight(model, batch=batch)` shows whether gradients arrive.",
@@ -99,8 +98,8 @@ WRONG_RESULT = Signature(
         "在微型副本上，两种本应等价的计算结果不一致，因此问题出在模型代码或依赖库，而不在权重。",
     ),
     Text(
-        "Run `glm-doctor fix --apply` on the model's folder. If that does not help, compare its code with the publisher's, or use the transformers release named in its config.json.",
-        "对模型目录运行 `glm-doctor fix --apply`。如果无效，请把它的代码与发布者的版本比对，或改用其 config.json 中注明的 transformers 版本。",
+        "`glm-doctor check` on the model's folder shows the known defects. If it finds none, compare its code with the publisher's, or use the transformers release named in its config.json.",
+        "对模型目录运行 `glm-doctor check` 可以查看已知缺陷。如果没有发现，请把它的代码与发布者的版本比对，或改用其 config.json 中注明的 transformers 版本。",
     ),
     Text("Downloading the weights again.", "重新下载权重。"),
 )

@@ -10,8 +10,8 @@ from glm_doctor_quant.text import Text
 from ...facts.environment import Environment
 from ...facts.live import LiveModel
 from ...facts.target import Target
-from ..listing import listed
-from ..signature import Clue, Sighting, Signature
+from ..listing import error_if, listed
+from ..signature import Clue, Sighting, Signature, UnknownError
 
 SMALLEST_PACKED = 2**16  # bytes
 
@@ -94,10 +94,15 @@ PACKED_IN_MATMUL = Signature(
 
 
 def _trains_without_adapter(model: LiveModel) -> Iterator[Sighting]:
-    if model.job.trains and model.packing.layers and not model.tuning.has_adapter:
+    if not model.packing.layers or model.tuning.has_adapter:
+        return
+    if model.job.trains:
         words = Text("{count} quantized layers, and no adapter", "{count} 个量化层，且没有适配器")
-        # Without Trainer's refusal, the norms and embeddings do train, which may be what is meant.
-        yield Sighting("warning" if model.tuning.has_trainable else "error", words.format(count=model.packing.layers))
+        # Without Trainer's refusal, a head, the norms and the embeddings do train, which may be what is meant.
+        is_dead = not (model.tuning.has_trainable or model.job.has_own_optimizer)
+        yield Sighting(error_if(is_dead), words.format(count=model.packing.layers))
+    elif not model.job.has_arguments:
+        raise UnknownError("it is not known whether the model will be trained", "不知道该模型是否会被训练")
 
 
 WITHOUT_ADAPTER = Signature(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from glm_doctor_quant.text import Text, verbatim
 
 from ...facts.live import LiveModel
-from ..listing import listed
+from ..listing import error_if, listed
 from ..signature import Clue, Sighting, Signature
 
 # Vision code prints the same errors for other reasons.
@@ -25,8 +25,8 @@ OFFLOAD_DIR_REQUIRED = Signature(
         "被卸载到内存或磁盘的层会变成 meta 张量，peft 无法合并它们，`quantize()` 也无法移动它们。",
     ),
     Text(
-        "`glm-doctor merge BASE ADAPTER --out DIR [--bits 4]` merges with no GPU and little memory. Or load the model and the adapter with `device_map={'': 'cpu'}`; `glm-doctor fix SCRIPT --apply` makes that change. RAM must hold the model: 2 bytes a weight in fp16, 4 in fp32.",
-        "`glm-doctor merge BASE ADAPTER --out DIR [--bits 4]` 无需 GPU、只用很少内存即可合并。也可以用 `device_map={'': 'cpu'}` 加载模型和适配器；`glm-doctor fix SCRIPT --apply` 可以自动修改。内存须放得下模型：fp16 每个权重 2 字节，fp32 为 4 字节。",
+        "`glm-doctor merge BASE ADAPTER --out DIR [--bits 4]` merges with no GPU and little memory. Or load the model and the adapter with `device_map={'': 'cpu'}`. RAM must hold the model: 2 bytes a weight in fp16, 4 in fp32.",
+        "`glm-doctor merge BASE ADAPTER --out DIR [--bits 4]` 无需 GPU、只用很少内存即可合并。也可以用 `device_map={'': 'cpu'}` 加载模型和适配器。内存须放得下模型：fp16 每个权重 2 字节，fp32 为 4 字节。",
     ),
     Text(
         "Passing `offload_dir` or `offload_folder`, which leads on to meta-tensor-copy.",
@@ -44,7 +44,9 @@ OFFLOAD_DIR_REQUIRED = Signature(
 
 def _meta_tensors(model: LiveModel) -> Iterator[Sighting]:
     placement = model.placement
-    yield from listed("error", placement.unloaded, "never loaded", "从未加载")
+    # FSDP and DeepSpeed can fill a model that was built on the meta device.
+    are_needed = not (placement.unloaded_may_be_unused or model.job.sharding)
+    yield from listed(error_if(are_needed), placement.unloaded, "never loaded", "从未加载")
     if placement.trainable_offloaded and model.job.trains:
         yield from listed(
             "error",
@@ -70,8 +72,8 @@ META_TENSOR_COPY = Signature(
         "它们被自动 `device_map` 卸载了，或者从未被加载。",
     ),
     Text(
-        "To merge, use `glm-doctor merge BASE ADAPTER --out DIR [--bits 4]`. To train, load onto one device with `device_map={'': 0}`. After `glm-doctor fix --apply`, `quantize()` reads offloaded weights.",
-        "合并请用 `glm-doctor merge BASE ADAPTER --out DIR [--bits 4]`；训练请用 `device_map={'': 0}` 加载到单个设备。运行 `glm-doctor fix --apply` 之后，`quantize()` 可以读取被卸载的权重。",
+        "To merge, use `glm-doctor merge BASE ADAPTER --out DIR [--bits 4]`. To train, load onto one device with `device_map={'': 0}`. Before the model's own `quantize()`, load it with no `device_map`.",
+        "合并请用 `glm-doctor merge BASE ADAPTER --out DIR [--bits 4]`；训练请用 `device_map={'': 0}` 加载到单个设备。调用模型自带的 `quantize()` 之前，加载时不要传入 `device_map`。",
     ),
     Text(
         "`to_empty()`, which the message suggests: it leaves garbage weights.",
@@ -93,8 +95,11 @@ META_TENSOR_COPY = Signature(
 
 
 def _wrong_names(model: LiveModel) -> Iterator[Sighting]:
-    yield from listed("error", model.placement.unmapped, "not placed", "没有指定设备")
-    yield from listed("warning", model.placement.unknown_map_names, "not in the model", "模型中不存在")
+    placement = model.placement
+    # A head that was added after loading is in no map, and a model that accelerate has hooked was placed.
+    is_for_another_model = bool(placement.unknown_map_names) and not placement.is_dispatched
+    yield from listed(error_if(is_for_another_model), placement.unmapped, "not placed", "没有指定设备")
+    yield from listed("warning", placement.unknown_map_names, "not in the model", "模型中不存在")
 
 
 WRONG_MODULE_NAMES = Signature(

@@ -10,8 +10,8 @@ from ...facts.environment import Environment
 from ...facts.live import FIRST_WITH_BF16, LiveModel
 from ...facts.target import Target
 from ..adapters import non_finite_adapter
-from ..listing import listed
-from ..signature import Clue, Sighting, Signature
+from ..listing import all_of, error_if, listed
+from ..signature import Clue, Sighting, Signature, UnknownError
 
 
 def _half_checkpoint_on_cpu(environment: Environment, target: Target) -> Iterator[Sighting]:
@@ -61,14 +61,14 @@ HALF_ON_CPU = Signature(
 
 
 def _mixed_dtypes(model: LiveModel) -> Iterator[Sighting]:
-    if model.job.mixed_precision in ("fp16", "bf16"):
+    job = model.job
+    if job.has_arguments and job.mixed_precision != "no":
         return
     dtype = model.precision.activation_dtype
     words = f"not {dtype} like the rest", f"与其余部分的 {dtype} 不一致"
-    # Without the arguments, the run may yet turn mixed precision on.
-    yield from listed(
-        "error" if model.job.mixed_precision == "no" else "warning", model.precision.mismatched_norms, *words
-    )
+    # A script's own loop or step may turn autocast on, and DeepSpeed and FSDP cast the model themselves.
+    stays_mixed = job.has_arguments and not (job.has_own_step or job.sharding)
+    yield from listed(error_if(stays_mixed), model.precision.mismatched_norms, *words)
     yield from listed("warning", model.precision.mismatched_linears, *words)
 
 
@@ -111,8 +111,9 @@ HALF_FLOAT_MISMATCH = Signature(
 
 def _scaled_16_bit_weights(model: LiveModel) -> Iterator[Sighting]:
     if model.job.scales_gradients:
-        yield from listed("error", model.precision.trainable_in_fp16, "trainable in fp16", "以 fp16 参与训练")
-        yield from listed("error", model.precision.trainable_in_bf16, "trainable in bf16", "以 bf16 参与训练")
+        severity = error_if(not model.precision.those_may_be_idle)
+        yield from listed(severity, model.precision.trainable_in_fp16, "trainable in fp16", "以 fp16 参与训练")
+        yield from listed(severity, model.precision.trainable_in_bf16, "trainable in bf16", "以 bf16 参与训练")
 
 
 GRAD_SCALER_DTYPE = Signature(
@@ -175,11 +176,14 @@ def _bf16_model_on_old_cards(environment: Environment, target: Target) -> Iterat
         yield Sighting("warning", words.format(card=cards[0].name))
 
 
-def _bf16_on_old_card(model: LiveModel) -> Iterator[Sighting]:
-    precision, asked = model.precision, model.job.mixed_precision == "bf16"
-    if precision.card_without_bf16 and (asked or precision.activation_dtype == "bfloat16"):
-        evidence = verbatim(f"{'bf16=True' if asked else 'bfloat16'}; {precision.card_without_bf16}")
-        yield Sighting("error" if asked and not precision.emulates_bf16 else "warning", evidence)
+def _bf16_asked_of_old_card(model: LiveModel) -> Iterator[Sighting]:
+    if model.job.mixed_precision == "bf16" and (card := model.precision.card_without_bf16):
+        yield Sighting(error_if(not model.precision.emulates_bf16), verbatim(f"bf16=True; {card}"))
+
+
+def _bf16_weights_on_old_card(model: LiveModel) -> Iterator[Sighting]:
+    if model.precision.activation_dtype == "bfloat16" and (card := model.precision.card_without_bf16):
+        yield Sighting("warning", verbatim(f"bfloat16; {card}"))
 
 
 BF16_UNSUPPORTED = Signature(
@@ -206,23 +210,32 @@ BF16_UNSUPPORTED = Signature(
         Clue("CUDA BFloat16 bgemm requires CUDA 11 or later"),
     ),
     in_target=_bf16_model_on_old_cards,
-    in_live_model=_bf16_on_old_card,
+    in_live_model=all_of(_bf16_asked_of_old_card, _bf16_weights_on_old_card),
 )
 
 
-def _non_finite(model: LiveModel) -> Iterator[Sighting]:
-    trial, samples = model.trial, model.samples
-    yield from listed("error", model.precision.non_finite, "weights hold NaN or infinity", "权重含有 NaN 或无穷大")
-    if 0 < samples.labelled == samples.all_masked:
-        return  # the mean of no losses is NaN, and labels-all-masked says so
+def _non_finite_weights(model: LiveModel) -> Iterator[Sighting]:
+    yield from listed("error", model.values.non_finite, "weights hold NaN or infinity", "权重含有 NaN 或无穷大")
+    yield from listed("warning", model.values.buffers_with_nan, "buffers hold NaN", "缓冲区含有 NaN")
+
+
+def _non_finite_trial(model: LiveModel) -> Iterator[Sighting]:
+    trial, samples, job = model.trial, model.samples, model.job
     if not trial.loss_is_finite:
+        if samples.knows("labelled") and samples.labelled == samples.all_masked:
+            raise UnknownError("with every label masked, the loss is NaN anyway", "标签全部被屏蔽时，loss 本来就是 NaN")
         words = Text(
             "the trial step's result is not finite, first in {module}", "试算结果不是有限值，最早出现在 {module}"
         )
-        yield Sighting("error", words.format(module=trial.first_non_finite or "loss"))
-    else:
+        yield Sighting(error_if(not job.has_own_step), words.format(module=trial.first_non_finite or "loss"))
+    elif model.knows("gradients"):
+        # A scaler lowers its scale until the gradients fit.
+        may_recover = job.has_own_step or not trial.has_loss or (job.has_arguments and job.mixed_precision == "fp16")
         yield from listed(
-            "error", trial.non_finite_gradients, "the trial step's gradient is not finite", "试算的梯度不是有限值"
+            error_if(not may_recover),
+            model.gradients.non_finite,
+            "the trial step's gradient is not finite",
+            "试算的梯度不是有限值",
         )
 
 
@@ -253,5 +266,5 @@ NON_FINITE = Signature(
         Clue("'eval_loss': nan", fatal=False),
     ),
     in_target=non_finite_adapter,
-    in_live_model=_non_finite,
+    in_live_model=all_of(_non_finite_weights, _non_finite_trial),
 )
