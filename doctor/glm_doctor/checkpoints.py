@@ -17,6 +17,8 @@ from glm_doctor_fixes.folder import SETTINGS_FILES
 from glm_doctor_fixes.new_folder import new_folder, require_new
 from glm_doctor_fixes.plan import plan_repairs
 from glm_doctor_quant.checkpoint.settings import read_settings
+from glm_doctor_quant.checkpoint.shards import ADAPTER_FILES, MODEL_FILES, weight_files
+from glm_doctor_quant.checkpoint.stored_config import config_files
 from glm_doctor_quant.text import DoctorError, Text
 
 from .probes.caches import find_cached
@@ -99,7 +101,7 @@ def quantize(
         from glm_doctor_quant.checkpoint.quantize import quantize_checkpoint, require_floats
         from glm_doctor_quant.checkpoint.reader import read_model
 
-        floats = require_floats(read_model(folder))
+        floats = require_floats(read_model(_without_an_adapter(folder)))
         target = _repaired(quantize_checkpoint(floats, bits))
         if calibration is None:
             with new_folder(out, _size(target)) as draft:
@@ -129,7 +131,6 @@ def convert(
     with _libraries():
         from glm_doctor_quant.checkpoint.native import native_model
         from glm_doctor_quant.checkpoint.reader import read_model
-        from glm_doctor_quant.checkpoint.shards import MODEL_FILES, weight_files
 
         is_adapter = (folder / "adapter_config.json").is_file() and not weight_files(folder, MODEL_FILES)
         if (dtype if is_adapter else base) is not None:
@@ -138,13 +139,14 @@ def convert(
             )
         if is_adapter:
             return _convert_adapter(folder, next(iter(bases), None), out, progress)
-        native = native_model(read_model(folder), dtype)
+        native = native_model(read_model(_without_an_adapter(folder)), dtype)
         with new_folder(out, _size(native)) as draft:
             return _write(native, draft, out, progress)
 
 
 def _convert_adapter(folder: Path, base: Path | None, out: Path, progress: Progress) -> Written:
-    from glm_doctor_quant.checkpoint.adapter import CONFIG, read_adapter
+    from glm_doctor_quant.checkpoint.adapter import read_adapter
+    from glm_doctor_quant.checkpoint.adapter_settings import CONFIG
     from glm_doctor_quant.checkpoint.native_adapter import native_adapter
     from glm_doctor_quant.checkpoint.writer import json_bytes, write_files
 
@@ -159,6 +161,19 @@ def _convert_adapter(folder: Path, base: Path | None, out: Path, progress: Progr
         write_files({draft / "adapter_model.safetensors": weights}, partial(progress, WRITING))
         (draft / CONFIG).write_bytes(json_bytes(config))
     return Written(out, size, notes=() if is_native else (NO_BASE,))
+
+
+def _without_an_adapter(folder: Path) -> Path:
+    """transformers loads an adapter that lies beside a model's weights, and the output would lack it."""
+    has_adapter = (folder / "adapter_config.json").is_file() and weight_files(folder, ADAPTER_FILES)
+    if has_adapter and weight_files(folder, MODEL_FILES):
+        raise DoctorError(
+            f"{folder} holds both a model and an adapter, and the adapter would be lost. Merge them first with "
+            "`glm-doctor merge`; or, if the adapter is merged already, move its two files out of the folder",
+            f"{folder} 中同时有模型和适配器，继续操作会丢失适配器。请先用 `glm-doctor merge` 合并；"
+            "如果适配器已经合并，请把它的两个文件移出该目录",
+        )
+    return folder
 
 
 def _find(name: str) -> Path | None:
@@ -239,7 +254,8 @@ def _write_files(model: Checkpoint, folder: Path) -> None:
     from glm_doctor_quant.checkpoint.writer import json_bytes
 
     # config.json last: it is what makes a folder a model.
-    for name, file in {**model.files, "config.json": json_bytes(model.config)}.items():
+    configs = {name: json_bytes(config) for name, config in config_files(model.config).items()}
+    for name, file in {**model.files, **configs}.items():
         (folder / name).parent.mkdir(exist_ok=True)
         if isinstance(file, bytes):
             (folder / name).write_bytes(file)

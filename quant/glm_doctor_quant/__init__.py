@@ -21,4 +21,6 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(module, __name__), name)
 
 
+# These two are all that importing the package does to transformers.
+when_imported("transformers.configuration_utils", lambda module: import_module(".hf_config", __name__).register(module))
 when_imported("transformers.quantizers.auto", lambda auto: import_module(".hf_quantizer", __name__).register(auto))

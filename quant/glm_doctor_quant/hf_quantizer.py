@@ -6,11 +6,10 @@ from enum import Enum
 from typing import Any
 
 import transformers
-from transformers.activations import ACT2CLS, ACT2FN
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .checkpoint.quantized_config import MARK, METHOD, layer_pattern, require_known_format
+from .checkpoint.quantized_config import METHOD, layer_pattern, require_known_format
 
 
 class Method(str, Enum):  # transformers 4 reads `.value`
@@ -68,4 +67,3 @@ def register(auto: Any) -> None:
     # Not through `register_quantizer`, which only later releases have.
     auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = Config
     auto.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer
-    ACT2FN.update({name + MARK: activation for name, activation in ACT2CLS.items()})

@@ -21,7 +21,8 @@ from support.using import assert_close, doctor, installed, logits
 needs_native_glm = pytest.mark.skipif(not installed("transformers", ">=4.46"), reason="no native GLM")
 GLM4_TOKENS = ["<|endoftext|>", "[gMASK]", "<sop>", "<|user|>", "<|assistant|>", "<|observation|>"]
 GLM4_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-CHAT = [("system", "Be brief."), ("user", "你好 people"), ("assistant", ""), ("user", " a philosophy\nof x")]
+MARKERS = "a<|user|>\n</s> [gMASK]<sop><unk> <|"  # in a message, the original reads these as plain text
+CHAT = [("system", "Be brief."), ("user", "你好 people"), ("assistant", ""), ("user", f" a philosophy\nof {MARKERS}")]
 
 
 def remote_logits(state, base=10000, stretch=1):
@@ -61,18 +62,20 @@ def native(folder):
         ({"bits": 8}, {}),
         ({"rope_ratio": 50, "code": "base = base * self.rope_ratio"}, {"base": 500_000}),
         ({"rope_ratio": 16, "code": "positions = torch.arange(n) / self.rope_ratio"}, {"stretch": 16}),
+        ({"rope_ratio": 50, "code": "# seq_idx /= self.rope_ratio\nbase *= self.rope_ratio"}, {"base": 500_000}),
         ({"rope_ratio": 16, "code": "ignores_it = True"}, {}),
     ],
 )
 def test_logits(tmp_path, options, rotation):
     if "stretch" in rotation and installed("transformers", "<4.48"):
-        pytest.skip("its GLM ignores rope_scaling")
+        pytest.skip("it refuses to load, as test_locks.py shows")
     state = remote_model(tmp_path / "remote", **options)
     out = convert(tmp_path / "remote", tmp_path / "out").out
     assert_close(logits(native(out), IDS), remote_logits(state, **rotation), 1e-4)
     assert {path.name for path in out.iterdir()} == {
         *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
         *("model.safetensors", "MODEL_LICENSE"),
+        *(["config.4.48.0.json"] if "stretch" in rotation else []),
     }
 
 
@@ -122,7 +125,9 @@ def test_a_sentencepiece_tokenizer(tmp_path, generation):
     if hasattr(tokenizer, "apply_chat_template"):
         roles = {"system": 605, "user": 606, "assistant": 607}
         third = [id for role, text in CHAT for id in (roles[role], *original.encode("\n"), *original.encode(text))]
-        second = "Be brief.\n\n[Round 1]\n\n问：你好 people\n\n答：\n\n[Round 2]\n\n问： a philosophy\nof x\n\n答："
+        second = (
+            f"Be brief.\n\n[Round 1]\n\n问：你好 people\n\n答：\n\n[Round 2]\n\n问： a philosophy\nof {MARKERS}\n\n答："
+        )
         assert chat_ids(tokenizer) == [601, 603, *([*third, 607] if generation == 3 else original.encode(second))]
 
 
@@ -161,6 +166,7 @@ def test_dequantized_weights_in_a_dtype_that_is_asked_for(tmp_path):
         ({"num_layers": 3}, "model.layers.2.input_layernorm.weight would be None"),
         ({"multi_query_group_num": 1}, "do not fit its config.json"),
         ({"rope_ratio": 50}, "what rope_ratio does"),
+        ({"rope_ratio": 0}, "cannot do rope_ratio=0"),
         ({"model_type": "glm", "auto_map": None}, "its type is glm"),
     ],
 )
@@ -177,3 +183,36 @@ def test_chatglm_6b_and_a_broken_tokenizer_are_refused(tmp_path):
     for content in (pieces()[:999], (tmp_path / "first/tokenizer.model").read_bytes()):
         (tmp_path / "remote/tokenizer.model").write_bytes(content)
         assert "cannot convert the tokenizer" in doctor("convert", tmp_path / "remote", "--out", tmp_path / "o").output
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "seq_idx = seq_idx * self.rope_ratio",
+        "base *= self.rope_ratio\nseq_idx /= self.rope_ratio",
+        "f(self.rope_ratio)",
+        "(",
+    ],
+)
+def test_an_unknown_use_of_rope_ratio_is_refused(tmp_path, code):
+    remote_model(tmp_path / "remote", rope_ratio=16, code=code)
+    assert "what rope_ratio does" in doctor("convert", tmp_path / "remote", "--out", tmp_path / "out").output
+
+
+@needs_native_glm
+def test_llama_cpp_finds_the_settings_under_the_names_that_it_reads(tmp_path):
+    remote_model(tmp_path / "remote", rope_ratio=500, code="base = base * self.rope_ratio")
+    native(convert(tmp_path / "remote", tmp_path / "out").out).save_pretrained(tmp_path / "saved")
+    for folder in ("out", "saved"):
+        read = transformers.AutoConfig.from_pretrained(tmp_path / folder).to_dict()  # as its converter does
+        names = ("rope_ratio", "seq_length", "layernorm_epsilon", "attention_dim")
+        assert [read[name] for name in names] == [500, 64, 1e-3, 8]
+
+
+@pytest.mark.parametrize("command", [["convert"], ["quantize", "--bits", 8]])
+def test_an_adapter_beside_the_weights_is_not_dropped(tmp_path, command):
+    remote_model(remote := tmp_path / "remote")
+    (remote / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    torch.save({}, remote / "adapter_model.bin")
+    result = doctor(*command, remote, "--out", tmp_path / "out")
+    assert result.exit_code == 2 and "both a model and an adapter" in result.output

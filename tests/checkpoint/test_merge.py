@@ -237,14 +237,18 @@ def test_merging_and_quantizing_at_once(tmp_path, model_folder, name, bits):
         assert ((layer.dequantize() - wanted).abs() <= layer.weight_scale.abs()[:, None] * 1.001).all()
 
 
-def test_a_change_that_bf16_rounds_away_is_reported_and_float32_keeps_it(tmp_path):
+def test_a_change_that_bf16_would_round_away_is_stored_in_float32(tmp_path):
     model = native_model("llama", tmp_path / "unused")
     model.bfloat16().save_pretrained(tmp_path / "base")
     save_adapter(model.float(), tmp_path / "adapter", 1e-4)
-    lossy = doctor("merge", tmp_path / "base", tmp_path / "adapter", "--out", tmp_path / "lossy")
-    assert "Merge with --dtype float32" in lossy.stdout
-    kept = merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "kept", dtype="float32")
+    kept = merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "kept")
     assert kept.survived > 0.99 and {value.dtype for value in tensors(kept.out).values()} == {torch.float32}
+    assert "is in float32" in kept.notes[0].en
+    lossy = merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "lossy", dtype="bfloat16")
+    assert lossy.survived < 0.8 and "Merge with --dtype float32" in lossy.notes[0].en
+    save_adapter(loaded(tmp_path / "base").float(), tmp_path / "large")
+    usual = merge(tmp_path / "base", tmp_path / "large", tmp_path / "usual")
+    assert not usual.notes and {value.dtype for value in tensors(usual.out).values()} == {torch.bfloat16}
 
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -261,7 +265,7 @@ REFUSED = {
     "did not save lm_head": ({}, lambda state: state | {"model.embed_tokens.weight": torch.ones(70, 32)}),
     "config says r=8": ({"r": 8}, None),
     "r must be int": ({"r": "4"}, None),
-    "rank_pattern has '('": ({"rank_pattern": {"(": 4}}, None),
+    "rank_pattern: missing )": ({"rank_pattern": {"(": 4}}, None),
     "PREFIX_TUNING": ({"peft_type": "PREFIX_TUNING"}, None),
     "changed the base model": ({"init_lora_weights": "pissa"}, None),
     "layer_replication": ({"layer_replication": [[0, 2], [1, 2]]}, None),

@@ -128,7 +128,7 @@ def test_without_our_quantizer_loading_fails_and_importing_it_is_enough(tmp_path
 
 def test_a_later_format_is_refused(tmp_path):
     native_model("llama", tmp_path / "base")
-    edit_json(tmp_path / "base/config.json", quantization_config={"quant_method": "glm_doctor", "format": 2})
+    edit_json(tmp_path / "base/config.json", quantization_config={"quant_method": "glm_doctor", "format": 3})
     assert "upgrade glm-doctor" in doctor("convert", tmp_path / "base", "--out", tmp_path / "out").output
 
 

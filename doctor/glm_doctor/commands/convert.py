@@ -21,7 +21,7 @@ from .writing import dtype_option, out_option, report
 def convert(output: Output, model: str, out: str, base: str | None, dtype: str | None) -> int:
     """Turn ChatGLM2, ChatGLM3 or GLM-4, or a LoRA adapter of theirs, into transformers' native GLM.
 
-    The result needs no remote code and no glm-doctor, only transformers 4.46 or later.
+    The result needs no remote code and no glm-doctor, only transformers 4.46 or later (4.48 for ChatGLM2-6B-32K).
 
     \b
     glm-doctor convert ./chatglm3-6b --out ./chatglm3-native

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from glm_doctor_quant.checkpoint.matching import Fault
 from glm_doctor_quant.text import Text
 
 
@@ -45,6 +46,7 @@ class Weights:
     has_peft_names: bool = False
     size: Size | None = None
     prefix: Prefix | None = None
+    has_scaled_positions: bool = False  # a native GLM with linear `rope_scaling`
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,13 @@ class Adapter:
     """Tuples of names are of its tensors."""
 
     has_config: bool
-    base: str | None = None  # the model that it was compared with
+    not_compared: Text | None = None  # why some of it could not be held against its base model
     empty: tuple[str, ...] = ()
     not_finite: tuple[str, ...] = ()
     is_untrained: bool = False
-    unloaded: tuple[str, ...] = ()  # peft would pass over them
+    faults: tuple[Fault, ...] = ()  # for which `merge` refuses it
+    resized: tuple[Text, ...] = ()  # whole tables for another vocabulary
+    misnamed: tuple[str, ...] = ()  # they have a place, but peft looks for them under other names
     still_named: tuple[str, ...] = ()  # as in a state dict: `lora_A.default.weight`
-    untargeted: tuple[str, ...] = ()  # the config's targets leave them out
     renames: Mapping[str, str] = field(default_factory=dict)
-    misshapen: tuple[Text, ...] = ()
     unmatched_targets: tuple[str, ...] = ()

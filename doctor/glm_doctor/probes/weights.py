@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from glm_doctor_quant.checkpoint.adapter_keys import PEFT_PREFIX
+from glm_doctor_quant.checkpoint.base_model import is_plain_decoder
 from glm_doctor_quant.checkpoint.headers import DamagedError, TensorInfo, read_bytes, read_header
 from glm_doctor_quant.checkpoint.settings import setting
 from glm_doctor_quant.checkpoint.shards import weight_files
+from glm_doctor_quant.checkpoint.stored_config import has_scaled_positions
 from glm_doctor_quant.checkpoint.tensors import ITEM_BYTES
 from glm_doctor_quant.text import Text
 
@@ -102,9 +104,12 @@ class Checkpoint:
         return 0
 
     @property
-    def is_plain_decoder(self) -> bool:
-        """Whether the config's top level describes the weights, as it does not for a model made of several."""
-        return not self.config.get("is_encoder_decoder") and not self.config.keys() & {"text_config", "llm_config"}
+    def code_bits(self) -> int:
+        """The bits of each code in the int8 tensors, or 0 if that is not known."""
+        settings = self.config.get("quantization_config")
+        settings = settings if isinstance(settings, dict) else {}
+        stated = 8 if settings.get("load_in_8bit") else settings.get("bits", self.config.get("quantization_bit"))
+        return self.packed_bits or (int(stated) if stated in (4, 8) else 0)
 
     def setting(self, *names: str) -> tuple[str, int]:
         """The first of these that the config has as a number."""
@@ -146,10 +151,11 @@ def probe_weights(checkpoint: Checkpoint) -> Weights | None:
         dict(sizes.most_common()),
         checkpoint.absent,
         checkpoint.damaged,
-        tuple(_mismatches(checkpoint)) if is_model and checkpoint.is_plain_decoder else (),
+        tuple(_mismatches(checkpoint)) if is_model and is_plain_decoder(checkpoint.config) else (),
         has_peft_names,
         _size(checkpoint) if is_model else None,
         prefix,
+        has_scaled_positions(checkpoint.config),
     )
 
 
@@ -159,8 +165,9 @@ def _mismatches(checkpoint: Checkpoint) -> Iterator[Text]:
         return
     name, table = checkpoint.embeddings
     shape = "x".join(map(str, table.shape))
-    key, rows = checkpoint.setting(
-        *["padded_vocab_size"] * (config.get("model_type") in ("chatglm", None)), "vocab_size"
+    is_chatglm = config.get("model_type") in ("chatglm", None)
+    key, rows = (
+        checkpoint.setting("padded_vocab_size", "vocab_size") if is_chatglm else checkpoint.setting("vocab_size")
     )
     # Some models keep a few rows beyond their vocabulary, for images or padding; these families keep none.
     is_exact = re.match("chatglm|glm|baichuan|llama|qwen|mistral|gpt2", str(config.get("model_type") or "chatglm"))

@@ -3,20 +3,40 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from glm_doctor_fixes.adapter_copy import RENAME_KEYS
+from glm_doctor_quant.checkpoint.matching import Kind
 from glm_doctor_quant.text import Text
 
 from ..facts.environment import Environment
 from ..facts.target import Target
+from ..facts.weights import Adapter
 from ..findings import Severity
 from .listing import listed
 from .signature import Clue, Sighting, Signature, UnknownError, clues
 
-NO_BASE = UnknownError(
-    "the base model was not found; name it beside the adapter", "找不到基座模型；请把它与适配器一起指定"
-)
+TargetTest = Callable[[Environment, Target], Iterable[Sighting]]
+
+
+def _faults(adapter: Adapter, kind: Kind, severity: Severity = "error") -> list[Sighting]:
+    return [Sighting(severity, fault.text) for fault in adapter.faults if fault.kind == kind][:3]
+
+
+def _against_its_base(test: Callable[[Environment, Adapter], Iterable[Sighting]]) -> TargetTest:
+    """A test that passes only if the whole adapter was held against its base model."""
+
+    def in_target(environment: Environment, target: Target) -> list[Sighting]:
+        if target.adapter is None:
+            if target.kind == "adapter":
+                raise UnknownError("the folder has no weights of a peft adapter", "目录中没有 peft 适配器的权重")
+            return []
+        sightings, reason = list(test(environment, target.adapter)), target.adapter.not_compared
+        if reason and not sightings:
+            raise UnknownError(reason.en, reason.zh)
+        return sightings
+
+    return in_target
 
 
 def empty_adapter(environment: Environment, target: Target) -> Iterator[Sighting]:
@@ -29,24 +49,21 @@ def empty_adapter(environment: Environment, target: Target) -> Iterator[Sighting
         yield from listed("error", target.adapter.empty, "of size 0", "大小为 0")
 
 
-def idle_adapter(environment: Environment, target: Target) -> Iterator[Sighting]:
-    if (adapter := target.adapter) is None:
-        return
-    for sighting in listed("error", adapter.unloaded, "peft finds no layer for", "peft 找不到对应的层"):
-        yield Sighting("error", sighting.evidence, repair=RENAME_KEYS.name if adapter.renames else None)
+@_against_its_base
+def idle_adapter(environment: Environment, adapter: Adapter) -> Iterator[Sighting]:
     severity: Severity = "info" if environment.has("peft", ">=0.21") else "error"
-    for sighting in listed(
+    names = listed("error", adapter.misnamed, "peft finds no layer for", "peft 找不到对应的层")
+    names += listed(
         severity,
         adapter.still_named,
         "peft before 0.21 passes over names that hold the adapter's own",
         "peft 0.21 之前会跳过带有适配器名称的键",
-    ):
-        yield Sighting(severity, sighting.evidence, repair=RENAME_KEYS.name if adapter.renames else None)
-    yield from listed("error", adapter.untargeted, "`target_modules` leaves out", "不在 `target_modules` 之中")
+    )
+    repair = RENAME_KEYS.name if adapter.renames and not adapter.is_untrained else None
+    yield from (Sighting(sighting.severity, sighting.evidence, repair=repair) for sighting in names)
+    yield from _faults(adapter, "unloaded")
     if adapter.is_untrained:
         yield Sighting("error", Text("every lora_B is zero, as before training", "所有 lora_B 都为零，与训练前相同"))
-    elif adapter.base is None and not (adapter.unloaded or adapter.still_named or adapter.untargeted):
-        raise NO_BASE
 
 
 def non_finite_adapter(environment: Environment, target: Target) -> Iterator[Sighting]:
@@ -133,8 +150,8 @@ ADAPTER_CONFIG_UNKNOWN_KEY = Signature(
         "adapter_config.json 由其他版本写入。peft 0.6 至 0.13 遇到未知的键会报错，其他版本则直接跳过它，哪怕它很重要。",
     ),
     Text(
-        "Run `glm-doctor fix --apply` on the adapter's folder, which drops the keys that are not in use. For one that is, upgrade peft, or merge with `glm-doctor merge`.",
-        "对适配器目录运行 `glm-doctor fix --apply`，它会去掉未使用的键。如果某个键正在使用，请升级 peft，或用 `glm-doctor merge` 合并。",
+        "Upgrade peft. A key whose value is null, false or empty is not in use, and can be deleted from adapter_config.json instead.",
+        "请升级 peft。值为 null、false 或空的键并未使用，也可以直接从 adapter_config.json 中删除。",
     ),
     Text(
         "Deleting an active `use_dora`, `use_rslora` or `rank_pattern`: the adapter then computes something else.",
@@ -159,11 +176,11 @@ ADAPTER_CONFIG_UNKNOWN_KEY = Signature(
 )
 
 
-def _misshapen(environment: Environment, target: Target) -> Iterator[Sighting]:
-    for mismatch in target.adapter.misshapen[:3] if target.adapter else ():
-        yield Sighting("error", mismatch)
-    if target.adapter and not target.adapter.misshapen and target.adapter.base is None:
-        raise NO_BASE
+@_against_its_base
+def _misshapen(environment: Environment, adapter: Adapter) -> Iterator[Sighting]:
+    yield from _faults(adapter, "misshapen")
+    yield from _faults(adapter, "resized", "warning")
+    yield from (Sighting("warning", table) for table in adapter.resized)
 
 
 def _which_dimension(values: Mapping[str, str]) -> Text | None:
@@ -225,11 +242,23 @@ ADAPTER_SHAPE_MISMATCH = Signature(
     in_target=_misshapen,
 )
 
+ADAPTER_WRONG_BASE = Signature(
+    "adapter-wrong-base",
+    "weights",
+    Text("The adapter was trained on another model", "适配器是在另一个模型上训练的"),
+    Text(
+        "ChatGLM2, ChatGLM3 and GLM-4 have layers of the same shapes, so peft loads the adapter of one onto another. The answers are then wrong, with no error.",
+        "ChatGLM2、ChatGLM3 和 GLM-4 各层的形状相同，因此 peft 可以把其中一个的适配器加载到另一个上，不会报错，但回答是错的。",
+    ),
+    Text("Load it onto the model that it was trained on.", "把它加载到训练时所用的模型上。"),
+    Text("Taking a load without errors for proof that it fits.", "把加载时没有报错当作二者匹配的证据。"),
+    in_target=_against_its_base(lambda environment, adapter: _faults(adapter, "other base")),
+)
 
-def _unmatched_targets(environment: Environment, target: Target) -> list[Sighting]:
-    return listed(
-        "error", target.adapter.unmatched_targets if target.adapter else (), "not in the base model", "基座模型中不存在"
-    )
+
+@_against_its_base
+def _unmatched_targets(environment: Environment, adapter: Adapter) -> list[Sighting]:
+    return listed("error", adapter.unmatched_targets, "not in the base model", "基座模型中不存在")
 
 
 def _which_targets(values: Mapping[str, str]) -> Text:
@@ -258,8 +287,8 @@ TARGET_MODULES_NOT_FOUND = Signature(
         "这些名称来自其他架构；或者没有指定名称，而 peft 没有该模型的默认值（原生 GLM 和 Baichuan 就是如此）。",
     ),
     Text(
-        "Use `query_key_value` for ChatGLM and glm-4-9b-chat, `W_pack` for Baichuan, and `q_proj`, `v_proj` for native GLM. `glm-doctor fix MODEL SCRIPT --apply` sets them.",
-        "ChatGLM 和 glm-4-9b-chat 用 `query_key_value`，Baichuan 用 `W_pack`，原生 GLM 用 `q_proj`、`v_proj`。`glm-doctor fix MODEL SCRIPT --apply` 可以自动设置。",
+        "Use `query_key_value` for ChatGLM and glm-4-9b-chat, `W_pack` for Baichuan, and `q_proj`, `v_proj` for native GLM.",
+        "ChatGLM 和 glm-4-9b-chat 用 `query_key_value`，Baichuan 用 `W_pack`，原生 GLM 用 `q_proj`、`v_proj`。",
     ),
     Text(
         "Copying Llama's names: a partial match raises nothing, and trains less than you meant.",
@@ -345,8 +374,8 @@ OFFLOADED_MERGE_WRONG = Signature(
         "peft 0.7 在合并之前不会取回被自动 `device_map` 放到磁盘上的层，于是要么在 meta 张量上报错，要么得到错误的权重。",
     ),
     Text(
-        "Merge the files with `glm-doctor merge BASE ADAPTER --out DIR`, or load both with `device_map={'': 'cpu'}`, as `glm-doctor fix SCRIPT --apply` makes a script do.",
-        "用 `glm-doctor merge BASE ADAPTER --out DIR` 直接合并文件；或用 `device_map={'': 'cpu'}` 加载两者，`glm-doctor fix SCRIPT --apply` 可以自动修改脚本。",
+        "Merge the files with `glm-doctor merge BASE ADAPTER --out DIR`, or load both with `device_map={'': 'cpu'}`.",
+        "用 `glm-doctor merge BASE ADAPTER --out DIR` 直接合并文件；或用 `device_map={'': 'cpu'}` 加载两者。",
     ),
     Text("Passing `offload_folder` to get past the error.", "传入 `offload_folder` 来绕过报错。"),
 )

@@ -32,6 +32,10 @@ INTEGER_TENSOR_REQUIRES_GRAD = Signature(
         "accelerate before 0.27 rebuilds the int8 weights with gradients on. So does transformers 4.43 to 4.49 on torch 2.1, even with no map.",
         "accelerate 0.27 之前会在重建 int8 权重时打开梯度；torch 2.1 上的 transformers 4.43 至 4.49 即使不传 device_map 也会如此。",
     ),
+    Text(
+        "Upgrade accelerate to 0.27 or later; on torch 2.1, upgrade torch too. If your own code sets `requires_grad`, leave out the integer weights.",
+        "把 accelerate 升级到 0.27 及以上；如果是 torch 2.1，也请升级 torch。如果是你自己的代码设置了 `requires_grad`，请跳过整数权重。",
+    ),
     wrong_remedy=Text(
         "Casting the packed weights to float: it runs, and the loss is 0.",
         "把打包的权重转成浮点：能运行，但 loss 为 0。",
@@ -82,6 +86,10 @@ CPM_KERNELS_NOT_LOADED = Signature(
         "They need cpm_kernels, an NVIDIA driver and `pkg_resources`. The model only warns, and fails at its first int4 layer on a GPU.",
         "它们需要 cpm_kernels、NVIDIA 驱动和 `pkg_resources`。模型只给出警告，直到在 GPU 上执行第一个 int4 层时才报错。",
     ),
+    Text(
+        "Install `cpm_kernels` and a `setuptools` that still has `pkg_resources`, on a machine with an NVIDIA driver; or load the float model.",
+        "在装有 NVIDIA 驱动的机器上安装 `cpm_kernels` 和仍带有 `pkg_resources` 的 `setuptools`；或改为加载浮点模型。",
+    ),
     wrong_remedy=Text("Defining `round_up` by hand.", "自己定义 `round_up`。"),
     log=(
         Clue("name 'round_up' is not defined"),
@@ -123,6 +131,10 @@ WEIGHTS_NOT_ON_CUDA = Signature(
         "It moves each weight to the current GPU, or asserts that it is on one, instead of quantizing it where it is.",
         "它把每个权重都移到当前 GPU，或断言权重已在 GPU 上，而不是就地量化。",
     ),
+    Text(
+        "Quantize the files instead, with `glm-doctor quantize MODEL --bits 4 --out DIR`, which needs no GPU. Then load DIR without calling `quantize()`.",
+        "改用 `glm-doctor quantize MODEL --bits 4 --out DIR` 直接量化文件，它不需要 GPU；之后加载 DIR，不再调用 `quantize()`。",
+    ),
     wrong_remedy=Text(
         "Calling `.cuda()` first, which needs the whole float model on the card.",
         "先调用 `.cuda()`：这需要显存放得下整个浮点模型。",
@@ -152,6 +164,10 @@ CPU_KERNEL_BUILD_FAILED = Signature(
     Text(
         "It needs a 64-bit gcc with OpenMP, and without one fails at its first quantized layer.",
         "这需要带 OpenMP 的 64 位 gcc，否则会在第一个量化层报错。",
+    ),
+    Text(
+        "To run on a CPU, install a 64-bit gcc with OpenMP (on Windows, TDM-GCC with `openmp` ticked), or load the float model.",
+        "要在 CPU 上运行，请安装带 OpenMP 的 64 位 gcc（Windows 上用 TDM-GCC 并勾选 `openmp`），或改为加载浮点模型。",
     ),
     wrong_remedy=Text(
         "Installing a compiler for a model that runs on a GPU, where this kernel is not used.",
@@ -186,6 +202,10 @@ CPU_SCALE_MISREAD = Signature(
         "The model's C kernel reads fp16 and bf16 scales as if they were fp32.",
         "模型的 C 内核会把 fp16 和 bf16 的缩放系数当作 fp32 读取。",
     ),
+    Text(
+        "Call `.float()` on the model before it runs on a CPU.",
+        "在 CPU 上运行之前，先对模型调用 `.float()`。",
+    ),
     wrong_remedy=Text("`.half()` or `.bfloat16()`, to save memory.", "为了省内存而调用 `.half()` 或 `.bfloat16()`。"),
     in_code=lambda environment, target: "warning" if environment.is_cpu_only else "info",
 )
@@ -197,6 +217,10 @@ TARGET_MODULE_UNSUPPORTED = Signature(
     Text(
         "peft refuses the model's `QuantizedLinear`, or multiplies by its packed bytes.",
         "peft 不支持模型自带的 `QuantizedLinear`，或会直接拿打包的字节做乘法。",
+    ),
+    Text(
+        "Name only linear layers in `target_modules`. If they are ChatGLM's quantized ones, train on the float model, or load that in 4 bits with bitsandbytes.",
+        "`target_modules` 中只能指定线性层。如果它们是 ChatGLM 的量化层，请在浮点模型上训练，或用 bitsandbytes 以 4-bit 加载浮点模型。",
     ),
     wrong_remedy=Text("Casting the packed weights to float.", "把打包的权重转成浮点。"),
     log=(
@@ -232,6 +256,10 @@ QUANTIZE_METHOD_UNUSABLE = Signature(
         "GLM-4 has no such method, and the others were written for a model that is whole on one GPU.",
         "GLM-4 没有这个方法，其他模型的实现则假定整个模型都在一张 GPU 上。",
     ),
+    Text(
+        "Quantize the files instead, with `glm-doctor quantize MODEL --bits 4 --out DIR`. Then load DIR without calling `quantize()`.",
+        "改用 `glm-doctor quantize MODEL --bits 4 --out DIR` 直接量化文件；之后加载 DIR，不再调用 `quantize()`。",
+    ),
     log=(Clue("'ChatGLMForConditionalGeneration' object has no attribute 'quantize'"),),
     in_code="info",
 )
@@ -251,6 +279,10 @@ BAICHUAN_QUANTIZED_LOADER = Signature(
     Text(
         "It stores each `quant_state` as a list, which bitsandbytes 0.41.3 and later cannot use.",
         "它把 `quant_state` 存成列表，bitsandbytes 0.41.3 及以上无法使用。",
+    ),
+    Text(
+        "Load this checkpoint with bitsandbytes 0.41.1, or use the float model.",
+        "用 bitsandbytes 0.41.1 加载该权重，或改用浮点模型。",
     ),
     wrong_remedy=Text("Upgrading bitsandbytes.", "升级 bitsandbytes。"),
     log=(
@@ -276,6 +308,10 @@ BAICHUAN_REFUSES_BNB_CONFIG = Signature(
         "Its constructor takes any `quantization_config` for that of its own 4-bit checkpoints.",
         "它的构造函数把任何 `quantization_config` 都当作自家 4-bit 权重的配置。",
     ),
+    Text(
+        "In the model's `__init__`, delete the block that tests `config.quantization_config` and calls `quantize_offline`.",
+        "在模型的 `__init__` 中，删除检查 `config.quantization_config` 并调用 `quantize_offline` 的那段代码。",
+    ),
     in_code="warning",
 )
 
@@ -296,7 +332,29 @@ QUANTIZER_NOT_IMPORTED = Signature(
         "Editing config.json, which loads the packed codes as weights.",
         "修改 config.json：打包的编码会被当作权重加载。",
     ),
-    log=clues("(import glm_doctor_quant before loading this model)", "Unknown quantization type, got glm_doctor"),
+    log=clues("import glm_doctor_quant before loading this model", "Unknown quantization type, got glm_doctor"),
+)
+
+CODES_LOAD_AS_WEIGHTS = Signature(
+    "quantized-codes-load-as-weights",
+    "weights",
+    Text(
+        "Without `import glm_doctor_quant`, this checkpoint loads and gives garbage",
+        "缺少 `import glm_doctor_quant` 时，该权重能够加载，但结果是错的",
+    ),
+    Text(
+        "The first release of `glm-doctor quantize` wrote it. transformers passes over a quantizer that it does not know, and takes the int8 codes for the weights.",
+        "它由第一个版本的 `glm-doctor quantize` 生成。transformers 会跳过不认识的量化器，把 int8 编码直接当作权重。",
+    ),
+    Text(
+        "Put `import glm_doctor_quant` before every `from_pretrained`, or quantize the float model again.",
+        "在每个 `from_pretrained` 之前加上 `import glm_doctor_quant`，或重新量化浮点模型。",
+    ),
+    Text(
+        "Deleting `quantization_config`, as transformers' warning advises.",
+        "按照 transformers 的警告删除 `quantization_config`。",
+    ),
+    in_code="warning",
 )
 
 

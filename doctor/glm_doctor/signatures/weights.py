@@ -103,8 +103,8 @@ TORCH_LOAD_CVE_GATE = Signature(
         "从 4.52 起，它不在 torch 2.6 之前的版本上读取 pickle，因为文件可能借此执行代码。",
     ),
     Text(
-        "Upgrade torch to 2.6 or later, or use safetensors weights: `glm-doctor convert` and `glm-doctor quantize` write them without running the pickle.",
-        "把 torch 升级到 2.6 及以上，或改用 safetensors 权重：`glm-doctor convert` 和 `glm-doctor quantize` 无需执行 pickle 即可生成。",
+        "Upgrade torch to 2.6 or later, or use safetensors weights: `glm-doctor quantize` writes them without running the pickle, and so does `glm-doctor convert` for ChatGLM2, ChatGLM3 and GLM-4.",
+        "把 torch 升级到 2.6 及以上，或改用 safetensors 权重：`glm-doctor quantize` 无需执行 pickle 即可生成；ChatGLM2、ChatGLM3 和 GLM-4 也可以用 `glm-doctor convert`。",
     ),
     Text("Patching the check out.", "删掉这项安全检查。"),
     log=clues(
@@ -113,6 +113,35 @@ TORCH_LOAD_CVE_GATE = Signature(
         "CVE-2025-32434",
     ),
     in_target=_refused_pickles,
+)
+
+
+def _scaling_ignored(environment: Environment, target: Target) -> Iterator[Sighting]:
+    if not _weights(target).has_scaled_positions:
+        return
+    if not environment.has("transformers"):
+        raise UnknownError("transformers is not installed", "没有安装 transformers")
+    if environment.has("transformers", "<4.48"):
+        yield Sighting(
+            "error", verbatim(f"config.json: rope_scaling; transformers {environment.packages['transformers']}")
+        )
+
+
+ROPE_SCALING_IGNORED = Signature(
+    "rope-scaling-ignored",
+    "weights",
+    Text("This transformers cannot scale the model's positions", "当前 transformers 无法缩放该模型的位置编码"),
+    Text(
+        "Before 4.48, the native GLM ignores `rope_scaling`, which a converted ChatGLM2-6B-32K needs. The model then gives wrong answers, unless its config stops the load.",
+        "4.48 之前，原生 GLM 会忽略 `rope_scaling`，而转换后的 ChatGLM2-6B-32K 需要它。除非配置阻止加载，否则模型会给出错误的回答。",
+    ),
+    Text("Upgrade transformers to 4.48 or later.", "把 transformers 升级到 4.48 及以上。"),
+    Text(
+        "Deleting `id2label` or `rope_scaling` from config.json.",
+        "从 config.json 中删除 `id2label` 或 `rope_scaling`。",
+    ),
+    log=(Clue("because earlier releases ignore its rope_scaling"),),
+    in_target=_scaling_ignored,
 )
 
 
@@ -125,8 +154,8 @@ QUANTIZATION_BIT_MISSING = Signature(
         "缺少 `quantization_bit` 时，int8 编码会被悄悄当作浮点权重加载，int4 编码则形状不符。",
     ),
     Text(
-        "Run `glm-doctor fix --apply` on the folder, which reads the bits from the weights' shapes.",
-        "对该目录运行 `glm-doctor fix --apply`，它会根据权重的形状确定位数。",
+        "Add `quantization_bit` to config.json: 4 if the stored weights are half as wide as the layers, and otherwise 8.",
+        "在 config.json 中补上 `quantization_bit`：如果权重的宽度只有该层的一半则为 4，否则为 8。",
     ),
     Text(
         "`ignore_mismatched_sizes=True`, which leaves random weights.",
@@ -145,8 +174,8 @@ def _which_files(values: Mapping[str, str]) -> Text | None:
         )
     if len(saved) == len(built) == 2 and saved[0] == built[0] and 2 * int(saved[1]) == int(built[1]):
         return Text(
-            "Weights of half the width are int4: `glm-doctor fix --apply` adds `quantization_bit` to config.json.",
-            "宽度只有一半的权重是 int4：`glm-doctor fix --apply` 会在 config.json 中补上 `quantization_bit`。",
+            "Weights of half the width are int4. For a ChatGLM, set `quantization_bit` to 4 in config.json.",
+            "宽度只有一半的权重是 int4。对于 ChatGLM，请在 config.json 中把 `quantization_bit` 设为 4。",
         )
     if len(saved) == 2 and built == [saved[1]] * 2 and 0 < 2 * int(saved[0]) <= int(saved[1]):
         return Text(

@@ -1,16 +1,18 @@
-"""Repairs to an adapter's config, and the record of what its weights need."""
+"""Repairs to the config of an adapter, or of a checkpoint that glm-doctor wrote."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from glm_doctor_quant.checkpoint.adapter_settings import CONFIG
+from glm_doctor_quant.checkpoint.quantized_config import FORMAT
+from glm_doctor_quant.checkpoint.stored_config import IMPORT_LOCK, loads_codes_as_weights, with_lock
 from glm_doctor_quant.text import Text
 
 from ..folder import Folder
 from ..interfaces import fields, source_text
 from ..repair import Defect, repair, setting_defect
 
-CONFIG = "adapter_config.json"
 # Settings that do not change what a saved adapter computes, or only do when another one is switched on.
 INERT = (
     "auto_mapping",
@@ -47,8 +49,8 @@ NEEDS_IT = Text(
     "`{key}` 正在使用，去掉它适配器的计算结果就会改变：请安装支持它的 peft。",
 )
 FUSED = Text(
-    "`enable_lora` marks the fused layout of peft 0.2, which no later release reads: merge it with peft 0.2.0.",
-    "`enable_lora` 是 peft 0.2 的融合层格式，之后的版本都无法读取：请用 peft 0.2.0 合并该适配器。",
+    "`enable_lora` marks the fused layout of peft 0.2, which no later release reads: merge it with `glm-doctor merge`.",
+    "`enable_lora` 是 peft 0.2 的融合层格式，之后的版本都无法读取：请用 `glm-doctor merge` 合并该适配器。",
 )
 
 
@@ -71,3 +73,23 @@ def drop_idle_settings(folder: Folder) -> Iterator[Defect]:
             yield setting_defect("adapter-config-unknown-key", document, entry, advice=advice)
         elif is_refused:
             yield setting_defect("adapter-config-unknown-key", document, entry, document.remove(entry))
+
+
+@repair(
+    "require-quantizer",
+    "make loading fail without `import glm_doctor_quant`, where it gave garbage",
+    "缺少 `import glm_doctor_quant` 时让加载报错，而不是得到错误的结果",
+)
+def require_quantizer(folder: Folder) -> Iterator[Defect]:
+    config = folder.settings("config.json")
+    if not loads_codes_as_weights(config) or config["quantization_config"].get("format") not in (1, FORMAT):
+        return
+    document = folder.documents["config.json"]
+    table, labels = document.tables[0], with_lock(config, IMPORT_LOCK)
+    entry = table["quantization_config"]
+    if "id2label" in table:
+        lock = document.replace(table["id2label"], labels)
+    else:
+        lock = document.insert_before(entry, "id2label", labels)
+    settings = document.replace(entry, config["quantization_config"] | {"format": FORMAT})
+    yield setting_defect("quantized-codes-load-as-weights", document, entry, lock, settings)

@@ -9,22 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from ..text import DoctorError, Text
-from .adapter_keys import split_key
+from .adapter_keys import LayerId, group_keys
+from .adapter_settings import CONFIG, is_lora, other_maths, value_for
+from .base_model import BaseModel
+from .matching import Match
 from .reader import read_weights
 from .settings import read_settings, setting
 from .shards import ADAPTER_FILES
 from .weight import Weight, in_tiles, require_finite
 
-CONFIG = "adapter_config.json"
 SETTING_KINDS = {"r": int, "rank_pattern": dict, "alpha_pattern": dict, "modules_to_save": list, "enable_lora": list}
-OTHER_MATHS = (
-    "alora_invocation_tokens",
-    "layer_replication",
-    "use_qalora",
-    "use_bdlora",
-    "arrow_config",
-    "kasa_config",
-)
 INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -32,14 +26,19 @@ INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", 
 class Layer:
     """The LoRA tensors of one module."""
 
-    module: str
+    id: LayerId
     parts: dict[str, Weight]
+
+    @property
+    def module(self) -> str:
+        return self.id.module
 
 
 @dataclass(frozen=True)
 class Adapter:
     folder: Path
     config: dict[str, Any]
+    shapes: dict[str, tuple[int, ...]]  # by the keys in its file
     layers: list[Layer]
     saved: dict[str, Weight]  # whole tensors, which take the place of the base model's
 
@@ -59,19 +58,21 @@ class Adapter:
         """peft trains copies of `modules_to_save`, which ends any tie to the original."""
         return any(module.endswith(str(name)) for name in self.config.get("modules_to_save") or ())
 
+    def match(self, base: BaseModel | None) -> Match:
+        """Where its tensors belong in `base`. Whatever stands against that is refused."""
+        match = Match(self.config, self.shapes, base, any_pattern=True)
+        if match.faults:
+            raise self.refusal(match.faults[0].text)
+        return match
+
     def refusal(self, reason: Text) -> DoctorError:
         return DoctorError(f"cannot use {self.folder}: {reason.en}", f"无法使用 {self.folder}：{reason.zh}")
 
     def _for(self, module: str, patterns: str, default: str) -> Any:
-        for pattern, value in (self.config.get(patterns) or {}).items():
-            try:
-                if re.match(rf"(.*\.)?({pattern})$", module):
-                    return value
-            except re.error as error:
-                raise self.refusal(
-                    Text(f"{patterns} has {pattern!r}: {error}", f"{patterns} 中的 {pattern!r}：{error}")
-                ) from None
-        return self.config.get(default, 8)
+        try:
+            return value_for(self.config, module, patterns, default)
+        except re.error as error:
+            raise self.refusal(Text(f"{patterns}: {error}", f"{patterns}：{error}")) from None
 
 
 @in_tiles()
@@ -82,42 +83,27 @@ def read_adapter(folder: Path) -> Adapter:
         )
     for name, kind in SETTING_KINDS.items():
         setting(config, name, kind, folder / CONFIG)
-    adapter = Adapter(folder, config, [], {})
+    adapter = Adapter(folder, config, {}, [], {})
     if reason := _why_not_plain_lora(config):
         raise adapter.refusal(reason)
-    layers: dict[tuple[str, int], Layer] = {}
-    for key, weight in read_weights(folder, ADAPTER_FILES).items():
+    weights = read_weights(folder, ADAPTER_FILES)
+    for key, weight in weights.items():
         for rows in weight.tiles():
             require_finite(f"{folder}: {key}", weight.read(rows))
-        module, part, _ = split_key(key)
-        if part.startswith(("lora_", "trainable_tokens")):
-            # Adapters on several parameters of one module differ only in how deeply they are wrapped.
-            depth = key.count(".base_layer.") if config.get("target_parameters") else 0
-            place, name = layers.setdefault((module, depth), Layer(module, {})).parts, part
-        elif module.endswith(".original_module") or ".original_module." in module:
-            continue  # early peft saved the untrained twin of each of `modules_to_save`
-        else:
-            place, name = adapter.saved, f"{module}.{part}"
-        if name in place and not _is_second_name(key, config):
-            raise adapter.refusal(Text(f"it holds two versions of {module}.{part}", f"其中有两份 {module}.{part}"))
-        place[name] = weight if "modules_to_save" in key else place.get(name, weight)
-    adapter.layers.extend(layers.values())
-    return adapter
-
-
-def _is_second_name(key: str, config: dict[str, Any]) -> bool:
-    """Some peft releases save a trained module both under its own name and under its wrapper's."""
-    return "lora_" not in key and bool(config.get("modules_to_save") or config.get("bias", "none") != "none")
+    keys = group_keys(weights, config)
+    layers = [Layer(id, {part: weights[key] for part, key in parts.items()}) for id, parts in keys.layers.items()]
+    saved = {name: weights[key] for name, key in keys.saved.items()}
+    return Adapter(folder, config, {key: weight.shape for key, weight in weights.items()}, layers, saved)
 
 
 def _why_not_plain_lora(config: dict[str, Any]) -> Text | None:
-    kind, init = config.get("peft_type", "LORA"), config.get("init_lora_weights")
-    if kind != "LORA":
+    kind, init = config.get("peft_type"), config.get("init_lora_weights")
+    if not is_lora(config):
         return Text(
             f"its type is {kind}, and only LoRA can be merged or converted; load it with peft",
             f"它的类型是 {kind}，而只有 LoRA 可以合并或转换；请用 peft 加载",
         )
-    for option in filter(config.get, OTHER_MATHS):
+    if option := next(iter(other_maths(config)), None):
         return Text(
             f"with {option} it is not a plain change to the weights; load it with peft",
             f"设置了 {option} 后它不再是对权重的简单修改；请用 peft 加载",

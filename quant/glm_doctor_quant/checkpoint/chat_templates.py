@@ -1,13 +1,21 @@
 """Templates that give the same ids as each model's own `chat`."""
 
+# ChatGLM2's and 3's own `chat` reads a marker in a message as plain text, and a fast tokenizer would take it for the
+# token. So the templates put this character into it, which the tokenizer drops only after it has looked for markers.
+BREAK = "\ufdd0"  # Unicode keeps it for a program's own use
+_AS_TEXT = "".join(
+    f" | replace('{start}', '{start[0]}{BREAK}{start[1:]}')" for start in ("<|", "<sop>", "</s>", "<unk>", "[gMASK]")
+)
+
 CHATGLM2 = (
     "[gMASK]<sop>{% set count = namespace(rounds=0) %}"
     "{% for message in messages %}"
+    "{% set content = (message['content'] or '')" + _AS_TEXT + " %}"
     "{% if message['role'] == 'user' %}"
     "{% set count.rounds = count.rounds + 1 %}"
-    "{{ '[Round ' ~ count.rounds ~ ']\\n\\n问：' ~ message['content'] ~ '\\n\\n' }}"
-    "{% elif message['role'] == 'assistant' %}{{ '答：' ~ message['content'] ~ '\\n\\n' }}"
-    "{% else %}{{ message['content'] ~ '\\n\\n' }}{% endif %}"
+    "{{ '[Round ' ~ count.rounds ~ ']\\n\\n问：' ~ content ~ '\\n\\n' }}"
+    "{% elif message['role'] == 'assistant' %}{{ '答：' ~ content ~ '\\n\\n' }}"
+    "{% else %}{{ content ~ '\\n\\n' }}{% endif %}"
     "{% endfor %}"
     "{% if add_generation_prompt %}答：{% endif %}"
 )
@@ -18,6 +26,7 @@ CHATGLM3 = (
     "{% if message['role'] == 'system' and 'tools' in message %}"
     "{% set content = content ~ '\\n' ~ (message['tools'] | tojson(indent=4)) %}"
     "{% endif %}"
+    "{% set content = (content or '')" + _AS_TEXT + " %}"
     "{{ '<|' ~ message['role'] ~ '|>' ~ (message['metadata'] or '') ~ '\\n' ~ (' ' ~ content if content else '') }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"

@@ -6,48 +6,15 @@ transformers 5 stacks the experts as it loads, so the checkpoint may hold a matr
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import count, takewhile
-from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
 from ..text import Text
 from .adapter import Adapter, Layer
+from .base_model import Stack
 from .changes import Factors, plus_product
-from .names import Names
 from .weight import Weight, small
-
-FUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
-
-
-class Stack(NamedTuple):
-    parameter: str
-    shape: tuple[int, ...]
-    name: str | None  # in the checkpoint, if it is stacked there
-    matrices: list[list[str]]  # or else each expert's matrices, which lie one above the other
-
-
-def find_stack(layer: Layer, adapter: Adapter, weights: Mapping[str, Weight], names: Names) -> Stack | None:
-    """The key does not say which of the module's parameters is adapted, but the shapes do."""
-    if not {"lora_A", "lora_B"} <= layer.parts.keys():
-        return None
-    sides = sorted([layer.parts["lora_A"].shape[-1], layer.parts["lora_B"].rows])
-    parameters = {str(target).rpartition(".")[2] for target in adapter.config.get("target_parameters") or ()}
-    stacks = (_stack(layer.module, parameter, weights, names) for parameter in parameters)
-    fitting = [stack for stack in stacks if stack and sorted(stack.shape[1:]) == sides]
-    return fitting[0] if len(fitting) == 1 else None
-
-
-def _stack(module: str, parameter: str, weights: Mapping[str, Weight], names: Names) -> Stack | None:
-    if name := names.find(f"{module}.{parameter}"):
-        return Stack(parameter, weights[name].shape, name, []) if len(weights[name].shape) == 3 else None
-    parts = FUSED.get(parameter, (parameter,))
-    found = ([names.find(f"{module}.{expert}.{part}.weight") or "" for part in parts] for expert in count())
-    if not (matrices := list(takewhile(all, found))):
-        return None
-    first = [weights[name] for name in matrices[0]]
-    return Stack(parameter, (len(matrices), sum(part.rows for part in first), first[0].shape[-1]), None, matrices)
 
 
 def merged_experts(
@@ -55,15 +22,11 @@ def merged_experts(
 ) -> Iterator[tuple[str, Weight]]:
     up_gives_rows = bool(stacks) and _up_gives_rows(stacks, adapter)
     for layer, stack in stacks:
-        module, experts = f"{layer.module}.{stack.parameter}", stack.shape[0]
-        rank, scale = adapter.rank_and_alpha(module)[0], adapter.scale(module)
+        experts, scale = stack.shape[0], adapter.scale(f"{layer.module}.{stack.parameter}")
         down, up = layer.parts["lora_A"], layer.parts["lora_B"]
-        if len(layer.parts) != 2 or {down.rows, up.shape[-1]} != {rank * experts}:
+        if len(layer.parts) != 2:
             raise adapter.refusal(
-                Text(
-                    f"{module} is not a LoRA of rank {rank} on {experts} experts. Is this its base model?",
-                    f"{module} 不是 {experts} 个专家上秩为 {rank} 的 LoRA。基座模型是否选对了？",
-                )
+                Text(f"{layer.module} is not a plain LoRA of experts", f"{layer.module} 不是普通的专家层 LoRA")
             )
         factors = _stacked_factors(down, up, experts, up_gives_rows)
         if stack.name:

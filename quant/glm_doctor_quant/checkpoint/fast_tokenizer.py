@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..decoding import decode
 from ..text import DoctorError
-from .chat_templates import CHATGLM2, CHATGLM3, GLM4
+from .chat_templates import BREAK, CHATGLM2, CHATGLM3, GLM4
 from .settings import read_settings
 from .writer import json_bytes
 
@@ -148,6 +148,7 @@ def _from_sentencepiece(data: bytes, specials: list[str]) -> tuple[dict[str, Any
     # The other markers stay plain text, as in the original. A chat template has to spell these.
     spelt = ["<unk>", "</s>", *(token for token in specials if token in PREFIX + ROLES)]
     blank = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    unbroken = {"type": "Replace", "pattern": {"Regex": rf"(?<=[<\[]){BREAK}"}, "content": ""}
     decoders = [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"},
@@ -156,7 +157,7 @@ def _from_sentencepiece(data: bytes, specials: list[str]) -> tuple[dict[str, Any
     ]
     options = {"type": "BPE", "unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True}
     return {
-        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, blank]},
+        "normalizer": {"type": "Sequence", "normalizers": [unbroken, {"type": "Prepend", "prepend": "▁"}, blank]},
         "pre_tokenizer": None,
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {**options, "vocab": vocabulary, "merges": _merges(ranks)},

@@ -32,6 +32,12 @@ MOSTLY_LOST = Text(
     "Warning: the adapter's change is too small for this dtype, and much of it is lost. Merge with --dtype float32.",
     "警告：适配器的改动对当前精度而言太小，很大一部分已丢失。请加上 --dtype float32 重新合并。",
 )
+WIDENED = Text(
+    "The result is in float32, because {dtype} would keep only {share:.0%} of the adapter's change. "
+    "Load it in float32 too: a cast to {dtype} rounds the fine-tune away.",
+    "结果以 float32 保存，因为 {dtype} 只能保留适配器改动的 {share:.0%}。"
+    "加载时也请使用 float32：转换为 {dtype} 会把微调结果舍入掉。",
+)
 NOISY = Text(
     "int4's error is much larger than the fine-tune, and will weaken it; test the result. Closer are --bits 8, or a "
     "merge without --bits followed by `glm-doctor quantize --calibration` on your training text.",
@@ -46,7 +52,7 @@ def merged_model(
     base: Checkpoint, adapter: Adapter, bits: int | None, dtype: str | None
 ) -> tuple[Checkpoint, Survival | None]:
     """A quantized base gives a quantized result, even without `bits`."""
-    merge = Merge(base, adapter)
+    merge, asked_bits = Merge(base, adapter), bits
     model = with_dtype(_with_its_tokenizer(merge.result, adapter.folder), dtype)
     if bits := base.bits if bits is None else bits:
         require_quantizable(model, bits)
@@ -56,13 +62,18 @@ def merged_model(
                 f"the adapter changes {name}, a quantized table; merge it into the float model",
                 f"适配器修改了已量化的 {name}；请合并到浮点模型",
             )
+        if base.bits and base.config.get("model_type") == "gpt2":  # its float layers lie the other way round
+            raise DoctorError(
+                "a quantized GPT-2 cannot take a merge; merge into the float model, with --bits",
+                "已量化的 GPT-2 无法直接合并；请以浮点模型为基座，并加上 --bits",
+            )
         # Float weights lie anywhere between two codes, so a small change tips its share of them over.
         # Quantized weights lie on the codes, and fall back onto them.
         if bits != base.bits:
             survival = _survival(merge, merge.adapted.keys() & linears, dtype, bits)
             if survival is None or survival.share >= ENOUGH:
                 is_noisy = bits == 4 and survival is not None and survival.noise > MUCH_NOISE
-                model = quantize_checkpoint(model.noting(*[NOISY] * is_noisy), bits)
+                model = quantize_checkpoint(model.noting(NOISY) if is_noisy else model, bits)
                 return model, survival or _survival(merge, merge.adapted.keys() - linears, dtype)
         floats = merge.changed if bits != base.bits else {name for name in linears if not merge.weights[name].bits}
         keep = {merge.full_name(name) for name in floats & linears}
@@ -71,7 +82,13 @@ def merged_model(
             size = sum(model.weights[name].bytes for name in keep) / 2**20
             model = model.noting(KEPT_IN_FLOATS.format(count=len(keep), size=size, bits=bits))
     survival = _survival(merge, merge.adapted, dtype)
-    return model.noting(*[MOSTLY_LOST] * (survival is not None and survival.share < ENOUGH)), survival
+    stored = {dtype or weight.dtype for weight, _ in merge.adapted.values()}
+    if survival is None or survival.share >= ENOUGH or not stored & {"float16", "bfloat16"}:
+        return model, survival
+    if dtype:
+        return model.noting(MOSTLY_LOST), survival
+    wider, kept = merged_model(base, adapter, asked_bits, "float32")
+    return wider.noting(WIDENED.format(dtype=min(stored), share=survival.share)), kept
 
 
 def _survival(merge: Merge, names: Iterable[str], dtype: str | None, bits: int = 0) -> Survival | None:
@@ -86,7 +103,11 @@ def _survival(merge: Merge, names: Iterable[str], dtype: str | None, bits: int =
 
 def _with_its_tokenizer(model: Checkpoint, folder: Path) -> Checkpoint:
     """Training saves the tokenizer that it used beside the adapter, with any new tokens and chat template."""
-    theirs = {name: file for name, file in other_files(folder).items() if name in TOKENIZER_FILES}
+    theirs = {
+        name: file
+        for name, file in other_files(folder).items()
+        if name in TOKENIZER_FILES or name.startswith("additional_chat_templates/")
+    }
     if not (settings := read_settings(folder / "tokenizer_config.json")):
         return model
     # A file of the base's would override the adapter's: tokenizer.json its added tokens, and a .jinja its template.

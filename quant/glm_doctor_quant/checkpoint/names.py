@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
+
+Index = dict[tuple[str, ...], list[str]]
 
 # transformers adds, drops and reorders these as it loads.
-CONTAINERS = ("model", "language_model", "module", "_orig_mod")
+CONTAINERS = ("model", "language_model")
 RENAMED = {
     "block_sparse_moe": "mlp",
     "w1": "gate_proj",
@@ -24,18 +27,23 @@ def _essence(name: str) -> tuple[str, ...]:
 class Names:
     def __init__(self, names: Iterable[str]) -> None:
         self.names = set(names)
-        self.whole: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        self.without_prefix: dict[tuple[str, ...], list[str]] = defaultdict(list)
+
+    @cached_property
+    def _by_essence(self) -> tuple[Index, Index]:
+        """Whole, and without the first part. Most adapters use the checkpoint's own names, and never need these."""
+        whole: Index = defaultdict(list)
+        without_prefix: Index = defaultdict(list)
         for name in self.names:
             essence = _essence(name)
-            self.whole[essence].append(name)
+            whole[essence].append(name)
             if len(essence) > 2:
-                self.without_prefix[essence[1:]].append(name)
+                without_prefix[essence[1:]].append(name)
+        return whole, without_prefix
 
     def find(self, name: str) -> str | None:
         """Either side may lack the other's first part, as `h.0` and `transformer.h.0` do. Two matches are none."""
         if name in self.names:
             return name
-        essence = _essence(name)
-        found = self.whole.get(essence) or self.whole.get(essence[1:]) or self.without_prefix.get(essence) or []
+        essence, (whole, without_prefix) = _essence(name), self._by_essence
+        found = whole.get(essence) or whole.get(essence[1:]) or without_prefix.get(essence) or []
         return found[0] if len(found) == 1 else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +14,9 @@ from ..text import DoctorError, Text
 from .fast_tokenizer import fast_tokenizer
 from .quantize import with_dtype
 from .reader import Checkpoint
+from .rotation import BASE, rotation
 from .settings import read_settings
+from .stored_config import has_scaled_positions
 from .weight import Weight, in_floats, some_rows
 from .writer import json_bytes
 
@@ -62,6 +65,14 @@ DEQUANTIZED = Text(
     "The int{bits} weights are stored in float32, which holds them exactly. --dtype float16 takes half the disk.",
     "int{bits} 权重已精确还原并以 float32 保存。加上 --dtype float16 可节省一半磁盘空间。",
 )
+NEEDS_LATER = Text(
+    "It needs transformers 4.48 or later. Earlier releases would ignore its rope_ratio, so they refuse to load it.",
+    "它需要 transformers 4.48 及以上。更早的版本会忽略其 rope_ratio，因此会拒绝加载。",
+)
+NO_DROPOUT = Text(
+    "The native GLM has no hidden_dropout, so further training runs without it.",
+    "原生 GLM 没有 hidden_dropout，继续训练时不会使用它。",
+)
 
 
 def refusal(folder: Path, reason: Text) -> DoctorError:
@@ -105,8 +116,14 @@ def native_model(model: Checkpoint, dtype: str | None) -> Checkpoint:
     files = {name: file for name, file in model.files.items() if not name.endswith(REMOTE_FILES)} | tokenizer.files
     files["generation_config.json"] = json_bytes({k: v for k, v in generation.items() if k[0] != "_"} | ids)
     config |= ids | {"torch_dtype": weights["model.embed_tokens.weight"].dtype}
-    notes = (*model.notes, *[DEQUANTIZED.format(bits=model.bits)] * bool(model.bits and not dtype))
-    return with_dtype(replace(model, config=config, weights=weights, files=files, notes=notes), dtype)
+    native = replace(model, config=config, weights=weights, files=files)
+    if model.bits and not dtype:
+        native = native.noting(DEQUANTIZED.format(bits=model.bits))
+    if has_scaled_positions(config):
+        native = native.noting(NEEDS_LATER)
+    if model.config.get("hidden_dropout"):
+        native = native.noting(NO_DROPOUT)
+    return with_dtype(native, dtype)
 
 
 def _native_config(model: Checkpoint) -> dict[str, Any]:
@@ -124,11 +141,11 @@ def _native_config(model: Checkpoint) -> dict[str, Any]:
         raise refusal(folder, FIRST_GENERATION)
     unfit = [name for name, (native, default) in FIXED.items() if bool(remote.get(name, default)) != native]
     unfit += [name for name in SIZES.values() if type(remote.get(name)) is not int or remote[name] < 1]
-    unfit += [name for name in ["rope_ratio"] if not isinstance(remote.get(name, 1), (int, float))]
-    for name in unfit:
-        setting = f"{name}={remote.get(name)!r}"
+    unfit += [name for name in ("rope_ratio", "layernorm_epsilon") if not _is_positive(remote.get(name, 1))]
+    if unfit:
+        setting = f"{unfit[0]}={remote.get(unfit[0])!r}"
         raise refusal(folder, Text(f"the native GLM cannot do {setting}", f"原生 GLM 不支持 {setting}"))
-    return {
+    config = {
         "architectures": ["GlmForCausalLM"],
         "model_type": "glm",
         **{native: remote[name] for native, name in SIZES.items()},
@@ -141,23 +158,31 @@ def _native_config(model: Checkpoint) -> dict[str, Any]:
         "tie_word_embeddings": False,
         "use_cache": True,
     }
+    # llama.cpp's converter reads only ChatGLM's names for these, even from a native GLM, and has wrong defaults.
+    return config | {
+        "attention_dim": config["head_dim"],
+        "layernorm_epsilon": config["rms_norm_eps"],
+        "rope_ratio": config["rope_theta"] / BASE,
+        "seq_length": config["max_position_embeddings"],
+    }
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, (int, float)) and 0 < value < math.inf
 
 
 def _rotation(model: Checkpoint) -> dict[str, Any]:
-    """ChatGLM2-6B-32K divides positions by `rope_ratio`, and later models multiply the base by it."""
-    ratio = float(model.config.get("rope_ratio", 1))
-    code = "".join(decode(model.content(name)) for name in model.files if re.fullmatch(r"modeling\w*\.py", name))
-    if ratio != 1 and re.search(r"/=?\s*self\.rope_ratio", code):
-        return {"rope_theta": 10000.0, "rope_scaling": {"rope_type": "linear", "factor": ratio}}
-    if ratio == 1 or re.search(r"\*=?\s*self\.rope_ratio", code):
-        return {"rope_theta": 10000 * ratio}
-    if code and "rope_ratio" not in code:
-        return {"rope_theta": 10000.0}
+    used = re.findall(r"(\w+)\.ChatGLM", str(model.config.get("auto_map")))
+    names = {name for name in model.files if re.fullmatch(r"modeling\w*\.py", name)}
+    sources = (decode(model.content(name)) for name in names.intersection(f"{name}.py" for name in used) or names)
+    if settings := rotation(float(model.config.get("rope_ratio", 1)), sources):
+        return settings
     raise refusal(
         model.folder,
         Text(
-            "only its modeling_chatglm.py can say what rope_ratio does; copy the original file into the folder",
-            "rope_ratio 的含义取决于 modeling_chatglm.py；请把原始文件复制到该目录",
+            "only its modeling_chatglm.py can say what rope_ratio does, and that file is missing or uses it in an "
+            "unknown way; copy the original file into the folder",
+            "rope_ratio 的含义取决于 modeling_chatglm.py，但该文件不存在，或其用法无法识别；请把原始文件复制到该目录",
         ),
     )
 

@@ -23,6 +23,7 @@ def native_adapter(adapter: Adapter, base_config: Mapping[str, Any]) -> tuple[di
     query_rows = base_config.get("num_attention_heads", 0) * base_config.get(
         "kv_channels", base_config.get("head_dim", 0)
     )
+    adapter.match(None)
     config = dict(adapter.config)
     weights: dict[str, Weight] = {}
     ranks, alphas = {}, {}

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ..text import DoctorError
+from .base_model import transposed_weights
 from .quantized_config import with_quantization
 from .reader import Checkpoint
 from .tensors import FLOAT_DTYPES
@@ -17,7 +18,6 @@ BLOCK_LINEAR = re.compile(
     r"(?:query_key_value|dense|dense_h_to_4h|dense_4h_to_h|W_pack|c_attn|c_fc|fc1|fc2"
     r"|(?:q|k|v|o|c|qkv|out|gate|up|down|gate_up|q_a|q_b)_proj)\.weight"
 )
-CONV1D = re.compile(r".*\.(?:c_attn|q_attn|c_proj|c_fc)\.weight")
 
 
 def block_linears(weights: Mapping[str, Weight]) -> list[str]:
@@ -25,11 +25,7 @@ def block_linears(weights: Mapping[str, Weight]) -> list[str]:
 
 
 def conv1d_weights(weights: Mapping[str, Weight]) -> set[str]:
-    """The weights of GPT-2's kind, which are `[in, out]` while they are floats."""
-    names = [name for name in weights if CONV1D.fullmatch(name) and len(weights[name].shape) == 2]
-    attention = (weights[name] for name in names if "c_attn" in name and not weights[name].bits)
-    is_transposed = any(weight.shape[0] < weight.shape[1] for weight in attention)
-    return {name for name in names if is_transposed and not weights[name].bits}
+    return transposed_weights({name: weight.shape for name, weight in weights.items() if not weight.bits})
 
 
 def require_quantizable(model: Checkpoint, bits: int) -> None:

@@ -13,16 +13,17 @@ from typing import Any
 
 from ..text import DoctorError
 
-METHOD, FORMAT = "glm_doctor", 1
+METHOD, FORMAT = "glm_doctor", 2  # format 2 added the lock of stored_config.py
 KEYS = ("quantization_bit", "quantization_config", "float_layers")
-# transformers only warns of a quantizer that it does not know, and would take int8 codes for the weights themselves.
-# An activation that only our quantizer registers makes that an error which names the remedy.
-MARK = " (import glm_doctor_quant before loading this model)"
-ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
 
 
 def has_own_code(config: dict[str, Any]) -> bool:
     return any(family in f"{config.get('model_type')} {config.get('auto_map')}" for family in ("chatglm", "baichuan"))
+
+
+def is_ours(config: dict[str, Any]) -> bool:
+    settings = config.get("quantization_config")
+    return isinstance(settings, dict) and settings.get("quant_method") == METHOD
 
 
 def layer_pattern(name: str) -> str:
@@ -49,7 +50,7 @@ def quantized_bits(config: dict[str, Any], folder: Path) -> int:
 
 
 def require_known_format(version: object) -> None:
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise DoctorError(
             f"this model was quantized by a later glm-doctor (format {version}); upgrade glm-doctor",
             f"该模型由更新版本的 glm-doctor 量化（格式 {version}），请升级 glm-doctor",
@@ -60,7 +61,7 @@ def with_quantization(
     config: dict[str, Any], bits: int, layers: Collection[str], float_layers: Collection[str]
 ) -> dict[str, Any]:
     """`layers` are all the linear layers of the blocks, and `float_layers` those of them that are not quantized."""
-    config = _marked({key: value for key, value in config.items() if key not in KEYS}, "")
+    config = {key: value for key, value in config.items() if key not in KEYS}
     mixed = {"float_layers": list(float_layers)} if float_layers else {}
     if not bits:
         return config
@@ -68,10 +69,4 @@ def with_quantization(
         return config | {"quantization_bit": bits} | mixed
     patterns = sorted(set(map(layer_pattern, layers)))
     settings = {"quant_method": METHOD, "format": FORMAT, "bits": bits, "layers": patterns}
-    return _marked(config, MARK) | {"quantization_config": settings | mixed}
-
-
-def _marked(config: dict[str, Any], mark: str) -> dict[str, Any]:
-    names = {key: config[key].removesuffix(MARK) + mark for key in ACTIVATIONS if isinstance(config.get(key), str)}
-    inner = {key: _marked(config[key], mark) for key in ["text_config"] if isinstance(config.get(key), dict)}
-    return config | names | inner
+    return config | {"quantization_config": settings | mixed}

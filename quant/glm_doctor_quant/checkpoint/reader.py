@@ -15,6 +15,7 @@ from .headers import DamagedError, TensorInfo, data_offset, read_header
 from .quantized_config import quantized_bits
 from .settings import read_settings
 from .shards import MODEL_FILES, weight_files, weight_map
+from .stored_config import LATER_CONFIG, read_config
 from .tensors import ITEM_BYTES, span
 from .weight import Weight, from_packed, held
 
@@ -56,7 +57,7 @@ class Checkpoint:
 
 
 def read_model(folder: Path) -> Checkpoint:
-    if not (config := read_settings(folder / "config.json")):
+    if not (config := read_config(folder)):
         if (folder / "adapter_config.json").is_file():
             raise DoctorError(f"{folder} holds an adapter, not a model", f"{folder} 是适配器，不是模型")
         raise DoctorError(
@@ -79,7 +80,9 @@ def other_files(folder: Path) -> dict[str, Path | bytes]:
         path.relative_to(folder).as_posix(): path
         for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
         if path.is_file() and path.stat().st_size <= LARGEST_COPIED_FILE
-        if not (path.name.startswith(".") or path.name.endswith(LEFT_BEHIND) or path.name == "config.json")
+        if not (
+            path.name.startswith(".") or path.name.endswith(LEFT_BEHIND) or path.name in ("config.json", LATER_CONFIG)
+        )
     }
 
 

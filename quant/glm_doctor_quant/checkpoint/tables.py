@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from ..text import Text
 from .adapter import Adapter
+from .base_model import HEAD, vocabulary_size
+from .matching import TASK_HEAD
 from .reader import Checkpoint
 from .weight import Weight, are_equal
 
-EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|word_embeddings|wte|shared|embed_in|tok_embeddings|embeddings?)\.weight")
-HEAD = "lm_head.weight"
 HEAD_OF_ANOTHER_FORM = re.compile(r"(cls\.predictions|lm_head\.(dense|bias|decoder)|vocab_projector|biogpt)\b")
-TASK_HEAD = re.compile(r"(pre_classifier|classifier|classifier_head|score|qa_outputs)\.")
 TASKS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
 VOCABULARY_SIZES = ("vocab_size", "padded_vocab_size")
 
@@ -24,28 +23,13 @@ class Tie(NamedTuple):
     can_end: bool  # whether the model is the same with `tie_word_embeddings` off and a copy under HEAD
 
 
-def setting_of_text_model(config: Mapping[str, Any], name: str) -> Any:
-    inner = config.get("text_config")
-    return config.get(name, inner.get(name) if isinstance(inner, dict) else None)
-
-
-def vocabulary_size(config: Mapping[str, Any]) -> Any:
-    return config.get("padded_vocab_size") or setting_of_text_model(config, "vocab_size")
-
-
-def find_tie(model: Checkpoint, adapter: Adapter) -> Tie | None:
-    """The embeddings that the loaded model also uses as its head."""
+def find_tie(model: Checkpoint, tables: list[str], adapter: Adapter) -> Tie | None:
+    """The embeddings that the loaded model also uses as its head. `tables` are those that its config allows."""
     config, weights = model.config, model.weights
-    tables = [name for name in weights if EMBEDDING.fullmatch(name) and weights[name].rows == vocabulary_size(config)]
     kinds = str(config.get("architectures") or "CausalLM")
     has_head = HEAD in weights or re.search("LM|Generation|PreTraining", kinds)
     is_for_another_task = adapter.config.get("task_type") in (*TASKS, "FEATURE_EXTRACTION")
-    if (
-        not tables
-        or not has_head
-        or is_for_another_task
-        or setting_of_text_model(config, "tie_word_embeddings") is False
-    ):
+    if not tables or not has_head or is_for_another_task:
         return None
     heads = (
         name for name, weight in weights.items() if weight.shape == weights[tables[0]].shape and name not in tables
