@@ -3,7 +3,7 @@
     python tools/record_words.py
 
 Run it on the `current` stack. It takes the words that several error messages of Python and of the libraries share, the
-system's error messages, and the names that many of the libraries' files use.
+system's error messages, the modules that are imported, and the names that many files use.
 """
 
 import errno
@@ -19,6 +19,7 @@ from glm_doctor.pasting.vocabulary import LIBRARY_WORDS, WORD, is_identifier
 
 LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub", "safetensors", "numpy")
 RAISE = re.compile(r"""(?:raise [\w.]+|\.error)\(\s*((?:f?(?:"[^"\n]*"|'[^'\n]*')\s*)+)""")
+IMPORT = re.compile(r"^ *(?:import (?=[\w.]+(?: as \w+)?$)|from (?=[\w.]+ import ))(\w+)", re.M)
 FILES_WITH_A_WORD = 3
 FILES_WITH_A_NAME = {"peft": 3, "accelerate": 4, "bitsandbytes": 4, "transformers": 15, "torch": 30}
 FILES_OF_SETTINGS = ("training_args.py", "configuration_utils.py", "quantization_config.py")
@@ -28,9 +29,13 @@ ordinal division recursion exceeded dumped core segmentation aborted illegal ins
 multiplied triggered asynchronously peer watchdog collective unpack unterminated literal delimiter
 expecting multibyte"""
 
+# Packages that GLM's demos and trainers import, and the libraries do not.
+PACKAGES = """gradio streamlit fastapi uvicorn modelscope vllm sglang langchain llamafactory swift jieba mdtex2html
+loguru typer sse_starlette rouge_chinese xformers unsloth ollama openai zhipuai swanlab"""
+
 
 def main() -> None:
-    words = {*NATIVE.split()}
+    words = {*NATIVE.split(), *PACKAGES.split()}
     words.update(WORD.findall(" ".join(map(os.strerror, errno.errorcode)).lower()))
     words.update(name.name for name in signal.Signals)
     in_messages = Counter()
@@ -41,6 +46,7 @@ def main() -> None:
             source = file.read_text(encoding="utf-8", errors="replace")
             messages = re.sub(r"\{[^}]*\}|\\.", " ", " ".join(RAISE.findall(source)))
             in_messages.update({word if is_identifier(word) else word.lower() for word in WORD.findall(messages)})
+            words.update(IMPORT.findall(source) if library != "python" else [file.stem])
             identifiers = set(filter(is_identifier, WORD.findall(source)))
             names.update(identifiers)
             if file.name in FILES_OF_SETTINGS:

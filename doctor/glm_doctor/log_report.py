@@ -25,3 +25,4 @@ class FailedLine:
 class LogReport(Report):
     failure: list[FailedLine] = field(default_factory=list)  # what ended the program, cause first
     survived: FailedLine | None = None  # in a log with no failure, the last exception
+    last_line: str | None = None  # of a log that shows neither an error nor a good end

@@ -26,6 +26,7 @@ UNEXPLAINED = Text("Not explained: {error}", "未能解释的异常：{error}")
 FAILED = Text("The program failed with: {error}", "程序失败时的报错：{error}")
 THEN = Text("Then: {error}", "随后：{error}")
 SURVIVED = Text("The program went on after: {error}", "程序在这个异常之后继续运行：{error}")
+LAST_LINE = Text("The log ends with: {error}", "日志的最后一行：{error}")
 AT = Text("at {place}", "位置：{place}")
 BYSTANDER = Text(
     "Also in the log, but not known to cause that: {id}: {message}", "日志中还有，但不确定与之有关：{id}：{message}"
@@ -102,6 +103,8 @@ def unexplained_lines(report: Report, language: Language, markdown: bool = False
         heading = THEN
     if report.survived:
         lines += _failed_lines(SURVIVED, report.survived, language, markdown)
+    if report.last_line and not report.findings:
+        lines += _failed_lines(LAST_LINE, FailedLine(report.last_line, None), language, markdown)
     words = BYSTANDER if report.failure else GOT_PAST
     lines += [words.format(id=found.id, message=found.message)(language) for found in report.bystanders]
     if lines and (report.findings or markdown):

@@ -94,6 +94,30 @@ def test_what_follows_a_failure_does_not_hide_it(end):
         assert (found, failure[0]) == (ids, error.removeprefix("torch."))
 
 
+@pytest.mark.parametrize("line", ["Killed", "train.py: error: no such split"])
+@pytest.mark.parametrize("start", [traceback(OOM, "attempt"), f"cannot use the GPU: {UNTRUSTED}\n"])
+def test_nothing_before_an_abrupt_end_explains_it(start, line):
+    assert summary(f"{start}building the data\n{line}\n") == ([], [line])
+
+
+def test_an_exception_that_a_message_quotes_does_not_stand_for_it():
+    assert (
+        summary(traceback("ValueError: two rows are bad\nrow 1: TypeError: no text"))[1][0]
+        == "ValueError: two rows are bad"
+    )
+
+
+def test_the_users_frame_of_a_crash():
+    stack = f'  File "{LIBRARY}", line 125 in forward\n  File "train.py", line 4 in step\n  File "train.py", line 9 in <module>'
+    log = f"Fatal Python error: Segmentation fault\n\nCurrent thread 0x7f (most recent call first):\n{stack}\n"
+    assert explain_log(log, "en").failure[0].frame.line == 4
+
+
+def test_a_log_with_no_error_shows_its_last_line():
+    assert "The log ends with: give me data" in doctor("explain", "-", input="starting\ngive me data\n").output
+    assert explain_log("starting\nDone\n", "en").last_line is None
+
+
 def test_a_servers_last_error_is_its_failure():
     log = traceback(OOM, "run_asgi") + 'INFO:     10.0.0.1:5 - "GET /health HTTP/1.1" 200 OK\n'
     assert summary(log)[0] == ["cuda-oom"]

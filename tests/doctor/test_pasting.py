@@ -136,6 +136,7 @@ def test_a_public_word_is_left_out_where_a_value_stands(sentence):
     "sentence",
     [
         "KeyError: 'vocab_size'",
+        "ModuleNotFoundError: No module named 'gradio'",
         "TypeError: 'NoneType' object is not subscriptable",
         "AttributeError: 'LoraModel' object has no attribute 'hf_quantizer'",
         "RuntimeError: The size of tensor a (1024) must match the size of tensor b (2459) at non-singleton dimension 3",

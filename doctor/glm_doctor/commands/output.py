@@ -110,6 +110,7 @@ def _log_data(report: Report) -> dict[str, Any]:
     return {
         "failure": [*map(asdict, report.failure)],
         "survived": asdict(report.survived) if report.survived else None,
+        "last_line": report.last_line,
         "unexplained": report.unexplained,
         "bystanders": [*map(asdict, report.bystanders)],
     }

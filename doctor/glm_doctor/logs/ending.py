@@ -6,8 +6,19 @@ import re
 from bisect import bisect_right
 from enum import IntEnum
 
-from .errors import HEADER, LoggedError, errors_in
-from .lines import RECOVERY, WARNING, WORK, ends_well, goes_on, is_notice, line_before, line_start, shows_work
+from .errors import HEADER, LONGEST_LINE, LoggedError, errors_in
+from .lines import (
+    RECOVERY,
+    WARNING,
+    WORK,
+    ends_well,
+    goes_on,
+    is_notice,
+    line_before,
+    line_start,
+    shows_work,
+    successes,
+)
 
 CHAINED = re.compile("During handling of the above exception|was the direct cause of the following")
 LAUNCHERS = re.compile(r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception|SystemExit")
@@ -17,6 +28,8 @@ CONSEQUENCES = re.compile(
     r"|BrokenProcessPool|EOFError$|\bEmpty$|exited unexpectedly|Engine\w* .*(?:failed|dead)|EngineDead|ActorDied"
     r"|[Ss]ee .{0,30}above|Event loop is closed|KeyboardInterrupt|CancelledError"
 )
+# Nothing that a program said before explains these.
+ABRUPT = re.compile(r"\bKilled\b|^[\w.-]+\.py: error: ")
 PARALLEL = re.compile(r"ChildFailedError|exitcode|exits with return code|Exception in thread|Process \w+-\d+:")
 ENTRY_POINTS = (None, "<module>", "_run_module_as_main", "_bootstrap", "_bootstrap_inner", "_wrap")
 NEAR = 20_000  # characters that are read on each side of a message
@@ -48,20 +61,31 @@ class Ending:
         """What ended the program: the first error of the last chain, its last, and a crash that followed."""
         if not self._failure:
             return []
-        main = max(reversed(self._failure), key=_telling)
+        # A message can quote an exception, which then has no traceback.
+        main = max(reversed(self._failure), key=lambda error: (_telling(error), bool(error.frames)))
         first = self._failure.index(main)
         while first and self._is_chained(self._failure[first - 1], self._failure[first]):
             first -= 1
         later = [error for error in self._failure if error.start > main.start]
-        crashes = [error for error in later if _telling(error) in (Telling.SIGNAL, Telling.CONSEQUENCE)]
-        shown = [self._failure[first], main, *crashes[-1:]]
-        return [*{error.words: error for error in shown}.values()]
+        later = [error for error in later if _telling(error) >= Telling.SIGNAL and error.kind != "message"]
+        shown: dict[str, LoggedError] = {}
+        for error in (self._failure[first], main, *later[-1:]):
+            shown.setdefault(error.words, error)
+        return [*shown.values()]
 
     @property
     def survived(self) -> LoggedError | None:
         """In a log with no failure, the last exception."""
         exceptions = [error for error in self._errors if error.kind == "exception"]
         return exceptions[-1] if exceptions and not self._failure else None
+
+    @property
+    def last_line(self) -> str | None:
+        """Of a log with no error that does not end well. `sys.exit("...")` prints nothing else."""
+        lines = self._log[-NEAR:].strip().splitlines()
+        if self._errors or not lines or ends_well(self._log[-NEAR:]):
+            return None
+        return " ".join(lines[-1][-LONGEST_LINE:].split())
 
     def got_past(self, position: int) -> bool:
         """Whether the program outlived the message at `position`."""
@@ -72,6 +96,8 @@ class Ending:
             if self.is_warning(position) or self._is_in_traceback(position):
                 return True
             between = self._after(position, first.opening)
+            if _is_abrupt(first):
+                return bool(between.strip())
             if first.opening == first.start or _is_consequence(first):  # native code says why before it gives up
                 return goes_on(between)
             return bool(between.strip()) or not _was_caught(first)  # who catches one may say why, just above it
@@ -114,13 +140,15 @@ class Ending:
         is_recovered = RECOVERY.search(after) or is_notice(line_before(self._log, error.opening))
         if is_recovered or _was_caught(error):
             return shows_work(after) or ends_well(after) or bool(is_recovered and goes_on(RECOVERY.sub("", after)))
-        return goes_on(after) and ends_well(after)
+        return ends_well(after) and (goes_on(after) or successes(after) > 1)
 
     def _belongs(self, earlier: LoggedError, failure: list[LoggedError]) -> bool:
         later = failure[0]
         if self._is_chained(earlier, later):
             return True
         between = self._after(earlier.start, later.opening)
+        if _is_abrupt(later) and _was_caught(earlier):
+            return False
         if all(map(_is_consequence, failure)):
             if self._is_parallel and earlier.kind != "message" and not _was_caught(earlier):
                 return not RECOVERY.search(between)  # other ranks work on until they miss this one
@@ -157,6 +185,10 @@ class Ending:
 def _was_caught(error: LoggedError) -> bool:
     """A traceback begins where its exception was caught. That of one that nothing caught begins with the program."""
     return error.is_whole and bool(error.frames) and error.frames[0].function not in ENTRY_POINTS
+
+
+def _is_abrupt(error: LoggedError) -> bool:
+    return error.kind != "exception" and bool(ABRUPT.search(error.words))
 
 
 def _is_consequence(error: LoggedError) -> bool:

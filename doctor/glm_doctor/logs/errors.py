@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..log_report import Frame
-from .frames import FRAME, frames_in
+from .frames import FRAME, dumped_frames, frames_in
 from .lines import is_notice, line_before, line_start
 from .text import SOURCE_LINE
 
@@ -24,7 +24,8 @@ RAISED = re.compile(
 # Any name is an exception's if it closes a traceback: `StopIteration`, `_queue.Empty`, `socket.timeout`.
 CLOSING = re.compile(
     r'(?:^(?P<indent> {0,8})  File "[^\n]*\n(?:(?P=indent)   [^\n]*\n){0,12}(?P=indent)|─╯ *\r?\n ?|\n ?\r?\n)'
-    rf"(?P<line>(?P<name>(?:\w+\.){{0,9}}_?[A-Z]\w*|(?:\w+\.){{1,9}}\w+(?=: ))(?:: {REST}|(?=\r?$)))",
+    rf"(?P<line>(?P<name>(?:\w+\.){{0,9}}_?[A-Z]\w*|(?:\w+\.){{1,9}}\w+(?=: )|[a-z]+_[a-z_]+(?=: ))"
+    rf"(?:: {REST}|(?=\r?$)))",
     re.M,
 )
 SIGNALLED = re.compile(
@@ -76,7 +77,8 @@ def errors_in(log: str) -> list[LoggedError]:
                 continue
             taken.add(start)
             line = log[start : match.end()] + re.split(r"[\r\n]", log[match.end() : match.end() + LONGEST_LINE])[0]
-            errors.append(LoggedError(kind, start, start + len(line), " ".join(line.split()), start))
+            frames = dumped_frames(log[start : start + LONGEST_TRACEBACK]) if kind == "signal" else ()
+            errors.append(LoggedError(kind, start, start + len(line), " ".join(line.split()), start, frames))
     return sorted(errors, key=lambda error: error.start)
 
 

@@ -59,6 +59,7 @@ def explain_log(log: str, language: Language) -> LogReport:
         bystanders=[found for found in findings if found.id in apart],
         failure=[*map(_failed_line, errors)],
         survived=_failed_line(ending.survived) if ending.survived else None,
+        last_line=ending.last_line,
     )
 
 

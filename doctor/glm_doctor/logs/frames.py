@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..log_report import Frame
 
@@ -33,8 +34,14 @@ def frames_in(traceback: str) -> Iterator[Frame]:
         else:
             source = MARKED.search(traceback, match.end(), end)
             line = source["line"] if source else match["rich_line"]
-        code = source["code"].strip("│ \t")[:LONGEST_CODE] if source else ""
+        code = source["code"].strip("│| \t")[:LONGEST_CODE] if source else ""
         yield Frame(file, int(line) if line else None, match["function"] or match["rich_function"], code)
+
+
+def dumped_frames(crash: str) -> tuple[Frame, ...]:
+    """Those of the thread that crashed, which faulthandler prints without code and innermost first."""
+    stack = crash.partition("Current thread ")[2].partition("\n\n")[0]
+    return tuple(replace(frame, code="") for frame in reversed([*frames_in(stack)]))
 
 
 def users_frame(frames: Sequence[Frame]) -> Frame | None:

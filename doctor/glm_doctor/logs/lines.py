@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from .text import INFO_MARK, WARNING_MARK
 
@@ -17,7 +18,8 @@ WORK = re.compile(
 )
 RECOVERY = re.compile(
     r"\b(?:retrying|trying again|f[ae]ll(?:ing)? back|continuing|carrying on|going on|skipping|ignoring|resuming"
-    r"|recovered)\b|重试中|正在重试|已跳过|回退到|改用|继续(?:训练|运行|执行)",
+    r"|recovered|will retry|retry \d+|attempt \d+|fallback to|reducing)\b"
+    r"|重试中|正在重试|已跳过|回退到|改用|继续(?:训练|运行|执行)",
     re.I,
 )
 SUCCESS = re.compile(
@@ -49,8 +51,8 @@ def is_notice(line: str) -> bool:
     return bool(WARNING.search(line) or INFO.search(line))
 
 
-def _ordinary(text: str) -> list[str]:
-    return [line for line in text.splitlines() if line.strip() and not AFTERMATH.search(line)]
+def _ordinary(text: str) -> Iterator[str]:
+    return (line for line in text.splitlines() if line.strip() and not AFTERMATH.search(line))
 
 
 def shows_work(text: str) -> bool:
@@ -61,6 +63,9 @@ def goes_on(text: str) -> bool:
     return bool(RECOVERY.search(text)) or any(WORK.search(line) or INFO.search(line) for line in _ordinary(text))
 
 
+def successes(text: str) -> int:
+    return sum(bool(SUCCESS.search(line)) for line in _ordinary(text))
+
+
 def ends_well(text: str) -> bool:
-    last = "\n".join(text.rstrip().splitlines()[-LAST_LINES:])
-    return any(SUCCESS.search(line) for line in _ordinary(last))
+    return successes("\n".join(text.rstrip().splitlines()[-LAST_LINES:])) > 0

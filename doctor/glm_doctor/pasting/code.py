@@ -6,7 +6,7 @@ import json
 import re
 
 from .sentences import CONSTANTS
-from .vocabulary import LEFT_OUT, is_identifier, is_known, is_public
+from .vocabulary import LEFT_OUT, is_identifier, is_known, is_made_of_known_words, is_public
 
 # Python's tokenizer refuses what we have here: one line of a statement, a line cut short, YAML, or a shell's command.
 LEXEME = re.compile(
@@ -37,6 +37,8 @@ def shape(text: str, is_python: bool) -> str:
         if lexeme["number"]:
             return lexeme[0] if SHORT_NUMBER.fullmatch(lexeme[0]) or is_known(lexeme[0]) else LEFT_OUT
         word = lexeme[0]
+        if is_python and is_identifier(word) and is_made_of_known_words(word):
+            return word
         is_name = is_python or is_key or text.endswith("--", 0, lexeme.start()) or is_identifier(word)
         return word if word in CONSTANTS or (is_name and is_public(word)) else LEFT_OUT
 

@@ -46,6 +46,8 @@ def _public_piece(piece: re.Match[str], names: Collection[str]) -> str:
         return LEFT_OUT
     if piece["address"]:
         return piece[0] if _is_ours(piece[0]) else f"{piece['scheme'] or ''}{LEFT_OUT}"
+    if piece["quote"] and piece.string.endswith("No module named ", 0, piece.start()):
+        return _tokens(piece[0], names)
     if piece["quote"]:
         return f"{piece['quote']}{_quoted(piece['quoted'], names)}{piece['end'] or ''}"
     if piece["setting"]:

@@ -27,7 +27,8 @@ NUMBER = re.compile(
     r"|sm_\d{2,3}|cu(?:da)?\d{2,3}|rank\d{1,3}|\d{1,2}\.\d-\d{1,2}\.\d"
 )
 NUMBERED = re.compile(r"-\d{5}-of-\d{5}|(?<=^checkpoint)-\d{1,7}$")
-POPULAR_PASSWORDS = {"admin", "guest", "hello", "magic", "master", "secret", "shadow", "super", "ubuntu", "welcome"}
+POPULAR_PASSWORDS = {"admin", "guest", "hello", "magic", "master", "secret", "shadow", "ubuntu", "welcome"}
+MOST_PARTS = 7
 MOST_FILES = 2000  # of each folder
 
 
@@ -64,6 +65,12 @@ def is_public(token: str, names: Collection[str] = ()) -> bool:
         return any(word[:cut] in _words() and word[cut:] in _words() for cut in range(1, min(len(word), 40)))
     parts = NUMBERED.sub("", word).split(".")  # of a module, a tensor or a file
     return not parts[0].isdigit() and all(is_known(part) or re.fullmatch(r"\d\d?", part) for part in parts)
+
+
+def is_made_of_known_words(identifier: str) -> bool:
+    """Such as `matmul_result`. So is many a passphrase, so this is for what is surely code."""
+    parts = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^_]", identifier)
+    return len(parts) <= MOST_PARTS and all(is_known(part.lower()) and part.isalpha() for part in parts)
 
 
 def is_known(word: str) -> bool:
