@@ -31,6 +31,8 @@ NEEDED = [
     ("vocabulary-first", "baichuan", "encode", ">=4.34"),
     ("accept-padding-side", "glm2", "encode", ">=4.45"),
     ("reload-tokenizer", "glm2", "save_tokenizer", ""),
+    ("reload-tokenizer", "glm2", "assign_tokens", ""),
+    ("split-at-special-tokens", "baichuan", "end_a_text", ">=4.34,<5"),
     ("list-every-id", "glm2", "add_token", ">=4.34"),
     ("tokenizer-on-transformers-5", "glm2", "encode_chat", ">=5"),
     ("tokenizer-on-transformers-5", "glm4", "chat_template", ">=5"),
@@ -60,7 +62,8 @@ NEEDED = [
     ("checkpointing-switch", "glm2", "lora_with_checkpointing", "==4.35.*"),
     ("checkpointing-switch", "glm4", "lora_with_checkpointing", ""),
     ("keep-gradient-path", "baichuan", "lora_with_checkpointing", "<5"),
-    ("average-accumulated-loss", "baichuan", "accumulate_gradients", ">=4.47"),
+    ("average-accumulated-loss", "baichuan", "accumulate_gradients", ">=4.46"),
+    ("average-accumulated-loss", "glm2", "accumulate_gradients", ">=4.46,<4.48"),
     ("mend-p-tuning", "glm2", "p_tuning", ">=4.36"),
     ("mend-classifier", "glm2", "classify", ""),
     ("mask-the-prefix", "glm2-early", "p_tuning_on_a_padded_batch", ""),
@@ -76,7 +79,7 @@ NEEDED = [
 @pytest.mark.parametrize(("repair", "name", "journey", "releases"), NEEDED)
 def test_repair_is_needed(model_folder, repair, name, journey, releases):
     if not installed("transformers", releases):
-        pytest.skip("this defect does not bite on the installed transformers")
+        pytest.skip("this defect does not affect the installed transformers")
     walk = getattr(journeys, journey)
     walk(model_folder(name))
     with pytest.raises(Exception):  # noqa: B017 - each release fails in its own words

@@ -83,6 +83,14 @@ HEALTHY = [
     ("dynamic-cache-into-legacy-code", "glm2", "modeling", "logger = ", "CACHE = DynamicCache\nlogger = "),
     ("eval-on-model-output", "glm2", "modeling", "eval(content", "self.eval(content"),
     ("accumulated-loss-not-averaged", "baichuan", "modeling", "(logits, labels)", "(logits, labels, **kwargs)"),
+    ("special-token-read-as-text", "baichuan", "tokenization", 'AddedToken("</s>", single_word=True)', '"</s>"'),
+    (
+        "adapter-lost-in-offloaded-layer",
+        "glm2",
+        "modeling",
+        "    def _set_gradient_checkpointing",
+        "    def load_adapter(self): ...\n\n    def _set_gradient_checkpointing",
+    ),
     ("no-gradient-path", "glm2", "modeling", "use_reentrant=True", "use_reentrant=False"),
     (
         "checkpoint-not-imported",

@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from support.using import (
     bitsandbytes_runs_on_cpu,
     installed,
     load,
+    load_as_saved,
     load_tokenizer,
     logits,
     prompt,
@@ -120,14 +123,47 @@ def test_glm4_reads_the_token_files_that_other_releases_save(tmp_path):
     chat_template(repair(folder))
 
 
-def test_embeddings_never_shrink(model_folder):
+def test_padding_rows_are_kept(model_folder, caplog):
     assert load(model_folder("glm2")).resize_token_embeddings(62).weight.shape[0] == 128
+    assert "keep their 128 rows" in caplog.text
 
 
-def test_assigning_a_fixed_token_does_not_fail(model_folder):
-    tokenizer = load_tokenizer(model_folder("glm2"))
-    tokenizer.pad_token = tokenizer.eos_token
-    assert tokenizer.pad_token_id == 0
+@pytest.mark.parametrize(("name", "first"), [("glm2", 512), ("baichuan", 128)])
+def test_rows_that_are_not_padding_are_cut(model_folder, name, first):
+    model, ids = load(model_folder(name)), torch.arange(9)[None]
+    expected = logits(model, ids)[..., :100]
+    model.resize_token_embeddings(first)
+    model.resize_token_embeddings(100)
+    with saved(model) as copy:
+        assert_close(logits(load(copy), ids), expected)
+
+
+def test_baichuans_own_quantized_layers_are_not_saved(model_folder, monkeypatch, tmp_path):
+    model = load(model_folder("baichuan"))
+    with monkeypatch.context() as gpu:
+        gpu.setattr(torch.cuda, "is_available", lambda: True)
+        quantizer = types.SimpleNamespace(quantize_online=lambda model, bits: model)
+        gpu.setitem(sys.modules, f"{type(model).__module__.rpartition('.')[0]}.quantizer", quantizer)
+        gpu.setattr(sys.modules[type(model).__module__], "quantize_online", quantizer.quantize_online, raising=False)
+        model.quantize(8)
+    with pytest.raises(ValueError, match="without their scales"):
+        model.save_pretrained(tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()
+
+
+@pytest.mark.skipif(installed("transformers", "<5"), reason="earlier releases raise by themselves")
+def test_an_adapter_is_not_lost_in_a_layer_on_disk(model_folder, tmp_path):
+    folder = model_folder("glm2")
+    ids, adapted = prompt(folder), randomise_lora(add_lora(load(folder)))
+    adapted.save_pretrained(tmp_path / "adapter")
+    whole = load(folder)
+    leaves = [name for name, module in whole.named_modules() if not list(module.children())]
+    device_map = {name: "disk" if "layers.1" in name else "cpu" for name in leaves}
+    offloaded = load_as_saved(folder, device_map=device_map, offload_folder=tmp_path / "offload")
+    with pytest.raises(RuntimeError, match="offloaded to disk"):
+        offloaded.load_adapter(str(tmp_path / "adapter"))
+    whole.load_adapter(str(tmp_path / "adapter"))
+    assert_close(logits(whole, ids), logits(adapted, ids))
 
 
 def test_right_padding_is_not_silently_done_on_the_left(model_folder):

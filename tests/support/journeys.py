@@ -118,6 +118,29 @@ def add_token(folder):
     assert (tokenizer.convert_tokens_to_ids("<new>"), len(tokenizer)) == (first_free, first_free + 1)
 
 
+def assign_tokens(folder):
+    tokenizer = load_tokenizer(folder)
+    plain = tokenizer.encode(TEXTS[0])
+    tokenizer.add_special_tokens({"eos_token": "<stop>"})
+    tokenizer.pad_token = tokenizer.eos_token
+    stop = len(tokenizer) - 1
+    with saved(tokenizer) as copy, saved(load_tokenizer(copy)) as second_copy:
+        again = load_tokenizer(second_copy)
+    for each in (tokenizer, again):
+        assert (each.eos_token, each.eos_token_id, each.pad_token_id) == ("<stop>", stop, stop)
+        long, short = each(TEXTS, padding=True)["input_ids"]
+        assert (long, short.count(stop)) == (plain, len(long) - len(each.encode(TEXTS[1])))
+        assert each.encode("box<stop>", add_special_tokens=False)[-1] == stop
+
+
+def end_a_text(folder):
+    needs(code_has(folder, "W_pack"))
+    tokenizer = load_tokenizer(folder)
+    with saved(tokenizer) as copy:
+        for each in (tokenizer, load_tokenizer(copy)):
+            assert each.encode(f"box{each.eos_token}") == [*each.encode("box"), each.eos_token_id]
+
+
 def load_weights(folder, **options):
     state = load_as_saved(folder, **options).state_dict()
     [path] = (*folder.glob("*.bin"), *folder.glob("*.safetensors"))
@@ -236,23 +259,29 @@ def lora_then_generate(folder):
     assert model.generate(input_ids=ids, **GREEDY).tolist() == step_by_step(model, ids)
 
 
+def one_step(model, sample, steps, trainer=None, **options):
+    """The gradient and the logged loss of four samples."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    weight, seen = [parameter for parameter in model.parameters() if parameter.requires_grad][-1], []
+    weight.register_hook(lambda gradient: seen.append(gradient.clone()))
+    with tempfile.TemporaryDirectory() as out:
+        options |= {"per_device_train_batch_size": 4 // steps, "gradient_accumulation_steps": steps}
+        args = transformers.TrainingArguments(out, max_steps=1, report_to=[], save_strategy="no", **options)
+        result = (trainer or transformers.Trainer)(model, args, train_dataset=[sample] * 4).train()
+    return sum(seen), result.training_loss
+
+
+def assert_accumulation_changes_nothing(build, sample):
+    (whole, loss), (parts, logged) = [torch.manual_seed(0) and one_step(build(), sample, steps) for steps in (1, 4)]
+    assert (parts - whole).norm() < 0.01 * whole.norm()
+    assert logged == pytest.approx(loss, rel=0.01)
+
+
 def accumulate_gradients(folder):
-    needs(not installed("transformers", "==4.46.*"))  # whose Trainer is wrong for any such model
     ids = prompt(folder)[0]
-
-    def gradient(batch, steps):
-        model, seen = add_lora(load(folder)), []
-        weight = next(parameter for name, parameter in model.named_parameters() if "lora_B" in name)
-        next(parameter for name, parameter in model.named_parameters() if "lora_A" in name).data.fill_(0.1)
-        weight.register_hook(seen.append)
-        with tempfile.TemporaryDirectory() as out:
-            sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": steps}
-            args = transformers.TrainingArguments(out, max_steps=1, report_to=[], save_strategy="no", **sizes)
-            transformers.Trainer(model, args, train_dataset=[{"input_ids": ids, "labels": ids}] * 2).train()
-        return sum(seen)
-
-    whole = gradient(2, 1)
-    assert (gradient(1, 2) - whole).norm() < 0.01 * whole.norm()
+    assert_accumulation_changes_nothing(lambda: add_lora(load(folder)), {"input_ids": ids, "labels": ids})
 
 
 def qlora(folder):
@@ -383,6 +412,8 @@ ALL = (
     chat_template,
     save_tokenizer,
     add_token,
+    assign_tokens,
+    end_a_text,
     load_weights,
     load_with_device_map,
     generate,

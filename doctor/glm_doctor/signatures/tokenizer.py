@@ -47,10 +47,13 @@ PADDING_SIDE_KWARG = Signature(
 SPECIAL_TOKEN_NO_SETTER = Signature(
     "tokenizer-special-token-no-setter",
     "code",
-    Text("A saved tokenizer may not load again", "保存后的分词器可能无法再次加载"),
     Text(
-        "Its special tokens are read-only properties, which saving records and loading assigns.",
-        "它的特殊 token 是只读属性，保存时会被记录，加载时又会被赋值。",
+        "Assigning a special token fails or is silently ignored",
+        "给特殊 token 赋值会失败，或被悄悄忽略",
+    ),
+    Text(
+        "Its special tokens are fixed properties. A script's `pad_token` or `eos_token` has no effect, and a saved tokenizer may not load again, because loading assigns them too.",
+        "它的特殊 token 是固定的属性。脚本设置的 `pad_token` 或 `eos_token` 不会生效；加载时也会给它们赋值，所以保存后的分词器可能无法再次加载。",
     ),
     wrong_remedy=Text("Merging or training again.", "重新合并或重新训练。"),
     log=(
@@ -112,6 +115,18 @@ OUTPUT_DRIFT = Signature(
         "在 transformers 5 上，`decode` 会丢掉 GLM-4 的特殊 token，保存后的 Baichuan 分词器会多加 BOS，早期的 ChatGLM-6B 会重复添加标记。",
     ),
     wrong_remedy=Text("Patching the decoded text, while the ids stay wrong.", "修补解码后的文本：id 仍然是错的。"),
+    in_code="warning",
+)
+
+SPECIAL_TOKEN_READ_AS_TEXT = Signature(
+    "special-token-read-as-text",
+    "code",
+    Text("`text + eos_token` silently gives no end token", "`text + eos_token` 悄悄地得不到结束 token"),
+    Text(
+        "Baichuan's settings mark its special tokens `single_word`. From transformers 4.34 to 4.57, one that touches a word is then encoded as plain text, and a model that is trained on it does not learn to stop.",
+        "Baichuan 的配置把特殊 token 标记为 `single_word`。在 transformers 4.34 至 4.57 上，紧贴文字的特殊 token 会被当作普通文本编码，用这样的数据训练出的模型学不会停止。",
+    ),
+    wrong_remedy=Text("Cutting the reply at the text `</s>`.", "在文本 `</s>` 处截断回复。"),
     in_code="warning",
 )
 

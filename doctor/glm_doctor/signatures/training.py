@@ -1,12 +1,17 @@
 """Failures of fine-tuning that lie in a model's code."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 
-from glm_doctor_quant.text import Text
+from glm_doctor_fixes.installed import Installed
+from glm_doctor_quant.text import Text, verbatim
 
+from ..facts.environment import Environment
+from ..facts.target import Target
 from .listing import listed
-from .signature import Clue, Signature, clues
+from .signature import Clue, Sighting, Signature, UnknownError, clues
 
+TAKES_LABEL_COUNT = re.compile(rb"\*\*loss_kwargs|Unpack\[KwargsForCausalLM\]")
 SIZES_DIFFER = "The size of tensor a ({a}) must match the size of tensor b ({b}) at non-singleton dimension"
 
 CHECKPOINTING_OLD_SIGNATURE = Signature(
@@ -64,9 +69,65 @@ LOSS_NOT_AVERAGED = Signature(
     "code",
     Text("Gradient accumulation silently multiplies the loss and gradients", "梯度累积会悄悄放大 loss 和梯度"),
     Text(
-        "`forward` takes `**kwargs`, so Trainer leaves the averaging to the model, which ignores them.",
-        "`forward` 接受 `**kwargs`，Trainer 因此把求平均交给模型，而模型忽略了这些参数。",
+        "Trainer leaves the averaging to the model, which does not do it. transformers 4.46 and 4.47 do so for every model, and later releases if `forward` takes `**kwargs`.",
+        "Trainer 把求平均交给模型，而模型没有这样做。transformers 4.46 和 4.47 对所有模型都如此，之后的版本则只在 `forward` 接受 `**kwargs` 时如此。",
     ),
+    in_code="warning",
+)
+
+
+def _trainer_sums_gradients(environment: Environment, target: Target) -> Iterator[Sighting]:
+    """For the models whose code `fix` does not change."""
+    is_left_alone = target.kind == "model" and (target.unrecognised or not target.code_files)
+    if not is_left_alone or not environment.has("transformers", ">=4.46,<4.48.1"):
+        return
+    if not environment.has("transformers", "==4.47.0"):  # which gives no model the count of labels
+        name = (target.model_type or "").replace("-", "_")
+        source = Installed(environment.python.path).source(f"transformers.models.{name}.modeling_{name}")
+        if source is None or target.unrecognised:
+            raise UnknownError("the model's code was not examined", "没有检查该模型的代码")
+        takes_count = bool(TAKES_LABEL_COUNT.search(source.read_bytes()))
+        # 4.48.0 averages for the models that do not take the count, and gives it to none of the others.
+        is_affected = takes_count if environment.has("transformers", "==4.48.0") else not takes_count
+        if not is_affected:
+            return
+    yield Sighting("warning", verbatim(f"{target.model_type}, transformers {environment.packages['transformers']}"))
+
+
+TRAINER_SUMS_GRADIENTS = Signature(
+    "trainer-sums-accumulated-gradients",
+    "libraries",
+    Text(
+        "This release's Trainer silently multiplies the model's gradients by the accumulation steps",
+        "这个版本的 Trainer 会悄悄把该模型的梯度乘以累积步数",
+    ),
+    Text(
+        "From transformers 4.46.0 to 4.48.0, Trainer adds up the accumulated batches of some models and does not average them.",
+        "在 transformers 4.46.0 至 4.48.0 上，Trainer 对某些模型只把累积的各批次相加，而不求平均。",
+    ),
+    Text(
+        "Install transformers 4.49 or later, or train with `gradient_accumulation_steps=1`.",
+        "安装 transformers 4.49 或更高版本，或使用 `gradient_accumulation_steps=1` 训练。",
+    ),
+    in_target=_trainer_sums_gradients,
+)
+
+ADAPTER_LOST_ON_DISK = Signature(
+    "adapter-lost-in-offloaded-layer",
+    "code",
+    Text(
+        "`load_adapter` silently gives wrong output if layers are offloaded to disk",
+        "有层被卸载到磁盘时，`load_adapter` 会悄悄给出错误的输出",
+    ),
+    Text(
+        "transformers 5 leaves the adapter's weights in those layers empty, and the model runs regardless.",
+        "transformers 5 不会填入这些层中的适配器权重，而模型照常运行。",
+    ),
+    Text(
+        "Load the adapter with `peft.PeftModel.from_pretrained(model, adapter)`.",
+        "改用 `peft.PeftModel.from_pretrained(model, adapter)` 加载适配器。",
+    ),
+    log=(Clue("load_adapter cannot fill {name} because its layer is offloaded to disk"),),
     in_code="warning",
 )
 

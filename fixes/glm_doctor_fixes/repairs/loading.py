@@ -108,3 +108,15 @@ def load_on_old_transformers(folder: Folder) -> Iterator[Defect]:
             if reads and model.method("__init__"):
                 wire = call("loading.choose_attention", model.name)
                 yield defect(NEEDS_NEWER, source, reads[0], wire, transformers="<4.36")
+
+
+@repair(
+    "refuse-lost-adapter",
+    "raise if load_adapter leaves an adapter empty",
+    "load_adapter 没有载入适配器权重时报错",
+)
+def refuse_lost_adapter(folder: Folder) -> Iterator[Defect]:
+    for code in folder.model_code:
+        if not code.base.method("load_adapter"):
+            wire = call("loading.refuse_lost_adapter", code.base.name)
+            yield defect("adapter-lost-in-offloaded-layer", code.source, code.base.node, wire, transformers=">=5")

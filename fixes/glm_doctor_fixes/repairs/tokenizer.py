@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from ..families import CHATGLM
+from ..families import BAICHUAN, CHATGLM
 from ..folder import Class, Folder
 from ..repair import Defect, call, defect, repair
 from ..source import Edit, calls, constant, defaults, last_name, mentions, methods, nodes, parameters
@@ -51,23 +51,17 @@ def accept_padding_side(folder: Folder) -> Iterator[Defect]:
             yield defect("tokenizer-pad-padding-side-kwarg", tokenizer.source, pad, wire, transformers=">=4.45")
 
 
-@repair("reload-tokenizer", "let a saved tokenizer load again", "让保存后的分词器能够再次加载")
+@repair(
+    "reload-tokenizer",
+    "let special tokens be assigned, and a saved tokenizer load again",
+    "让特殊 token 可以被赋值，并让保存后的分词器能够再次加载",
+)
 def reload_tokenizer(folder: Folder) -> Iterator[Defect]:
     for tokenizer in folder.tokenizers:
-        source, functions = tokenizer.source, list(methods(tokenizer.node))
-        decorated = {
-            (function.name, last_name(mark)): function for function in functions for mark in function.decorator_list
-        }
-        fixed = {
-            name: function
-            for (name, mark), function in decorated.items()
-            if mark == "property" and name.removesuffix("_id") in SPECIAL_TOKENS and (name, "setter") not in decorated
-        }
-        if fixed:
-            wire = call("tokenizer.allow_assignment", tokenizer.name, *map(repr, fixed))
-            yield defect(
-                "tokenizer-special-token-no-setter", source, next(iter(fixed.values())), wire, transformers=">=4.34"
-            )
+        source = tokenizer.source
+        if fixed := _fixed_tokens(tokenizer):
+            wire = call("tokenizer.allow_assignment", tokenizer.name, *map(repr, sorted(fixed)))
+            yield defect("tokenizer-special-token-no-setter", source, next(iter(fixed.values())), wire)
         constructor, base_call = tokenizer.method("__init__"), _base_call(tokenizer)
         if constructor and base_call and isinstance(base_call.value, ast.Call):
             passed = [argument.arg for argument in base_call.value.keywords]
@@ -136,6 +130,16 @@ def tokenizer_on_transformers_5(folder: Folder) -> Iterator[Defect]:
                 )
 
 
+@repair("split-at-special-tokens", "find a special token that touches a word", "识别紧贴在文字旁的特殊 token")
+def split_at_special_tokens(folder: Folder) -> Iterator[Defect]:
+    for tokenizer in folder.tokenizers:
+        # By the code, because the mark may stand in either of two settings files.
+        place = mentions(tokenizer.method("__init__"), "AddedToken")
+        if place and tokenizer.family is BAICHUAN:
+            wire = call("tokenizer.split_inside_words", tokenizer.name)
+            yield defect("special-token-read-as-text", tokenizer.source, place, wire, transformers=">=4.34,<5")
+
+
 @repair(
     "keep-own-markers-private",
     "keep the model's own markers out of the special tokens",
@@ -192,6 +196,19 @@ def tokenizer_on_old_transformers(folder: Folder) -> Iterator[Defect]:
             own_template = tokenizer.method("apply_chat_template")
             id = "remote-code-needs-newer-transformers"
             yield defect(id, tokenizer.source, place, *wires[: 1 if own_template else 2], transformers="<4.34")
+
+
+def _fixed_tokens(tokenizer: Class) -> dict[str, ast.FunctionDef]:
+    """The special tokens that are properties with no setter, or, as in later ChatGLM3, one that drops the value."""
+    getters: dict[str, ast.FunctionDef] = {}
+    settable = set()
+    for function in methods(tokenizer.node):
+        name, marks = function.name.removesuffix("_id"), [last_name(mark) for mark in function.decorator_list]
+        if name in SPECIAL_TOKENS and "property" in marks:
+            getters.setdefault(name, function)
+        elif "setter" in marks and (nodes(function, ast.Assign) or calls(function, "setattr", "fset")):
+            settable.add(name)
+    return {name: getter for name, getter in getters.items() if name not in settable}
 
 
 def _is_own_marker(name: str) -> bool:

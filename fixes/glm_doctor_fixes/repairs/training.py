@@ -83,17 +83,28 @@ def keep_gradient_path(folder: Folder) -> Iterator[Defect]:
 
 @repair(
     "average-accumulated-loss",
-    "tell Trainer that the loss is a mean over one batch",
-    "告知 Trainer 该 loss 是单个批次的平均值",
+    "average the loss over accumulated batches",
+    "对累积的各批次的 loss 求平均",
 )
 def average_accumulated_loss(folder: Folder) -> Iterator[Defect]:
+    id = "accumulated-loss-not-averaged"
     for code in folder.model_code:
-        for model in code.generators:
+        for model in code.models:
             forward = model.method("forward")
-            rest = forward and forward.args.kwarg
-            if forward and rest and "labels" in parameters(forward) and not mentions(forward, rest.arg):
+            if not forward or "labels" not in parameters(forward) or _averages_itself(forward):
+                continue
+            wire = call("accumulation.average_over_batches", model.name)
+            yield defect(id, code.source, forward, wire, transformers=">=4.46,<4.48")
+            if forward.args.kwarg:
                 wire = call("training.decline_loss_arguments", model.name)
-                yield defect("accumulated-loss-not-averaged", code.source, forward, wire, transformers=">=4.47")
+                yield defect(id, code.source, forward, wire, transformers=">=4.48")
+
+
+def _averages_itself(forward: ast.FunctionDef) -> bool:
+    """Whether its loss takes Trainer's count of labels, by name or among the other keywords."""
+    rest = forward.args.kwarg
+    losses = (use for use in nodes(forward, ast.Call) if mentions(use, "labels", "shift_labels"))
+    return "num_items_in_batch" in ast.unparse(forward) or bool(rest and any(mentions(use, rest.arg) for use in losses))
 
 
 @repair(

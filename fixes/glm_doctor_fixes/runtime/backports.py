@@ -6,13 +6,11 @@ import functools
 import importlib
 import inspect
 import json
-from pathlib import Path
 from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizer
 
 from .patching import Function, wrap
-from .saving import after_saving
 
 
 def read_added_tokens(tokenizer_class: Any) -> None:
@@ -41,19 +39,22 @@ def read_added_tokens(tokenizer_class: Any) -> None:
 
     tokenizer_class._from_pretrained = classmethod(load_as_later_releases_do)
 
+    @wrap(tokenizer_class, "_add_tokens")
+    def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> int:
+        self.is_adding = True
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            del self.is_adding
+
     @wrap(tokenizer_class, "_convert_token_to_id")
     def _(original: Function, self: Any, token: Any) -> int | None:
         try:
             return original(self, token)
         except KeyError:
-            return None  # how `add_tokens` tells that a token is new
-
-    def record_new_tokens(tokenizer: Any, folder: Path, settings: dict[str, Any]) -> None:
-        for token, index in tokenizer.get_added_vocab().items():
-            entry = {"content": token, "special": token in tokenizer.all_special_tokens}
-            settings.setdefault("added_tokens_decoder", {}).setdefault(str(index), entry)
-
-    after_saving(tokenizer_class, "tokenizer_config.json", record_new_tokens)
+            if "is_adding" in vars(self):
+                return None  # how `add_tokens` tells that a token is new; elsewhere, it would end up among the ids
+            raise
 
 
 def supply_chat_template(tokenizer_class: Any) -> None:

@@ -12,6 +12,8 @@ from .patching import Function, wrap
 
 logger = logging.getLogger("glm_doctor")
 
+MOST_PADDING = 256  # ChatGLM2, 3 and GLM-4 have 209 to 237 rows more than tokens
+
 
 def make_resizable(base_class: Any) -> None:
     """The library cannot find ChatGLM's output layer or its `padded_vocab_size`, and refuses Baichuan2's head."""
@@ -27,17 +29,24 @@ def expose_embeddings(base_class: Any) -> None:
 def resize_token_embeddings(
     self: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
 ) -> nn.Embedding:
-    """Grow the input and output tables together; each new row is the mean of the old ones."""
+    """Resize the input and output tables together; each new row is the mean of the old ones."""
     embedding, head = self.get_input_embeddings(), self.get_output_embeddings() or self.base_model.output_layer
     rows, multiple = len(embedding.weight), pad_to_multiple_of or 1
     wanted = -(-(new_num_tokens or rows) // multiple) * multiple
-    if wanted < rows:
-        # The table is padded beyond the tokenizer, so `resize_token_embeddings(len(tokenizer))` asks for this.
-        logger.warning("The embeddings already have %d rows, and are not shrunk to %d.", rows, wanted)
-    elif wanted > rows:
+    if hasattr(self.config, "padded_vocab_size") and 0 < rows - wanted < MOST_PADDING:
+        # `resize_token_embeddings(len(tokenizer))` asks for this. peft would then save tables that fit no base model.
+        logger.warning(
+            "The embeddings keep their %d rows: the %d tokens fit, and the rest is padding. "
+            "A new token's row is the one at its id, and not one of the last.",
+            rows,
+            wanted,
+        )
+    elif wanted != rows:
+        if embedding.weight.is_meta or head.weight.is_meta:
+            raise ValueError("Offloaded embeddings cannot be resized. Load the model with no `device_map`.")
         for table in (embedding.weight, head.weight):
             mean = table.detach().mean(dim=0, dtype=torch.float32).to(table.dtype)
-            table.data, table.grad = torch.cat([table.data, mean.expand(wanted - len(table), -1)]), None
+            table.data, table.grad = torch.cat([table.data[:wanted], mean.expand(max(wanted - rows, 0), -1)]), None
         embedding.num_embeddings = head.out_features = wanted
         self.config.vocab_size = wanted
         if hasattr(self.config, "padded_vocab_size"):

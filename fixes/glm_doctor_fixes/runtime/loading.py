@@ -92,3 +92,21 @@ def keep_computed_tables(base_class: type, table_class: type) -> None:
                     setattr(module, name, table if loaded.is_meta else table.to(loaded.device))
 
     after_loading(base_class, restore)
+
+
+def refuse_lost_adapter(base_class: type) -> None:
+    """In a layer on disk, `load_adapter` of transformers 5 leaves the adapter empty, and the model runs regardless."""
+    if not LOADER_NEEDS_POST_INIT:
+        return
+
+    @wrap(base_class, "load_adapter")
+    def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        is_on_disk = "disk" in getattr(self, "hf_device_map", {}).values()
+        for name, weight in self.named_parameters():
+            if is_on_disk and weight.is_meta and not self.peft_config.keys().isdisjoint(name.split(".")):
+                raise RuntimeError(
+                    f"load_adapter cannot fill {name}, because its layer is offloaded to disk. "
+                    "Load the model again, and use peft.PeftModel.from_pretrained(model, adapter)."
+                )
+        return result

@@ -13,7 +13,7 @@ import torch
 from glm_doctor_quant.linear import QuantizedEmbedding, QuantizedLinear
 from glm_doctor_quant.model import float_linears, quantize_model
 
-from .patching import after_init
+from .patching import Function, after_init, wrap
 from .saving import after_saving
 
 logger = logging.getLogger("glm_doctor")
@@ -41,7 +41,9 @@ def use_own_layers(model_class: Any, keep_original_on_gpu: bool = False) -> None
 
     def method(self: Any, bits: int, *args: Any, **kwargs: Any) -> Any:
         if keep_original_on_gpu and original and torch.cuda.is_available() and importlib.util.find_spec("bitsandbytes"):
-            return original(self, bits, *args, **kwargs)
+            model = original(self, bits, *args, **kwargs)
+            model.has_unsavable_layers = True
+            return model
         return _quantize(self, bits, **dict(zip(names, args)), **kwargs)
 
     def build_layers(model: Any) -> None:
@@ -51,6 +53,15 @@ def use_own_layers(model_class: Any, keep_original_on_gpu: bool = False) -> None
     model_class.quantize = method
     after_init(model_class, build_layers)
     after_saving(model_class, "config.json", _record_float_layers)
+
+    @wrap(model_class, "save_pretrained")
+    def _(save: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, "has_unsavable_layers", False):
+            raise ValueError(
+                "Baichuan's own quantize() makes layers that are saved without their scales, so the copy would not be "
+                "this model. To save a quantized model, run `glm-doctor quantize` on its folder."
+            )
+        return save(self, *args, **kwargs)
 
 
 def _quantize(

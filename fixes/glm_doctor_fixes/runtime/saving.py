@@ -32,6 +32,8 @@ def save_code_too(cls: type, settings_file: str) -> None:
         for auto_class, target in settings.get("auto_map", {}).items():
             settings["auto_map"][auto_class] = local(target) if isinstance(target, str) else [*map(local, target)]
         _use_names_that_every_release_reads(saved, settings)
+        if "added_tokens_decoder" in settings:
+            _record_current_tokens(saved, settings)
 
     after_saving(cls, settings_file, stand_alone)
     # Baichuan2 passes the Hub token on to this file. It may be a secret, and transformers 4.30 then ignores the file.
@@ -45,6 +47,16 @@ def _use_names_that_every_release_reads(saved: Any, settings: dict[str, Any]) ->
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     if isinstance(template := getattr(saved, "chat_template", None), str):
         settings["chat_template"] = template
+
+
+def _record_current_tokens(tokenizer: Any, settings: dict[str, Any]) -> None:
+    """Before 4.34, transformers saves these settings as it loaded them. Later releases then read no other file."""
+    if isinstance(getattr(type(tokenizer), "added_tokens_decoder", None), property):
+        return
+    settings.update(tokenizer.special_tokens_map)
+    for token, index in tokenizer.get_added_vocab().items():
+        entry = {"content": token, "special": token in tokenizer.all_special_tokens}
+        settings["added_tokens_decoder"].setdefault(str(index), entry)
 
 
 def after_saving(cls: type, settings_file: str, finish: Callable[[Any, Path, dict[str, Any]], object]) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import itertools
-import logging
 from pathlib import Path
 from typing import Any
 
-from .patching import Function, wrap
-from .saving import after_saving
+from transformers import AddedToken
 
-logger = logging.getLogger("glm_doctor")
+from .patching import Function, after_init, wrap
+from .saving import after_saving
+from .special_tokens import follow_assignments
 
 
 def accept_padding_side(tokenizer_class: type) -> None:
@@ -34,15 +34,8 @@ def ignore_saved_settings(tokenizer_class: type, *names: str) -> None:
 
 
 def allow_assignment(tokenizer_class: type, *names: str) -> None:
-    """Loaders and training scripts assign the special tokens that this class has as read-only properties."""
-    ignore_saved_settings(tokenizer_class, *names)
-    for name in names:
-
-        def keep(self: Any, value: Any, name: str = name) -> None:
-            if str(value) != str(getattr(self, name)):
-                logger.warning("This tokenizer's %s is always %r; %r is ignored.", name, getattr(self, name), value)
-
-        setattr(tokenizer_class, name, vars(tokenizer_class)[name].setter(keep))
+    """Loaders and training scripts assign the special tokens that this class has as fixed properties."""
+    follow_assignments(tokenizer_class, names)
 
 
 def list_every_id(tokenizer_class: type) -> None:
@@ -88,6 +81,21 @@ def keep_special_tokens_in_text(tokenizer_class: type) -> None:
             group = list(run)
             parts += group if is_added else [original(self, group)]
         return " ".join(filter(None, parts))  # spaced as transformers 4 does
+
+
+def split_inside_words(tokenizer_class: type) -> None:
+    """Baichuan marks its special tokens `single_word`, which transformers ignored until 4.34.
+
+    From then until 5, `text + eos_token` ends in the pieces of "</s>", and a model trained on that never stops.
+    """
+
+    def drop_the_mark(tokenizer: Any) -> None:
+        added = vars(tokenizer).get("_added_tokens_decoder", {})
+        for index, token in added.items():
+            if token.single_word and token.content in tokenizer.all_special_tokens:
+                added[index] = AddedToken(**{**token.__getstate__(), "single_word": False})
+
+    after_init(tokenizer_class, drop_the_mark)
 
 
 def encode_from_copies(tokenizer_class: type) -> None:

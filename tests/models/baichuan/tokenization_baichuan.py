@@ -1,5 +1,5 @@
 import sentencepiece
-from transformers import PreTrainedTokenizer
+from transformers import AddedToken, PreTrainedTokenizer
 
 from .pieces import copy_vocabulary
 
@@ -8,8 +8,9 @@ class BaichuanTokenizer(PreTrainedTokenizer):
     vocab_files_names = {"vocab_file": "tokenizer.model"}
     model_input_names = ["input_ids", "attention_mask"]
 
-    def __init__(self, vocab_file, add_bos_token=True, **kwargs):
-        super().__init__(add_bos_token=add_bos_token, **kwargs)
+    def __init__(self, vocab_file, add_bos_token=True, eos_token=None, **kwargs):
+        eos_token = eos_token or AddedToken("</s>", single_word=True)
+        super().__init__(add_bos_token=add_bos_token, eos_token=eos_token, **kwargs)
         self.vocab_file, self.add_bos_token = vocab_file, add_bos_token
         self.sp_model = sentencepiece.SentencePieceProcessor()
         self.sp_model.Load(vocab_file)

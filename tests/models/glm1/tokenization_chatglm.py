@@ -62,5 +62,5 @@ class ChatGLMTokenizer(PreTrainedTokenizer):
                 blocked[None], [(0, 0), (gap, 0), (gap, 0)], constant_values=True
             )
             encoded_inputs["position_ids"] = numpy.pad(positions, [(0, 0), (gap, 0)])
-            encoded_inputs["input_ids"] = [0] * gap + ids
+            encoded_inputs["input_ids"] = [self.pad_token_id] * gap + ids
         return encoded_inputs
