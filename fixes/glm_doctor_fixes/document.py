@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,6 +16,7 @@ from .source import Edit
 
 SUFFIXES = (".json", ".yaml", ".yml")
 NOT_IN_YAML = re.compile(r"[\t\x7f-\x9f\u2028\u2029\ufffe\uffff]")  # but for these, JSON is YAML
+ANCHOR_OR_BLOCK = re.compile(r"(?<!\S)[&|>]")
 
 
 class UnparsableError(DoctorError):
@@ -118,28 +118,39 @@ class Document:
         start, end = entry.key_span[0], entry.value_span[1]
         if comma := re.compile(r"\s*,\s*").match(self.text, end):
             return Edit(start, comma.end(), "")
-        before = self.text[:start].rstrip()
-        indent = self._indent(start)
-        if before.endswith(",") and (self.is_json or indent is None):
-            return Edit(len(before) - 1, end, "")
+        earlier, indent = self._skip_back(start, " \t\r\n"), self._indent(start)
+        if self.text.endswith(",", 0, earlier) and (self.is_json or indent is None):
+            return Edit(earlier - 1, end, "")
         rest = re.compile(r"[ \t]*(\r?\n)?").match(self.text, end)
         assert rest
         return Edit(start - len(indent) if indent and rest[1] else start, rest.end() if indent is not None else end, "")
 
     def edited(self, edits: Iterable[Edit]) -> bytes:
-        text = self.text
-        for edit in sorted(set(edits), reverse=True):
-            text = text[: edit.start] + edit.text.replace("\n", self.newline) + text[edit.end :]
-        return text.encode(self.encoding)
+        parts, position = [], 0
+        for edit in sorted(set(edits)):
+            parts += [self.text[position : edit.start], edit.text.replace("\n", self.newline)]
+            position = max(position, edit.end)
+        return "".join([*parts, self.text[position:]]).encode(self.encoding)
 
     def can_take(self, edits: Iterable[Edit]) -> bool:
-        """Not if bytes elsewhere would be lost in decoding, or if the edits remove an anchor that is used."""
-        with suppress(UnicodeDecodeError, UnparsableError):
+        """Not if bytes elsewhere would be lost in decoding, or if an edit takes a YAML anchor or block with it."""
+        lost = (self.text[edit.start : edit.end] for edit in edits)
+        return self._decodes_whole and (self.is_json or not any(ANCHOR_OR_BLOCK.search(text) for text in lost))
+
+    @cached_property
+    def _decodes_whole(self) -> bool:
+        try:
             self.data.decode(self.encoding)
-            return self.is_json or Document(self.name, self.edited(edits)).tables is not None
-        return False
+        except UnicodeDecodeError:
+            return False
+        return True
 
     def _indent(self, position: int) -> str | None:
         """The blanks before `position` on its line, or None if there is more than that."""
-        indent = self.text[self.text.rfind("\n", 0, position) + 1 : position]
-        return None if indent.strip() else indent
+        start = self._skip_back(position, " \t")
+        return self.text[start:position] if not start or self.text[start - 1] == "\n" else None
+
+    def _skip_back(self, position: int, blanks: str) -> int:
+        while position and self.text[position - 1] in blanks:
+            position -= 1
+        return position

@@ -26,6 +26,12 @@ def fields(text: str, *classes: str) -> set[str]:
     return {field for name in classes for field in re.findall(r"^    (\w+): ", class_body(text, name), re.M)}
 
 
+def method_body(body: str, name: str) -> str:
+    """Empty if the class has no such method."""
+    match = re.search(rf"^    def {name}\(.*?(?=^    (?:def |@)|\Z)", body, re.M | re.S)
+    return match[0] if match else ""
+
+
 def method_parameters(body: str, name: str) -> list[str] | None:
     """In order and after `self`, or None if the class has no such method."""
     match = re.search(rf"^    def {name}\((.*?)\)(?: ->[^\n]*)?:[^\n]*$", body, re.M | re.S)

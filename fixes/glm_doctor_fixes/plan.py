@@ -67,10 +67,11 @@ def _plan(
     broken_before = Folder(files).unreadable
     for _ in range(MOST_PASSES):
         folder = Folder(current, context)
-        for name in folder.unreadable.keys() - broken_before.keys():
+        if broken := sorted(folder.unreadable.keys() - broken_before.keys()):  # which no longer compile
+            name, cause = broken[0], folder.unreadable[broken[0]]
             raise DoctorError(
-                f"repairing {name} would break it ({folder.unreadable[name]}); nothing was changed",
-                f"修复 {name} 会破坏该文件（{folder.unreadable[name]}），未做任何修改",
+                f"repairing {name} would break it ({cause}); nothing was changed",
+                f"修复 {name} 会破坏该文件（{cause}），未做任何修改",
             )
         wanted = []
         for repair, defect in _all_defects(folder):
@@ -88,16 +89,15 @@ def _plan(
     raise AssertionError(f"the repairs keep changing {sorted(changed)}")
 
 
+@lru_cache(maxsize=2)  # `check` asks twice about each folder
 def _all_defects(folder: Folder) -> list[tuple[Repair, Defect]]:
-    if "defects" not in vars(folder):
-        try:
-            vars(folder)["defects"] = [(repair, defect) for repair in REPAIRS for defect in repair.find(folder)]
-        except RecursionError:
-            names = ", ".join(folder.files)
-            raise DoctorError(
-                f"one of these is nested too deeply to examine: {names}", f"以下文件之一嵌套过深，无法检查：{names}"
-            ) from None
-    return vars(folder)["defects"]
+    try:
+        return [(repair, defect) for repair in REPAIRS for defect in repair.find(folder)]
+    except RecursionError:
+        names = ", ".join(folder.files)
+        raise DoctorError(
+            f"one of these is nested too deeply to examine: {names}", f"以下文件之一嵌套过深，无法检查：{names}"
+        ) from None
 
 
 def _is_mended(defect: Defect, folder: Folder) -> bool:
@@ -113,11 +113,18 @@ def _replace_files(folder: Folder, defects: Iterable[Defect]) -> dict[str, bytes
 
 
 def _edit(folder: Folder, defects: Iterable[Defect]) -> dict[str, bytes]:
+    """A defect's edits are made together. If one of them meets another defect's, they all wait for the next pass."""
     by_file: dict[str, list[Edit]] = defaultdict(list)
+    # Places count in half steps, so that an insertion meets a replacement only if it lies inside it.
+    replaced: dict[str, set[int]] = defaultdict(set)
+    inserted: dict[str, set[int]] = defaultdict(set)
     for defect in defects:
-        taken = by_file[defect.file]
-        if not any(new.start < old.end and old.start < new.end for new in defect.edits for old in taken):
-            taken += defect.edits
+        covers = {place for edit in defect.edits for place in range(2 * edit.start + 1, 2 * edit.end)}
+        points = {2 * edit.start for edit in defect.edits if edit.start == edit.end}
+        if replaced[defect.file].isdisjoint(covers | points) and inserted[defect.file].isdisjoint(covers):
+            by_file[defect.file] += defect.edits
+            replaced[defect.file] |= covers
+            inserted[defect.file] |= points
     editable: dict[str, Source | Document] = {**folder.sources, **folder.documents}
     return {name: editable[name].edited(edits) for name, edits in by_file.items() if edits}
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import ast
 import io
 import itertools
+import re
 import tokenize
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeVar, Union
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar, Union, cast
 
 LARGEST_FILE, MOST_LINES = 16 << 20, 100_000  # a quantization.py can hold megabytes of kernels, on one line
 MOST_FILES = 4096  # that caches keep: each finder goes through all of a folder, so a smaller cache never hits
+MOST_SEARCHES = 1 << 16  # whose answers are kept, because many repairs search one tree
+REST_OF_LINE = re.compile(rb"[ \t]*(#[^\r\n]*)?(?=[\r\n]|\Z)")
 Node = TypeVar("Node", bound=ast.AST)
 Located = Union[ast.expr, ast.stmt, ast.keyword]
 
@@ -30,7 +33,7 @@ class Edit:
 
 class Source:
     def __init__(self, name: str, data: bytes) -> None:
-        """Raises SyntaxError or ValueError if Python could not read `data` either, or it is too large."""
+        """Raises SyntaxError or ValueError if Python could not compile `data` either, or it is too large."""
         if len(data) > LARGEST_FILE or data.count(b"\n") > MOST_LINES:
             raise ValueError("over 16 MiB or 100,000 lines")
         self.name = name
@@ -39,6 +42,10 @@ class Source:
         self.utf8 = self.text.encode()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the file's own invalid escapes
+            try:
+                compile(self.text, name, "exec", dont_inherit=True)  # refuses more than the parser, and runs nothing
+            except MemoryError:  # how the parser says that its stack is full
+                raise ValueError("nested too deeply") from None
             self.tree = ast.parse(self.text, name)
 
     @cached_property
@@ -73,9 +80,14 @@ class Source:
         """What precedes `node` on its line."""
         return self.lines[node.lineno - 1][: node.col_offset].decode()
 
+    def margin(self, node: Located) -> str | None:
+        """The blanks before `node` on its line, or None if there is more than that."""
+        start = self.span(node)[0]
+        first = blanks_before(self.utf8, start)
+        return self.between(first, start) if first == self._line_starts[node.lineno - 1] else None
+
     def has_own_lines(self, node: ast.stmt) -> bool:
-        after = self.between(self.span(node)[1], self.line_span(node)[1]).strip()
-        return not self.indent(node).strip() and (not after or after.startswith("#"))
+        return self.margin(node) is not None and REST_OF_LINE.match(self.utf8, self.span(node)[1]) is not None
 
     def replace(self, node: Located, text: str) -> Edit:
         return Edit(*self.span(node), text)
@@ -90,31 +102,34 @@ class Source:
         return "".join([*parts, self.between(position, len(self.utf8))]).encode(self.encoding)
 
 
+def blanks_before(code: bytes, position: int) -> int:
+    """Where the blanks that end at `position` begin. It does not look at the rest of the line, which may be long."""
+    while position and code[position - 1] in b" \t":
+        position -= 1
+    return position
+
+
 def nodes(root: ast.AST | None, kind: type[Node]) -> list[Node]:
-    """Every node of this kind under `root`, outermost first. Many repairs search one tree, so it keeps the answers."""
-    if root is None:
-        return []
-    by_kind = vars(root).setdefault("by_kind", {})
-    if not by_kind:
-        by_kind[ast.AST] = _walk(root)
-    if kind not in by_kind:
-        by_kind[kind] = [node for node in by_kind[ast.AST] if isinstance(node, kind)]
-    return [*by_kind[kind]]
+    """Every node of this kind under `root`, outermost first."""
+    return [] if root is None else [*_of_kind(root, cast(Any, kind))]
 
 
+@lru_cache(maxsize=MOST_SEARCHES)
+def _of_kind(root: ast.AST, kind: Any) -> list[Any]:
+    return [node for node in _walk(root) if isinstance(node, kind)]
+
+
+@lru_cache(maxsize=MOST_SEARCHES)
 def _walk(root: ast.AST) -> list[ast.AST]:
-    """A faster `ast.walk`, less the nodes that say whether a name is read or written. It notes each one's parent."""
+    """A faster `ast.walk`, less the nodes that say whether a name is read or written."""
     found = [root]
     for node in found:
-        children = len(found)
         for name in node._fields:
             child = getattr(node, name, None)
             if type(child) is list:
                 found += [item for item in child if isinstance(item, ast.AST)]
             elif name != "ctx" and isinstance(child, ast.AST):
                 found.append(child)
-        for child in found[children:]:
-            child.parent = node  # type: ignore[attr-defined]
     return found
 
 
@@ -126,22 +141,24 @@ def last_name(node: ast.AST) -> str:
 
 
 def calls(root: ast.AST | None, *names: str) -> list[ast.Call]:
-    if root is None:
-        return []
-    if "called" not in vars(root):
-        direct = (call for call in nodes(root, ast.Call) if not isinstance(call.func, ast.Call))
-        vars(root)["called"] = [(last_name(call.func), call) for call in direct]
-    return [call for name, call in vars(root)["called"] if name in names]
+    return [] if root is None else [call for name, call in _named_calls(root) if name in names]
+
+
+@lru_cache(maxsize=MOST_SEARCHES)
+def _named_calls(root: ast.AST) -> list[tuple[str, ast.Call]]:
+    return [(last_name(call.func), call) for call in nodes(root, ast.Call) if not isinstance(call.func, ast.Call)]
 
 
 def mentions(root: ast.AST | None, *names: str) -> ast.expr | None:
     """A place under `root` that uses one of these as a variable or an attribute."""
-    if root is None:
-        return None
-    if "by_name" not in vars(root):
-        named = [node for node in nodes(root, ast.expr) if isinstance(node, (ast.Name, ast.Attribute))]
-        vars(root)["by_name"] = {last_name(node): (place, node) for place, node in reversed([*enumerate(named)])}
-    return min((vars(root)["by_name"][name] for name in names if name in vars(root)["by_name"]), default=(0, None))[1]
+    first = {} if root is None else _first_mentions(root)
+    return min((first[name] for name in names if name in first), default=(0, None))[1]
+
+
+@lru_cache(maxsize=MOST_SEARCHES)
+def _first_mentions(root: ast.AST) -> dict[str, tuple[int, ast.expr]]:
+    named = [node for node in nodes(root, ast.expr) if isinstance(node, (ast.Name, ast.Attribute))]
+    return {last_name(node): (place, node) for place, node in reversed([*enumerate(named)])}
 
 
 def keyword(call: ast.Call, name: str) -> ast.expr | None:
@@ -173,9 +190,13 @@ def defaults(function: ast.FunctionDef) -> dict[str, ast.expr]:
 
 def assigned(scope: ast.AST, target: ast.expr) -> list[ast.expr]:
     """The values that `scope` assigns to this variable or attribute."""
-    if "assignments" not in vars(scope):
-        vars(scope)["assignments"] = assignments = defaultdict(list)
-        for node in nodes(scope, ast.Assign):
-            for name in map(ast.unparse, node.targets):
-                assignments[name].append(node.value)
-    return [*vars(scope)["assignments"].get(ast.unparse(target), ())]
+    return [*_assignments(scope).get(ast.unparse(target), ())]
+
+
+@lru_cache(maxsize=MOST_SEARCHES)
+def _assignments(scope: ast.AST) -> dict[str, list[ast.expr]]:
+    values = defaultdict(list)
+    for node in nodes(scope, ast.Assign):
+        for name in map(ast.unparse, node.targets):
+            values[name].append(node.value)
+    return values

@@ -29,7 +29,7 @@ def listed(draw, items):
 @st.composite
 def scripts(draw, names=NAMES):
     arguments = [*draw(st.lists(VALUES, max_size=2)), *(f"{name}={draw(VALUES)}" for name in draw(names))]
-    return Source("x.py", f"名 = f{draw(listed(arguments))}\n".replace("\n", draw(NEWLINES)).encode())
+    return Source("x.py", f"from a import f\n名 = f{draw(listed(arguments))}\n".replace("\n", draw(NEWLINES)).encode())
 
 
 def call_of(source):
@@ -61,12 +61,12 @@ def test_removing_keywords(source, names):
 def test_adding_and_renaming_keywords_and_importing(source):
     (arguments, keywords), call = meaning(source), call_of(source)
     renames = [rename_keyword(source, argument, argument.arg.upper()) for argument in call.keywords]
-    after = edited(source, [add_keywords(source, call, "y=1", "z=2"), *renames, *use(source, "os", call)[1]])
+    after = edited(source, [*add_keywords(source, call, "y=1", "z=2"), *renames, *use(source, "os", call.func)[1]])
     assert meaning(after) == (
         arguments,
         {"y": "1", "z": "2", **{name.upper(): value for name, value in keywords.items()}},
     )
-    assert ast.unparse(after.tree.body[0]) == "import os"
+    assert ast.unparse(after.tree.body[1]) == "import os"
 
 
 @seeded

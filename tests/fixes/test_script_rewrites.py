@@ -14,9 +14,12 @@ import yaml
 from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.probes.target import probe_target
+from glm_doctor_fixes.context import Context
+from glm_doctor_fixes.plan import plan_repairs
 from support.machines import card, machine
 from support.models import lay_out
 from support.native import native_model
+from support.stand_ins import lay_out_libraries
 from support.using import bitsandbytes_runs_on_cpu, doctor, doctor_json, found
 
 OF_THIS_MACHINE = {"script-needs-gpu", "torch-cannot-use-gpu"}
@@ -45,13 +48,13 @@ def script(tmp_path, monkeypatch, base):
     return write
 
 
-def run_after_fix(path, id):
+def run_after_fix(path, id, *options):
     """The script's variables. `check` must have reported `id` as an error exactly if the script failed."""
     failed, comments = True, [line.partition("#")[2] for line in path.read_text("utf-8").splitlines() if "#" in line]
     with suppress(Exception):
         failed = runpy.run_path(str(path)) is None
     assert (found(path).get(id) == "error") == failed
-    assert doctor("fix", path, "--apply").exit_code == 0
+    assert doctor("fix", path, "--apply", *options).exit_code == 0
     assert all(comment in path.read_text("utf-8") for comment in comments)
     assert found(path) == {}
     return runpy.run_path(str(path))
@@ -116,7 +119,7 @@ def test_training_arguments_keep_their_meaning(script, monkeypatch, strategy):
             no_cuda=True
         )
         import os
-        logs = getattr(args, "logging_dir", None) or os.environ["TENSORBOARD_LOGGING_DIR"]
+        logs = vars(args).get("logging_dir") or os.environ["TENSORBOARD_LOGGING_DIR"]
     """)
     after = run_after_fix(path, "trainer-api-changed")
     args = vars(after["args"])
@@ -163,6 +166,25 @@ def test_a_frameworks_own_argument_is_not_dropped(tmp_path):
     assert "overwrite_output_dir" in path.read_text()
 
 
+@pytest.mark.parametrize(
+    ("more", "reader", "is_repaired"),
+    [
+        ("", "TrainingArguments(**settings)", True),
+        ("", "print(settings['evaluation_strategy'])", False),
+        ("", "def main(evaluation_strategy, **rest): ...", False),
+        ("other:\n  <<: *base\n  evaluation_strategy: steps\n", "", False),
+        ("saving: ${args.evaluation_strategy}\n", "", False),
+    ],
+)
+def test_a_key_is_not_renamed_under_those_who_read_it(tmp_path, more, reader, is_repaired):
+    files = {
+        "a.yaml": f"args: &base\n  output_dir: o\n  evaluation_strategy: epoch\n{more}".encode(),
+        "a.py": reader.encode(),
+    }
+    context = Context(lay_out_libraries(tmp_path))
+    assert bool(plan_repairs(files, unsafe=True, context=context).changes) == is_repaired
+
+
 def test_an_old_trainer_subclass_keeps_the_scale_of_its_loss(script):
     path = script("""
         class Mine(Trainer):
@@ -206,7 +228,7 @@ def test_bitsandbytes_switches_become_a_config(script, options, kind):
 
 
 @pytest.mark.parametrize(
-    "use", [").half()", ").half().eval()", ")\nmodel = model.half()", ")\nif True:\n    model.to(torch.float16)"]
+    "use", [").half()", ").half().eval()", ")\nmodel = model.half()", ")\nmodel.eval()\nmodel.to(torch.float16)"]
 )
 def test_a_cast_of_a_quantized_model_moves_into_the_load(script, use):
     path = script(
@@ -222,12 +244,21 @@ def test_a_cast_of_a_quantized_model_moves_into_the_load(script, use):
         assert runpy.run_path(str(path))["model"].dtype == torch.float16
 
 
-def test_a_move_of_a_quantized_model_becomes_its_map(script):
-    load = (
-        "model = AutoModelForCausalLM.from_pretrained(MODEL, quantization_config=BitsAndBytesConfig(load_in_8bit=True))"
-    )
-    assert rewritten(script(f"{load}.cuda()\n")).endswith("True))\n")
-    assert 'device_map={"": "cuda:1"}' in rewritten(script(f'{load}\nmodel.to("cuda:1")\n'))
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("move", ["cuda()", "to('cuda:1')", "half()", "float()", "bfloat16()", "to(torch.bfloat16)"])
+def test_a_move_is_reported_only_if_the_library_refuses_it(script, monkeypatch, bits, move):
+    model = transformers.PreTrainedModel(transformers.PretrainedConfig())  # marked as a load marks it
+    model.is_quantized, model.quantization_method = True, "bitsandbytes"
+    model.is_loaded_in_4bit, model.is_loaded_in_8bit = bits == 4, bits == 8
+    is_refused = True
+    with suppress(ValueError):
+        eval(f"model.{move}")
+        is_refused = False
+    config = f"BitsAndBytesConfig(load_in_{bits}bit=True)"
+    path = script(f"AutoModelForCausalLM.from_pretrained(MODEL, quantization_config={config}).{move}\n")
+    assert ("quantized-model-moved" in found(path)) == is_refused
+    after = rewritten(path)
+    assert (move in after, "device_map={\"\": 'cuda:1'}" in after) == (not is_refused, is_refused and "1'" in move)
 
 
 def test_the_override_that_saves_an_empty_adapter(script, tmp_path):
@@ -243,7 +274,7 @@ def test_the_override_that_saves_an_empty_adapter(script, tmp_path):
     runpy.run_path(str(path))
     bites = "adapter-weights-empty" in found(tmp_path / "adapter")
     assert found(path) == {"adapter-weights-empty": "error" if bites else "info"}
-    assert "old_state_dict" not in rewritten(path)
+    assert "old_state_dict" not in rewritten(path, *([] if bites else ["--unsafe"]))
     runpy.run_path(str(path))
     assert doctor_json("check", tmp_path / "adapter")["facts"]["targets"][0]["weights"]["tensors"] == 8
 
@@ -253,14 +284,19 @@ def test_lora_is_aimed_at_the_models_own_layers(script):
         targets = ["query_key_value", "dense_4h_to_h"]  # ChatGLM 的层
         model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), LoraConfig(r=2, lora_alpha=2, lora_dropout=0.0, target_modules=targets))
     """)
-    assert run_after_fix(path, "target-modules-not-found")["targets"] == ["q_proj", "k_proj", "v_proj", "down_proj"]
+    assert run_after_fix(path, "target-modules-not-found", "--unsafe")["targets"] == [
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "down_proj",
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "targets", "severity", "after"),
     [
         ("THUDM/chatglm3-6b", '["q_proj", "v_proj"]', "error", '["query_key_value"]'),
-        ("baichuan-inc/Baichuan2-7B-Chat", '["q_proj", "o_proj"]', "warning", '["q_proj", "o_proj"]'),
+        ("baichuan-inc/Baichuan2-7B-Chat", '["q_proj", "o_proj"]', "warning", '["W_pack", "o_proj"]'),
         ("baichuan-inc/Baichuan2-7B-Chat", None, "error", '["W_pack"]'),
         ("zai-org/GLM-4-9B-0414", None, "error", '["q_proj", "v_proj"]'),
         ("THUDM/chatglm3-6b", '["q_proj", "query_key_value"]', None, '["q_proj", "query_key_value"]'),
@@ -272,17 +308,24 @@ def test_lora_targets_of_a_published_model(script, name, targets, severity, afte
         f"AutoModelForCausalLM.from_pretrained({name!r})\nLoraConfig({f'target_modules={targets}' if targets else ''})\n"
     )
     assert found(path).get("target-modules-not-found") == severity
-    assert f"target_modules={after}" in rewritten(path)
+    assert path.read_text("utf-8").removeprefix(START) == rewritten(path)
+    assert f"target_modules={after}" in rewritten(path, "--unsafe")
 
 
 def test_an_automatic_map_under_a_launcher(script, tmp_path, monkeypatch):
     path = script('model = AutoModelForCausalLM.from_pretrained(MODEL, device_map="auto")\nTrainer(model).train()\n')
     assert found(path) == {}
+    (tmp_path / "run.sh").write_text("torchrun --nproc_per_node=1 train.py\n")
+    assert found(path) == {}
     (tmp_path / "run.sh").write_text("torchrun --nproc_per_node 2 \\\n  train.py --lr 1e-4\n")
     assert found(path) == {"device-map-under-distributed": "error"}
-    [argument] = (node for node in ast.walk(ast.parse(rewritten(path))) if isinstance(node, ast.keyword))
+    [argument] = (node for node in ast.walk(ast.parse(rewritten(path, "--unsafe"))) if isinstance(node, ast.keyword))
     code = f"import os; device_map = {ast.unparse(argument.value)}"
-    for environment, expected in (({}, "auto"), ({"LOCAL_RANK": "1"}, {"": 1})):
+    for environment, expected in (
+        ({}, "auto"),
+        ({"LOCAL_RANK": "0"}, "auto"),
+        ({"LOCAL_RANK": "1", "WORLD_SIZE": "2"}, {"": 1}),
+    ):
         monkeypatch.setattr("os.environ", environment)
         exec(code, names := {})
         assert names["device_map"] == expected
@@ -316,6 +359,9 @@ def test_a_script_against_the_model_named_beside_it(script, model_folder, line, 
     [
         "try:\n    from transformers import AdamW\nexcept ImportError:\n    from torch.optim import AdamW",
         "if transformers_version < '4.41':\n    TrainingArguments('out', evaluation_strategy='no')\nelse:\n    TrainingArguments('out', eval_strategy='no')",
+        "try:\n    TrainingArguments('out', eval_strategy='no')\nexcept TypeError:\n    TrainingArguments('out', evaluation_strategy='no')",
+        "IS_NEW = parse(transformers.__version__) >= parse('4.41')\ndef make():\n    if IS_NEW:\n        return TrainingArguments('out', eval_strategy='no')\n    return TrainingArguments('out', evaluation_strategy='no')",
+        "def make(TrainingArguments):\n    return TrainingArguments(evaluation_strategy='no', eval_strategy='no')\nclass Trainer: ...\nTrainer(tokenizer=1, processing_class=2)",
         "from mine import TrainingArguments as Own, Fast\nOwn(evaluation_strategy='no')\nFast.from_pretrained(p, load_in_4bit=True)",
         "class Own(Trainer):\n    def __init__(self, tokenizer, **options):\n        self.tokenizer = tokenizer\n    def compute_loss(self, model, inputs, **options): ...\nOwn(tokenizer=1)",
         "AutoModelForCausalLM.from_pretrained(p).quantize(4).half().cuda()",

@@ -1,33 +1,30 @@
 import pytest
 
-from glm_doctor_fixes.plan import plan_repairs
+from glm_doctor_fixes.folder import Folder
+from glm_doctor_fixes.plan import open_defects, plan_repairs
+from glm_doctor_fixes.repairs.scripts import autocast
+from glm_doctor_fixes.repairs.scripts.edits import Rewrite
+from glm_doctor_quant.text import DoctorError
 from support.scripts import AUTOCAST_TRAINER
 from support.using import doctor, doctor_json
 
-MENDED = """\
-import torch
-
-# 解决 Half 报错
-trainer.training_step = torch.autocast("cpu", dtype=torch.bfloat16)(trainer.training_step)
-trainer.prediction_step = torch.autocast("cpu", dtype=torch.bfloat16)(trainer.prediction_step)
-trainer.train()
-"""
+REPAIRED = AUTOCAST_TRAINER.replace("dtype=", "cache_enabled=False, dtype=")
 
 
-def repaired(data):
-    [change] = plan_repairs({"script.py": data}).changes
+def repaired(data, unsafe=False):
+    [change] = plan_repairs({"script.py": data}, unsafe=unsafe).changes
     return change.after
 
 
 @pytest.mark.parametrize(("header", "encoding"), [("", "utf-8"), ("", "utf-8-sig"), ("# coding: gbk\n", "gbk")])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_comments_line_ends_and_encoding_are_kept(header, encoding, newline):
-    before, after = ((header + text).replace("\n", newline).encode(encoding) for text in (AUTOCAST_TRAINER, MENDED))
+    before, after = ((header + text).replace("\n", newline).encode(encoding) for text in (AUTOCAST_TRAINER, REPAIRED))
     assert repaired(before) == after
 
 
 @pytest.mark.parametrize(
-    ("call", "mended"),
+    ("call", "after"),
     [
         ("autocast()", "autocast(cache_enabled=False)"),
         ("autocast('名字',)", "autocast('名字', cache_enabled=False,)"),
@@ -35,31 +32,62 @@ def test_comments_line_ends_and_encoding_are_kept(header, encoding, newline):
         ("autocast('cuda', cache_enabled=True)", "autocast('cuda', cache_enabled=False)"),
     ],
 )
-def test_a_block_with_more_than_the_training_keeps_its_shape(call, mended):
+def test_a_block_with_more_than_the_training_keeps_its_shape(call, after):
     script = "with {}:\n    t = MyTrainer()\n    t.train()\n".format
-    assert repaired(script(call).encode()) == script(mended).encode()
+    assert repaired(script(call).encode()) == script(after).encode()
 
 
-def test_map_from_the_command_line_is_followed():
+def test_a_map_from_the_command_line_still_counts():
     script = """\
 parser.add_argument("--device-map", default="auto")
 def build():
     return Auto.from_pretrained(path, device_map=args.device_map)
 Peft.from_pretrained(build(), adapter).merge_and_unload().save_pretrained(out)
 """
-    assert repaired(script.encode()) == script.replace("=args.device_map", '={"": "cpu"}').encode()
+    kept = '={"": "cpu"} if args.device_map == "auto" else args.device_map'
+    assert not plan_repairs({"script.py": script.encode()}).changes
+    assert repaired(script.encode(), unsafe=True) == script.replace("=args.device_map", kept).encode()
 
 
-def test_a_merge_that_goes_on_to_generate_needs_unsafe(tmp_path):
-    script, text = (
-        tmp_path / "serve.py",
-        "m = Auto.from_pretrained(p, device_map='auto')\nPeft.from_pretrained(m, a).merge_and_unload().generate(x)\n",
-    )
+def test_a_merge_that_goes_on_to_generate_is_told_the_edit(tmp_path):
+    script = tmp_path / "serve.py"
+    text = "m = Auto.from_pretrained(p, device_map='auto')\nPeft.from_pretrained(m, a).merge_and_unload().generate(x)\n"
     script.write_text(text)
-    [finding] = doctor_json("fix", script, "--apply")["findings"]
-    assert ("--unsafe" in finding["remedy"], script.read_text()) == (True, text)
-    doctor("fix", script, "--apply", "--unsafe")
-    assert script.read_text() == text.replace("'auto'", '{"": "cpu"}')
+    [finding] = doctor_json("fix", script, "--apply", "--unsafe")["findings"]
+    assert ("a script of its own" in finding["remedy"], script.read_text()) == (True, text)
+
+
+@pytest.mark.parametrize("text", ["f(a=1, a=2)\n", "return 1\n", "import os\nfrom __future__ import annotations\n"])
+def test_a_script_that_parses_and_does_not_compile_is_unreadable(tmp_path, text):
+    script = tmp_path / "train.py"
+    script.write_text(text + AUTOCAST_TRAINER, encoding="utf-8")
+    before = script.read_bytes()
+    result = doctor("fix", script, "--apply")
+    assert ("train.py" in result.output, "would break" in result.output, script.read_bytes()) == (True, False, before)
+
+
+def test_a_result_that_does_not_compile_is_refused(monkeypatch):
+    monkeypatch.setattr(
+        autocast, "_without_cache", lambda script, call: Rewrite.of(script.replace(call, "f(a=1, a=2)"))
+    )
+    with pytest.raises(DoctorError, match="would break it"):
+        plan_repairs({"twice.py": AUTOCAST_TRAINER.encode()})
+
+
+@pytest.mark.parametrize(
+    ("start", "block", "is_found"),
+    [
+        ("from mine import autocast", "autocast()", False),
+        ("def autocast(): ...", "autocast()", False),
+        ("", "accelerator.autocast()", True),
+        ("import torch", "torch.autocast('cuda', cache_enabled=args.cache)", True),
+        ("import torch\n@torch.cuda.amp.autocast()\ndef forward(): ...", "torch.autocast('cuda')", True),
+    ],
+)
+def test_an_autocast_that_a_keyword_would_not_repair_is_left(start, block, is_found):
+    text = f"{start}\nwith {block}:\n    for x in data:\n        forward().backward(); optimizer.step()\n"
+    files = {"script.py": text.encode()}
+    assert (bool(open_defects(Folder(files))), plan_repairs(files, unsafe=True).changes) == (is_found, ())
 
 
 @pytest.mark.parametrize(
@@ -74,21 +102,23 @@ def test_autocast_is_followed_into_the_scripts_own_functions(script):
 
 
 @pytest.mark.parametrize(
-    ("rest", "safe"),
+    ("rest", "how"),
     [
-        ("model.half().save_pretrained(out)", True),
-        ("def keep(m):\n    m.quantize(4).save_pretrained(out)\nif __name__ == '__main__':\n    keep(model)", True),
-        ("model.save_pretrained(out)\nprint(model(ids.cuda()))", False),
-        ("model.save_pretrained(out)\nevaluate(model=model.eval())", False),
-        ("model.save_pretrained(out)\ndef ask(m):\n    return m.chat(q)\nask(model)", False),
-        ("if out:\n    model.save_pretrained(out)", False),
-        ("tokenizer.save_pretrained(out)", False),
+        ("model.half().save_pretrained(out)", "safe"),
+        ("def keep(m):\n    m.quantize(4).save_pretrained(out)\nif __name__ == '__main__':\n    keep(model)", "safe"),
+        ("model.save_pretrained(out)\nevaluate(model=model.eval())", "unsafe"),
+        ("model.save_pretrained(out)\nkept['model'] = model", "unsafe"),
+        ("if out:\n    model.save_pretrained(out)", "unsafe"),
+        ("tokenizer.save_pretrained(out)", "unsafe"),
+        ("model.save_pretrained(out)\nprint(model(ids.cuda()))", "by hand"),
+        ("model.save_pretrained(out)\ndef ask(m):\n    return m.chat(q)\nask(model)", "by hand"),
+        ("model.save_pretrained(out)\nTrainer(model).train()", "by hand"),
     ],
 )
-def test_a_merge_moves_to_the_cpu_by_default_only_if_its_result_is_just_saved(rest, safe):
+def test_a_merge_moves_to_the_cpu_by_default_only_if_its_result_is_just_saved(rest, how):
     script = f"model = Peft.from_pretrained(Auto.from_pretrained(p, device_map='auto'), a).merge_and_unload()\n{rest}\n"
-    assert bool(plan_repairs({"script.py": script.encode()}).changes) == safe
-    assert plan_repairs({"script.py": script.encode()}, unsafe=True).changes
+    [(_, defect)] = open_defects(Folder({"script.py": script.encode()}))
+    assert ("by hand" if not defect.edits else "safe" if defect.safe else "unsafe") == how
 
 
 def test_a_merge_into_a_quantized_base_is_reported(tmp_path):

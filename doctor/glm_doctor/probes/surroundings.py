@@ -10,7 +10,7 @@ from pathlib import Path
 from glm_doctor_fixes.context import Context, KnownModel
 from glm_doctor_fixes.repairs.scripts.flow import is_conditional
 from glm_doctor_fixes.repairs.scripts.launch import launched_scripts
-from glm_doctor_fixes.repairs.scripts.loading import loaded_paths
+from glm_doctor_fixes.repairs.scripts.paths import loaded_paths, model_names
 from glm_doctor_fixes.source import Source, calls, constant
 from glm_doctor_fixes.wiring import BLOCK
 from glm_doctor_quant.decoding import decode
@@ -83,9 +83,7 @@ def _is_no_hub_id(path: str) -> bool:
 
 
 def _own_model(scripts: list[Source], directory: Path) -> KnownModel | None:
-    names = {
-        path for script in scripts for path, _, is_adapter in loaded_paths(script, with_defaults=True) if not is_adapter
-    }
+    names = {name for script in scripts for name in model_names(script)}
     if len(names) != 1:
         return None
     [name] = names

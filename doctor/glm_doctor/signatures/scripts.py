@@ -70,8 +70,8 @@ REMOVED_IMPORT = Signature(
         "该名称已被删除或移动：`prepare_model_for_int8_training`（peft 0.10）、`transformers.deepspeed`（4.46）、`AdamW`（4.50）。也可能是库比脚本更旧。",
     ),
     Text(
-        "`glm-doctor fix --apply` on the script rewrites what it safely can. By hand: `prepare_model_for_kbit_training`, `transformers.integrations.deepspeed`, and `torch.optim.AdamW` with `eps=1e-6, weight_decay=0.0`.",
-        "对脚本运行 `glm-doctor fix --apply` 可改写能安全改写的部分。手动修改则分别改用 `prepare_model_for_kbit_training`、`transformers.integrations.deepspeed`，以及带 `eps=1e-6, weight_decay=0.0` 的 `torch.optim.AdamW`。",
+        "Import it from its new place. The usual ones are `prepare_model_for_kbit_training`, `transformers.integrations.deepspeed`, and `torch.optim.AdamW` with `eps=1e-6, weight_decay=0.0`.",
+        "请从新的位置导入。常见的有 `prepare_model_for_kbit_training`、`transformers.integrations.deepspeed`，以及带 `eps=1e-6, weight_decay=0.0` 的 `torch.optim.AdamW`。",
     ),
     Text("Installing deepspeed, or downgrading every library.", "安装 deepspeed，或把所有库都降级。"),
     log=(
@@ -111,8 +111,8 @@ TRAINER_API_CHANGED = Signature(
         "Trainer 的参数和可重写的方法一直在变：4.46 加入了 `num_items_in_batch`，4.51 删除了 `evaluation_strategy`，5.0 删除了 `tokenizer=`，之后又删除了 `warmup_ratio`。官方的 P-tuning 示例还自带一份旧版 Trainer。",
     ),
     Text(
-        "`glm-doctor fix --apply` on the script and its JSON or YAML arguments rewrites what has an equivalent; remove any other use of such a name yourself. Replace a copied Trainer with the library's. If the failing call lies in another library, such as trl, upgrade that one.",
-        "对脚本及其 JSON 或 YAML 参数文件运行 `glm-doctor fix --apply` 可改写有等价写法的部分；其余用到这些名称的地方请自行删除。自带的 Trainer 副本请换成库里的。如果出错的调用位于 trl 等其他库中，请升级那个库。",
+        "Write this release's name wherever the old one stands: in the script, its JSON or YAML arguments and its command line. Remove a name that has no equivalent. Replace a copied Trainer with the library's. If the failing call lies in another library, such as trl, upgrade that one.",
+        "请把脚本、JSON 或 YAML 参数文件以及命令行中的旧名称都改成当前版本的名称；没有等价写法的请删除。自带的 Trainer 副本请换成库里的。如果出错的调用位于 trl 等其他库中，请升级那个库。",
     ),
     Text(
         "Deleting `evaluation_strategy` or `warmup_ratio`, which changes the run unnoticed.",
@@ -179,8 +179,8 @@ LOAD_IN_KBIT_KWARG = Signature(
         "`load_in_4bit` 只存在于 transformers 4.30 至 4.57，且不能与 `quantization_config` 同时使用。不认识的参数（如 5 上的 `use_auth_token`、4.56 之前的 `dtype`）会被转交给模型的构造函数。",
     ),
     Text(
-        "Pass only `quantization_config=BitsAndBytesConfig(...)`. `glm-doctor fix --apply` on the script rewrites keywords that stand in the call itself, and not those in a dict.",
-        "只传入 `quantization_config=BitsAndBytesConfig(...)`。对脚本运行 `glm-doctor fix --apply` 可改写直接写在调用里的参数，放在字典里的则不会。",
+        "To quantize, pass only `quantization_config=BitsAndBytesConfig(...)`. Write `token` for `use_auth_token`, `torch_dtype` for `dtype`, and `attn_implementation` for `use_flash_attention_2`.",
+        "量化时只传入 `quantization_config=BitsAndBytesConfig(...)`。`use_auth_token` 改为 `token`，`dtype` 改为 `torch_dtype`，`use_flash_attention_2` 改用 `attn_implementation`。",
     ),
     Text("Deleting the keyword, which loads the model at full size.", "直接删掉该参数：模型会以完整大小加载。"),
     log=(
@@ -417,11 +417,11 @@ SCRIPT_UNREADABLE = Signature(
     "code",
     Text("A script or its arguments could not be examined", "有脚本或参数文件无法检查"),
     Text(
-        "It cannot be parsed, so any fault in it is neither found nor mended.",
-        "该文件无法解析，因此其中的问题既不会被发现，也不会被修复。",
+        "It cannot be parsed or compiled, so any fault in it is neither found nor repaired.",
+        "该文件无法解析或编译，因此其中的问题既不会被发现，也不会被修复。",
     ),
     Text(
-        "Mend what the evidence names. If the syntax is that of a later Python, install glm-doctor in that Python.",
+        "Correct what the evidence names. If the syntax is that of a later Python, install glm-doctor in that Python.",
         "请按依据中的说明修改。如果它使用了更新版本 Python 的语法，请把 glm-doctor 安装到那个 Python 中。",
     ),
     in_target=lambda environment, target: [

@@ -1,5 +1,8 @@
-"""Repairs to users' scripts and their arguments. Unlike model code, these are rewritten for the installed libraries."""
+"""Repairs to users' scripts and their arguments. Unlike model code, these are rewritten for the installed libraries.
 
-from . import arguments, autocast, imports, launch, loading, lora, members, merge, serving, trainer
+A safe one keeps what the script did on the libraries of its time, on every path. One that rests on a guess is unsafe.
+"""
 
-MODULES = (imports, arguments, trainer, loading, launch, lora, members, merge, autocast, serving)
+from . import arguments, autocast, imports, launch, loading, lora, members, merge, paths, quantized, trainer
+
+MODULES = (imports, arguments, trainer, loading, quantized, paths, launch, lora, members, merge, autocast)

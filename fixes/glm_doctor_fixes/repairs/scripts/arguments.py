@@ -4,20 +4,39 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, repeat
+from functools import lru_cache
 from typing import Any
 
 from glm_doctor_quant.text import Text
 
-from ...document import Document, Entry, UnparsableError
+from ...document import Document, UnparsableError
 from ...folder import Folder
 from ...interfaces import fields, source_text
-from ...repair import Defect, defect, repair, setting_defect
-from ...source import Edit, Source, constant, keyword, last_name, nodes
-from .edits import insert_before, operand, remove_keyword, rename_keyword, use
-from .flow import allows_for_versions, ancestors, library_class, only_value, owner_of, possible_values
+from ...repair import Defect, Severity, repair, setting_defect
+from ...scopes import Item, index
+from ...source import MOST_FILES, Located, Source, calls, constant, keyword, last_name, nodes
+from .edits import (
+    BY_HAND,
+    RENAME,
+    THEN,
+    Rewrite,
+    choose_by,
+    insert_before,
+    is_inert,
+    remove_keyword,
+    rename_attribute,
+    rename_keyword,
+    report,
+    spread_names,
+    together,
+    use,
+    writing,
+)
+from .flow import library_class, only_value, options, owner_of, trace_values
+from .guards import allows_for_versions
 
 ID = "trainer-api-changed"
 CLASSES = ("TrainingArguments", "Seq2SeqTrainingArguments")
@@ -51,6 +70,25 @@ USUAL = {"output_dir", "learning_rate", "num_train_epochs", "max_steps", "per_de
 UNKNOWN = Text(
     "transformers {version} has no training argument `{name}`.", "transformers {version} 没有训练参数 `{name}`。"
 )
+REMOVE = Text("Remove it, and whatever reads it.", "请删除它，以及读取它的代码。")
+INSTEAD = {
+    **{old: RENAME.format(old=old, new=new) for old, new in RENAMED.items()},
+    **{
+        old: Text('Where it is on, write `{new}="{value}"`.', '开启时请改写为 `{new}="{value}"`。').format(
+            new=new, value=value
+        )
+        for old, (new, value) in WHEN_TRUE.items()
+    },
+    "warmup_ratio": Text(
+        "Pass the fraction as `warmup_steps`, where 1 or more counts steps.",
+        "请把比例传给 `warmup_steps`（大于等于 1 时表示步数）。",
+    ),
+    "warmup_steps": RENAME.format(old="warmup_steps", new="warmup_ratio"),
+    "logging_dir": Text(
+        "Set the environment variable `TENSORBOARD_LOGGING_DIR` in its place.",
+        "请改为设置环境变量 `TENSORBOARD_LOGGING_DIR`。",
+    ),
+}
 WHOLE_STEPS = Text(
     "In transformers {version}, `warmup_steps` counts whole steps, and a fraction is `warmup_ratio`.",
     "在 transformers {version} 中，`warmup_steps` 是整数步数，比例要用 `warmup_ratio`。",
@@ -74,29 +112,38 @@ class Release:
     names: set[str]
     warms_up_by_fraction: bool
 
-    def refuses(self, name: str, value: Any) -> Text | None:
-        if name not in self.names:
-            return UNKNOWN.format(version=self.version, name=name)
+    def refuses(self, name: str, value: Any) -> bool:
         is_fraction = name == "warmup_steps" and isinstance(value, float) and 0 < value < 1
-        return WHOLE_STEPS.format(version=self.version) if is_fraction and not self.warms_up_by_fraction else None
+        return name not in self.names or (is_fraction and not self.warms_up_by_fraction)
+
+    def advice(self, name: str, is_repaired: bool) -> Text:
+        cause = (WHOLE_STEPS if name in self.names else UNKNOWN).format(version=self.version, name=name)
+        if is_repaired or name not in (*FICKLE, *INSTEAD):
+            return cause
+        return THEN.format(first=cause, second=INSTEAD.get(name, REMOVE))
 
 
 def _update(name: str, given: Mapping[str, Any], known: set[str]) -> Update | None:
-    """`given` has the value of each argument, or `...` where that is not a literal."""
+    """`given` has the value of each argument, or `...` where that is not sure."""
     value, successor = given[name], "warmup_ratio" if name == "warmup_steps" else RENAMED.get(name)
-    if name == "warmup_ratio" and (value in (0, None) or (isinstance(value, (int, float)) and value >= 1)):
-        return None if value else Update()  # as `warmup_steps`, 1 would be one step
+    is_number = isinstance(value, (int, float))
+    if name.startswith(("warmup_ratio", "per_gpu_")) and value in (0, None):
+        return Update()
+    if name == "warmup_ratio" and is_number and value >= 1:
+        return None  # as `warmup_steps`, 1 would be one step
     if successor in known and successor in given:
         # A number of steps has always overruled the ratio.
-        overruled = name == "warmup_ratio" and given[successor] not in (0, None, ...)
+        overruled = name == "warmup_ratio" and isinstance(given[successor], int) and given[successor] > 0
         return Update() if overruled or (value is not ... and value == given[successor]) else None
     if successor in known:
-        return Update(successor)
+        # The successors read 1, and None, in another way; and tokens are counted for another log.
+        may_differ = name.startswith(("warmup_ratio", "per_gpu_")) and not is_number
+        return Update(successor, safe=not may_differ and name != "include_tokens_per_second")
     if name in IDLE_VALUES and (IDLE_VALUES[name] is ... or (value or False) == IDLE_VALUES[name]):
         return Update()
-    if value is True and name in WHEN_TRUE and WHEN_TRUE[name][0] in known - given.keys():
+    if value is True and name in WHEN_TRUE and WHEN_TRUE[name][0] in known and WHEN_TRUE[name][0] not in given:
         return Update(*WHEN_TRUE[name])
-    return Update(safe=False) if name in OUTPUT_ONLY else None
+    return Update(safe=False) if name in OUTPUT_ONLY and value is not ... else None
 
 
 def may_hold_arguments(data: bytes) -> bool:
@@ -121,110 +168,163 @@ def update_training_arguments(folder: Folder) -> Iterator[Defect]:
     known = fields(source, *CLASSES)
     if "output_dir" not in known:
         return
-    # A project can declare an argument itself, or read one that Trainer never did.
-    declared = {last_name(node.target) for script in folder.scripts for node in nodes(script.tree, ast.AnnAssign)}
-    is_read = {node.attr for script in folder.scripts for node in nodes(script.tree, ast.Attribute)}
     release = Release(folder.installed.version("transformers"), known, "warmup_steps: float" in source)
-    extended = replace(release, names=known | declared)
+    # A project can declare an argument itself.
+    declared = {last_name(node.target) for script in folder.scripts for node in nodes(script.tree, ast.AnnAssign)}
     for script in scripts:
-        yield from _in_calls(script, release)
-        yield from _in_attributes(script, extended)
-    for document in documents:
-        yield from _in_document(document, extended, is_read)
+        yield from _in_script(script, release, declared)
+    if documents:
+        extended, is_read = replace(release, names=known | declared), _read_by_name(folder)
+        yield from (defect for document in documents for defect in _in_document(document, extended, is_read))
 
 
-def _in_calls(script: Source, release: Release) -> Iterator[Defect]:
-    known = release.names
-    for call in nodes(script.tree, ast.Call):
-        if library_class(script, call.func, "transformers") not in CLASSES or allows_for_versions(script, call):
-            continue
-        given = {argument.arg: constant(argument.value) for argument in call.keywords if argument.arg}
-        if (ratio := keyword(call, "warmup_ratio")) and 1 in map(constant, possible_values(script, ratio)):
+def _in_script(script: Source, release: Release, declared: set[str]) -> Iterator[Defect]:
+    makers = [call for call in nodes(script.tree, ast.Call) if _makes_arguments(script, call)]
+    fickle = sorted(FICKLE - release.names)
+    ratios = trace_values(script, filter(None, (keyword(call, "warmup_ratio") for call in makers)))
+    may_be_whole = ratios.leading_to(end for end in ratios.ends if constant(end) == 1)
+    rewrites: dict[str, dict[Located, Rewrite]] = defaultdict(dict)
+    for call in makers:
+        given = {
+            argument.arg: constant(only_value(script, argument.value)) for argument in call.keywords if argument.arg
+        }
+        if keyword(call, "warmup_ratio") in may_be_whole:
             given["warmup_ratio"] = 1
-        for argument in call.keywords:
-            if not (name := argument.arg) or not (advice := release.refuses(name, given[name])):
-                continue
-            update, edits = _update(name, given, known), []
-            if update and update.name and update.value is ...:
-                edits = [rename_keyword(script, argument, update.name)]
-            elif update and update.name:
-                edits = [script.replace(argument, f'{update.name}="{update.value}"')]
-            elif update:
-                edits = [remove_keyword(script, argument)]
-            elif name == "group_by_length" and "train_sampling_strategy" in known - given.keys():
-                choice = f'"group_by_length" if {operand(script, argument.value)} else "random"'
-                edits = [script.replace(argument, f"train_sampling_strategy={choice}")]
-            if name == "logging_dir" and update and not update.safe:
-                update, edits = Update(), [*edits, *_set_tensorboard_folder(script, argument)]
-            yield defect(ID, script, argument, *edits, safe=not update or update.safe, advice=advice)
-
-
-def _set_tensorboard_folder(script: Source, argument: ast.keyword) -> list[Edit]:
-    os, imports = use(script, "os", argument)
-    statement = next(node for node in ancestors(script, argument) if isinstance(node, ast.stmt))
-    folder = script.segment(argument.value)
-    value = folder if isinstance(argument.value, (ast.Constant, ast.JoinedStr)) else f'str({folder} or "")'
-    return [*imports, insert_before(script, statement, f'{os}.environ["TENSORBOARD_LOGGING_DIR"] = {value}')]
-
-
-def _in_attributes(script: Source, release: Release) -> Iterator[Defect]:
-    """Reads of a removed argument, as in `training_args.overwrite_output_dir`."""
-    removed = FICKLE - release.names
-    uses = [node for node in nodes(script.tree, ast.Attribute) if node.attr in removed]
-    holders = _holders(script) if uses else set()
-    for node in uses:
-        is_sure = ast.unparse(node.value) in holders and isinstance(node.ctx, ast.Load)
-        is_likely = is_sure or re.fullmatch(r"\w*train\w*_args", last_name(node.value))
-        if is_likely and not allows_for_versions(script, node):
-            end = script.span(node)[1]
-            same = RENAMED.get(node.attr) if node.attr != "warmup_ratio" else None
-            edits = [Edit(end - len(node.attr), end, same)] if same and same in release.names else []
-            yield defect(ID, script, node, *edits, severity="warning", advice=release.refuses(node.attr, ...))
-
-
-def _holders(script: Source) -> set[str]:
-    """The variables that never hold anything but the library's own arguments."""
-    pairs: list[tuple[ast.expr, ast.expr | None]] = []
-    for statement in nodes(script.tree, ast.Assign):
-        target, value = statement.targets[0], statement.value
-        if not isinstance(target, ast.Tuple):
-            pairs.append((target, value.func if isinstance(value, ast.Call) else None))
+        refused = [a for a in call.keywords if a.arg and release.refuses(a.arg, given[a.arg])]
+        spread = spread_names(script, call, fickle) or []
+        if not (refused or spread) or allows_for_versions(script, call):
             continue
-        parser = only_value(script, owner_of(value)) if isinstance(value, ast.Call) else value
-        is_parser = isinstance(parser, ast.Call) and last_name(parser) == "HfArgumentParser"
-        classes = [cls for group in getattr(parser, "args", ())[:1] for cls in getattr(group, "elts", [group])]
-        pairs += zip(target.elts, chain(classes if is_parser else (), repeat(None)))
-    others = {
-        ast.unparse(name) for name, cls in pairs if not cls or library_class(script, cls, "transformers") not in CLASSES
+        for name in spread:
+            rewrites[name][call] = BY_HAND
+        for argument in refused:
+            rewrites[str(argument.arg)][argument] = _in_call(script, call, argument, given, release, len(makers) == 1)
+    for name, node, is_certain in _attributes(script):
+        if name in fickle and (name in rewrites or name not in declared) and not allows_for_versions(script, node):
+            same = RENAMED.get(name) if name != "warmup_ratio" else None
+            # With no keyword to go by, an assignment may be to an attribute of the script's own.
+            is_ours = name in rewrites or isinstance(getattr(node, "ctx", None), ast.Load)
+            if is_certain and is_ours and same in release.names and isinstance(node, ast.Attribute):
+                rewrites[name][node] = rename_attribute(script, node, str(same))
+            elif is_certain is not None or name in rewrites:
+                rewrites[name][node] = BY_HAND
+    reads_steps = any(name == "warmup_steps" and is_certain is not None for name, _, is_certain in _attributes(script))
+    for name, parts in rewrites.items():
+        # `warmup_steps` changes its value with either warm-up repair.
+        for place, rewrite in together(parts).items():
+            rewrite = BY_HAND if reads_steps and name.startswith("warmup_") else rewrite
+            severity: Severity | None = None if isinstance(place, (ast.keyword, ast.Call)) else "warning"
+            yield report(ID, script, place, rewrite, release.advice(name, bool(rewrite.edits)), severity)
+
+
+def _in_call(
+    script: Source, call: ast.Call, argument: ast.keyword, given: dict[str, Any], release: Release, is_alone: bool
+) -> Rewrite:
+    name, value = str(argument.arg), argument.value
+    update = _update(name, given, release.names)
+    if name == "logging_dir" and is_alone and (rewrite := _into_environment(script, call, argument)):
+        return rewrite
+    if name == "group_by_length" and given[name] is ... and "train_sampling_strategy" in release.names:
+        edits = choose_by(script, argument, "train_sampling_strategy", '"group_by_length"', '"random"')
+        return writing(script, call, ["train_sampling_strategy"], *edits)
+    if update is None or not (is_inert(value) or (update.name and update.value is ...)):
+        return BY_HAND
+    if update.name is None:  # a flag that fed it is left with nothing to do
+        return Rewrite.of(remove_keyword(script, argument), safe=update.safe and given[name] is not ...)
+    if update.value is ...:
+        rewrite = writing(script, call, [update.name], rename_keyword(script, argument, update.name))
+    else:
+        rewrite = writing(script, call, [update.name], script.replace(argument, f'{update.name}="{update.value}"'))
+    return Rewrite(rewrite.edits, rewrite.safe and update.safe)
+
+
+def _into_environment(script: Source, call: ast.Call, argument: ast.keyword) -> Rewrite | None:
+    """Only a string can be set ahead of the statement, and only if the statement is this call and no more."""
+    statement, folder = index(script).parents[call], argument.value
+    is_text = isinstance(constant(only_value(script, folder)), str) or isinstance(folder, ast.JoinedStr)
+    is_plain = isinstance(statement, (ast.Assign, ast.Return)) and folder.lineno == folder.end_lineno
+    if not (is_text and is_plain and is_inert(folder) and (spelling := use(script, "os", call.func))):
+        return None
+    assert isinstance(statement, ast.stmt)
+    setting = insert_before(
+        script, statement, f'{spelling[0]}.environ["TENSORBOARD_LOGGING_DIR"] = {script.segment(folder)}'
+    )
+    return Rewrite.of(remove_keyword(script, argument), setting, *spelling[1], safe=not nodes(call, ast.NamedExpr))
+
+
+def _makes_arguments(script: Source, node: object) -> bool:
+    """Whether it is a call of the library's own class, or what HfArgumentParser makes of that class."""
+    if isinstance(node, Item) and isinstance(node.whole, ast.Call):
+        parser = only_value(script, owner_of(node.whole))
+        if not (isinstance(parser, ast.Call) and last_name(parser) == "HfArgumentParser" and parser.args):
+            return False
+        classes = getattr(parser.args[0], "elts", parser.args)[node.index : node.index + 1]
+        return any(library_class(script, cls, "transformers") in CLASSES for cls in classes)
+    return isinstance(node, ast.Call) and library_class(script, node.func, "transformers") in CLASSES
+
+
+@lru_cache(maxsize=MOST_FILES)
+def _attributes(script: Source) -> list[tuple[str, ast.expr, bool | None]]:
+    """The uses such as `args.no_cuda`, and whether each is of the library's arguments: surely, likely, or unknown."""
+    uses: dict[ast.expr, tuple[str, ast.expr]] = {
+        node: (node.attr, node.value) for node in nodes(script.tree, ast.Attribute) if FICKLE_WORD.fullmatch(node.attr)
     }
-    others |= {parameter.arg for parameter in nodes(script.tree, ast.arg)}
-    return {ast.unparse(name) for name, _ in pairs} - others
+    for call in calls(script.tree, "getattr", "setattr"):
+        if len(call.args) > 1 and FICKLE_WORD.fullmatch(name := str(constant(call.args[1]))):
+            uses[call.args[1]] = name, call.args[0]
+    trace = trace_values(script, (owner for _, owner in uses.values()))
+    possible, certain = trace.split(lambda end: _makes_arguments(script, end))
+    _, parsed = trace.split(lambda end: isinstance(end, ast.Call) and last_name(end) in ("parse_args", "Namespace"))
+    found: list[tuple[str, ast.expr, bool | None]] = []
+    for node, (name, owner) in uses.items():
+        is_named_so = re.fullmatch(r"\w*train\w*_args", last_name(owner)) or (
+            isinstance(owner, ast.Attribute) and owner.attr == "args" and "trainer" in last_name(owner.value)
+        )
+        is_its_input = getattr(index(script).parents[node], "arg", None) == name
+        if owner in certain or (is_named_so and owner not in parsed and not is_its_input):
+            found.append((name, node, owner in certain and isinstance(node, ast.Attribute)))
+        elif owner in possible or not (owner in parsed or is_its_input or name in options(script)):
+            found.append((name, node, None))
+    return found
 
 
-def _in_document(document: Document, release: Release, is_read: set[str]) -> Iterator[Defect]:
-    known = release.names
+def _read_by_name(folder: Folder) -> set[object]:
+    """What the scripts may read from a file's settings by themselves: as a key, an attribute or a parameter."""
+    names: set[object] = set()
+    for script in folder.scripts:
+        renamed = {node for name, node, is_certain in _attributes(script) if is_certain and name in dict(SYNONYMS)}
+        names.update(node.attr for node in nodes(script.tree, ast.Attribute) if node not in renamed)
+        names.update(
+            map(constant, nodes(script.tree, ast.Constant)), (node.arg for node in nodes(script.tree, ast.arg))
+        )
+    return names
+
+
+def _in_document(document: Document, release: Release, is_read: set[object]) -> Iterator[Defect]:
     try:
         tables = [table for table in document.tables if USUAL & table.keys()]
     except UnparsableError:
         return
+    # YAML can take keys from another mapping, and some readers fill in `${key}`.
+    is_merged = "<<:" in document.text
+    cited = {*re.findall(r"(\w+)\}", document.text)} if "${" in document.text else set()
     for table in tables:
         given = {key: entry.value for key, entry in table.items()}
         # Other keys show that a framework reads the file. It may give a removed one a meaning of its own.
-        is_plain = table.keys() <= known | FICKLE
+        is_plain = all(key in release.names or key in FICKLE for key in table)
         for name in filter(FICKLE_WORD.fullmatch, table):
-            if not (advice := release.refuses(name, given[name])):
+            if not release.refuses(name, given[name]):
                 continue
-            entry, update = table[name], _update(name, given, known)
-            edits = _document_edits(document, entry, update) if update else []
-            is_certain = name in dict(SYNONYMS).keys() | dict(SYNONYMS).values() or (is_plain and name not in is_read)
-            safe = not update or (update.safe and (is_certain or update.name is not None))
+            entry, update = table[name], _update(name, given, release.names)
+            edits = []
+            if update and not (is_merged or name in is_read or name in cited):
+                edits = [document.rename(entry, update.name) if update.name else document.remove(entry)]
+                edits += [] if update.value is ... else [document.replace(entry, update.value)]
             yield setting_defect(
-                ID, document, entry, *edits, safe=safe, severity="error" if is_plain else "warning", advice=advice
+                ID,
+                document,
+                entry,
+                *edits,
+                safe=not edits or (is_plain and update is not None and update.safe),
+                severity="error" if is_plain else "warning",
+                advice=release.advice(name, bool(edits) and document.can_take(edits)),
             )
-
-
-def _document_edits(document: Document, entry: Entry, update: Update) -> list[Edit]:
-    if update.name is None:
-        return [document.remove(entry)]
-    renamed = document.rename(entry, update.name)
-    return [renamed] if update.value is ... else [renamed, document.replace(entry, update.value)]

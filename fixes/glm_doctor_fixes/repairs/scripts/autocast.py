@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
+from glm_doctor_quant.text import Text
+
 from ...folder import Folder
-from ...repair import Defect, defect, repair
-from ...source import Edit, Source, assigned, calls, constant, keyword, last_name, nodes
-from .edits import add_keywords
+from ...interfaces import source_text
+from ...repair import Defect, repair
+from ...source import Source, calls, constant, keyword, last_name, nodes
+from .edits import BY_HAND, Rewrite, add_keywords, report, words, writing
+from .flow import is_unbound, only_value, origin, owner_of, running
+
+INSIDE_THE_LOOP = Text(
+    "Move this autocast inside the loop, around the forward pass alone.",
+    "请把这个 autocast 移到循环内部，只包住前向计算。",
+)
 
 
 @repair(
@@ -19,71 +27,66 @@ from .edits import add_keywords
 )
 def autocast_each_step(folder: Folder) -> Iterator[Defect]:
     for script in folder.scripts:
-        blocks = [(block, item.context_expr) for block in nodes(script.tree, ast.With) for item in block.items]
-        functions = [
-            (function, mark) for function in nodes(script.tree, ast.FunctionDef) for mark in function.decorator_list
+        if "autocast" not in script.text:
+            continue
+        loops = {*nodes(script.tree, ast.For), *nodes(script.tree, ast.While)}
+        for name in ("backward", "step"):
+            loops &= running(script, calls(script.tree, name))
+        trainings = [use for use in calls(script.tree, "train") if _is_trainer(script, owner_of(use))]
+        training = running(script, [*loops, *trainings])
+        scopes: list[tuple[ast.AST, ast.expr]] = [
+            *((block, item.context_expr) for block in nodes(script.tree, ast.With) for item in block.items),
+            *((function, mark) for function in nodes(script.tree, ast.FunctionDef) for mark in function.decorator_list),
         ]
-        for scope, context in (*blocks, *functions):
-            if not isinstance(context, ast.Call) or last_name(context) != "autocast" or _keeps_no_casts(context):
-                continue
-            reached = _with_callees(script, scope)
-            trainings = [use for part in reached for use in calls(part, "train") if _is_trainer(script, use)]
-            loops = [
-                _with_callees(script, loop)
-                for part in reached
-                for loop in (*nodes(part, ast.For), *nodes(part, ast.While))
-            ]
-            if trainings or any(
-                all(any(calls(part, name) for part in loop) for name in ("backward", "step")) for loop in loops
-            ):
-                inward = _around_each_step(script, scope, context, trainings) if isinstance(scope, ast.With) else None
-                yield defect("whole-loop-autocast", script, context, inward or _without_cache(script, context))
+        autocasts = {
+            context: scope
+            for scope, context in scopes
+            if isinstance(context, ast.Call) and _keeps_casts(script, context)
+        }
+        # The older `torch.cuda.amp.autocast` turns the cache on again, and only the outermost block empties it.
+        inner = [use for use, scope in autocasts.items() if scope not in training and _is_older(script, use)]
+        caching_again = running(script, [*inner, *(trainings if _trainer_caches(folder, script) else ())])
+        for autocast, scope in autocasts.items():
+            if scope in training:
+                rewrite = BY_HAND if scope in caching_again else _without_cache(script, autocast)
+                yield report(
+                    "whole-loop-autocast", script, autocast, rewrite, None if rewrite.edits else INSIDE_THE_LOOP
+                )
 
 
-def _with_callees(script: Source, root: ast.AST) -> list[ast.AST]:
-    """`root`, and the script's own functions that it calls, directly or not."""
-    reached = [root]
-    for part in reached:
-        called = {use.func.id for use in nodes(part, ast.Call) if isinstance(use.func, ast.Name)}
-        reached += [f for f in nodes(script.tree, ast.FunctionDef) if f.name in called and f not in reached]
-    return reached
-
-
-def _keeps_no_casts(autocast: ast.Call) -> bool:
-    switches = (keyword(autocast, "enabled"), keyword(autocast, "cache_enabled"), *autocast.args)
-    return any(constant(switch) is False for switch in switches)
-
-
-def _is_trainer(script: Source, train: ast.Call) -> bool:
-    """Whether this is `trainer.train()`, and not `model.train()`."""
-    if not isinstance(train.func, ast.Attribute):
+def _keeps_casts(script: Source, call: ast.Call) -> bool:
+    switches = (keyword(call, "enabled"), keyword(call, "cache_enabled"), *call.args)
+    if any(switch and constant(only_value(script, switch)) is False for switch in switches):
         return False
-    owner = train.func.value
-    return any("trainer" in last_name(node).lower() for node in (owner, *assigned(script.tree, owner)))
+    return _is_torchs(script, call) or (last_name(call) == "autocast" and "accelerator" in last_name(owner_of(call)))
 
 
-def _around_each_step(script: Source, block: ast.With, autocast: ast.Call, trainings: list[ast.Call]) -> Edit | None:
-    """Move autocast from around a lone `trainer.train()` to around each step, where leaving it drops its casts."""
-    statement = block.body[0]
-    if (
-        len(block.body) > 1
-        or len(block.items) > 1
-        or not trainings
-        or getattr(statement, "value", None) is not trainings[0]
-    ):
-        return None
-    owner = trainings[0].func
-    assert isinstance(owner, ast.Attribute)
-    if block.items[0].optional_vars or not script.has_own_lines(statement) or nodes(owner.value, ast.Call):
-        return None
-    trainer, context, indent = script.segment(owner.value), script.segment(autocast), script.indent(block)
-    header = script.between(script.span(autocast)[1], script.span(statement)[0])
-    lines = [*(comment.rstrip() for comment in re.findall(r"#.*", header))]
-    lines += [f"{trainer}.{step} = {context}({trainer}.{step})" for step in ("training_step", "prediction_step")]
-    return Edit(script.span(block)[0], script.span(statement)[0], "".join(f"{line}\n{indent}" for line in lines))
+def _is_torchs(script: Source, call: ast.Call) -> bool:
+    if path := origin(script, call.func):
+        return path.startswith("torch.") and path.endswith(".autocast")
+    owner = owner_of(call)
+    return last_name(call) == "autocast" and last_name(owner) in ("torch", "autocast") and is_unbound(script, owner)
 
 
-def _without_cache(script: Source, autocast: ast.Call) -> Edit:
+def _is_older(script: Source, autocast: ast.Call) -> bool:
+    return origin(script, autocast.func).startswith(("torch.cuda.amp.", "torch.cpu.amp."))
+
+
+def _trainer_caches(folder: Folder, script: Source) -> bool:
+    return bool(words(script) & {"fp16", "bf16"}) and "torch.cuda.amp.autocast(dtype" in source_text(
+        folder.installed, "accelerate.accelerator"
+    )
+
+
+def _is_trainer(script: Source, owner: ast.expr) -> bool:
+    """Whether this is the owner of `trainer.train()`, and not of `model.train()`."""
+    return last_name(owner).lower().endswith("trainer") or "Trainer" in last_name(only_value(script, owner))
+
+
+def _without_cache(script: Source, autocast: ast.Call) -> Rewrite:
+    """Every operation keeps its dtype, and the weights are cast anew at each use."""
     if switch := keyword(autocast, "cache_enabled"):
-        return script.replace(switch, "False")
-    return add_keywords(script, autocast, "cache_enabled=False")
+        return Rewrite.of(script.replace(switch, "False")) if isinstance(switch, ast.Constant) else BY_HAND
+    if not _is_torchs(script, autocast) or len(autocast.args) > 2 or ast.Starred in map(type, autocast.args):
+        return BY_HAND
+    return writing(script, autocast, ["cache_enabled"], *add_keywords(script, autocast, "cache_enabled=False"))

@@ -1,19 +1,155 @@
-"""Small changes to calls and statements, which leave the comments around them alone."""
+"""Small changes to calls and statements that keep the comments around them, and the tests of when they may be made."""
 
 from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
 
-from ...source import Edit, Located, Source
-from .flow import ancestors, imported
+from glm_doctor_quant.text import Text
+
+from ...repair import Defect, Severity, defect
+from ...scopes import index
+from ...source import (
+    MOST_FILES,
+    MOST_SEARCHES,
+    REST_OF_LINE,
+    Edit,
+    Located,
+    Source,
+    blanks_before,
+    constant,
+    last_name,
+    nodes,
+)
+from .flow import Trace, is_unbound, only_value, sure_binding
 
 REST_OF_ITEM = re.compile(rb"(?:((?:\s|#[^\n]*\n)*)(,))?([ \t]*)(\r?\n)?")
+UP_TO_VALUE = re.compile(rb"\w+((?:[\s\\]|#[^\n]*\n)*=)")
+INERT = (ast.Constant, ast.Name, ast.Attribute, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.IfExp, ast.Tuple, ast.List)
+RENAME = Text(
+    "Write `{new}` for `{old}`, once in each call, and wherever it is read.",
+    "请把 `{old}` 改为 `{new}`（每个调用中只能出现一次），读取它的地方也要改。",
+)
+THEN = Text("{first} {second}", "{first}{second}")
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """With no edits, the change is left to the user."""
+
+    edits: tuple[Edit, ...] = ()
+    safe: bool = True
+
+    @classmethod
+    def of(cls, *edits: Edit, safe: bool = True) -> Rewrite:
+        return cls(edits, safe)
+
+
+BY_HAND = Rewrite()
+
+
+def together(parts: dict[Located, Rewrite]) -> dict[Located, Rewrite]:
+    """The parts of one change, such as a rename: `fix` makes all of them, or none."""
+    if not all(part.edits for part in parts.values()):
+        return dict.fromkeys(parts, BY_HAND)
+    safe = all(part.safe for part in parts.values())
+    return {node: Rewrite(part.edits, safe) for node, part in parts.items()}
+
+
+def report(
+    id: str, script: Source, node: Located, rewrite: Rewrite, advice: Text | None, severity: Severity | None = None
+) -> Defect:
+    if not isinstance(node, ast.Attribute) and node in _in_strings(script):
+        rewrite = BY_HAND  # new text may hold the string's own quotes
+    return defect(id, script, node, *rewrite.edits, safe=rewrite.safe, severity=severity, advice=advice)
+
+
+@lru_cache(maxsize=MOST_FILES)
+def _in_strings(script: Source) -> set[ast.AST]:
+    return {*Trace(nodes(script.tree, ast.FormattedValue), ast.iter_child_nodes).reached}
+
+
+@lru_cache(maxsize=MOST_FILES)
+def words(script: Source) -> frozenset[object]:
+    """The script's strings, and the names of its keywords."""
+    texts = (node.value for node in nodes(script.tree, ast.Constant) if isinstance(node.value, str))
+    return frozenset((*texts, *(node.arg for node in nodes(script.tree, ast.keyword))))
+
+
+def is_inert(value: ast.expr) -> bool:
+    """Whether it only reads variables, so that it may be worked out again, earlier, or not at all."""
+    waiting = [value]
+    for node in waiting:
+        if not isinstance(node, (*INERT, ast.JoinedStr, ast.FormattedValue)):
+            return False
+        waiting += [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
+    return True
+
+
+def spread_names(script: Source, call: ast.Call, among: Iterable[str]) -> list[str] | None:
+    """Which of these keywords the call gets through `**`, or None if we cannot see them all."""
+    tables = [_keys(script, argument.value) for argument in call.keywords if not argument.arg]
+    known = [keys for keys in tables if keys is not None]
+    return [name for name in among if any(name in keys for keys in known)] if len(known) == len(tables) else None
+
+
+def _keys(script: Source, value: ast.expr) -> frozenset[object] | None:
+    binding = sure_binding(script, value) if isinstance(value, ast.Name) else None
+    return _keys_of_display(script, binding.value if binding else value, binding.node if binding else None)
+
+
+@lru_cache(maxsize=MOST_SEARCHES)
+def _keys_of_display(script: Source, value: object, target: ast.AST | None) -> frozenset[object] | None:
+    if target:
+        variable, parents = index(script).variables[target], index(script).parents
+        if len(variable.bindings) > 1 or len(getattr(parents[target], "targets", ())) > 1:
+            return None
+        if any(getattr(parents[read], "arg", "") is not None for read in variable.reads):
+            return None  # anything but `**` may add a key
+    keys: list[object] = [...]
+    if isinstance(value, ast.Dict):
+        keys = [constant(key) for key in value.keys]
+    elif isinstance(value, ast.Call) and last_name(value) == "dict" and is_unbound(script, value.func):
+        keys = [...] if value.args else [argument.arg or ... for argument in value.keywords]
+    return None if ... in keys else frozenset(keys)
+
+
+def writing(script: Source, call: ast.Call, names: Iterable[str], *edits: Edit) -> Rewrite:
+    """`edits`, which give the call keywords of these names, as far as it is sure not to have them already."""
+    names = {*names}
+    spread = spread_names(script, call, names)
+    if spread or any(argument.arg in names for argument in call.keywords):
+        return BY_HAND
+    return BY_HAND if spread is None and names & words(script) else Rewrite(edits, safe=spread is not None)
 
 
 def rename_keyword(script: Source, argument: ast.keyword, name: str) -> Edit:
     start = script.span(argument)[0]
     return Edit(start, start + len(str(argument.arg)), name)
+
+
+def rename_attribute(script: Source, node: ast.Attribute, name: str) -> Rewrite:
+    end = script.span(node)[1]
+    # Before Python 3.12, `ast` misplaces what stands in an f-string of several lines.
+    is_there = script.utf8.endswith(f".{node.attr}".encode(), 0, end)
+    return Rewrite.of(Edit(end - len(node.attr), end, name)) if is_there else BY_HAND
+
+
+def choose_by(script: Source, switch: ast.keyword, name: str, on: str, off: str) -> list[Edit]:
+    """`name=on if value else off` for `switch=value`."""
+    if constant(switch.value) is True:
+        return [script.replace(switch, f"{name}={on}")]
+    start, end = script.span(switch)
+    head = UP_TO_VALUE.match(script.utf8, start)
+    assert head
+    opening, closing = ("(", ")") if isinstance(switch.value, (ast.IfExp, ast.Lambda)) else ("", "")
+    return [
+        Edit(start, head.end(), f"{name}{head[1].decode()}{on} if {opening}"),
+        Edit(end, end, f"{closing} else {off}"),
+    ]
 
 
 def remove_keyword(script: Source, argument: ast.keyword) -> Edit:
@@ -22,82 +158,87 @@ def remove_keyword(script: Source, argument: ast.keyword) -> Edit:
 
 def remove_item(code: bytes, start: int, end: int) -> Edit:
     """Take `code[start:end]` out of a list, with its comma, and with its line if nothing else is on it."""
-    before = code[code.rfind(b"\n", 0, start) + 1 : start]
+    first = blanks_before(code, start)
     rest = REST_OF_ITEM.match(code, end)
     assert rest
     gap, comma, line_end = rest[1] or b"", rest[2], rest[4]
     if gap.strip():  # a comment stands before the comma
         return Edit(start, rest.end(2), gap.decode())
-    if not comma:
-        earlier_comma = re.search(rb",[ \t]*\Z", before)
-        if earlier_comma:
-            return Edit(start - len(earlier_comma[0]), end, "")
-    if line_end and not before.strip():
-        return Edit(start - len(before), rest.end(), "")
-    return Edit(start - (len(before) - len(before.rstrip())) * bool(line_end), rest.end(3), "")
+    if not comma and code.endswith(b",", 0, first):
+        return Edit(first - 1, end, "")
+    if line_end and code.endswith(b"\n", 0, first):
+        return Edit(first, rest.end(), "")
+    return Edit(first if line_end else start, rest.end(3), "")
 
 
-def add_keywords(script: Source, call: ast.Call, *arguments: str) -> Edit:
+def add_keywords(script: Source, call: ast.Call, *arguments: str) -> list[Edit]:
     """Before the first keyword if there is one, so that they need not follow a trailing comma or a comment."""
     if call.keywords:
-        start = script.span(call.keywords[0])[0]
-        before = script.between(script.line_span(call.keywords[0])[0], start)
-        return Edit(
-            start, start, "".join(f"{text}, " if before.strip() else f"{text},\n{before}" for text in arguments)
-        )
-    end = closing = script.span(call)[1] - 1
-    if call.args:  # after the last one, and after any brackets around it
-        end = script.span(call.args[-1])[1]
-        end += script.utf8[end:closing].partition(b"#")[0].rfind(b")") + 1
-    return Edit(end, end, ", ".join([*[""] * bool(call.args), *arguments]))
-
-
-def operand(script: Source, value: ast.expr) -> str:
-    """`value` as the condition of an `if` expression."""
-    return (
-        f"({script.segment(value)})"
-        if isinstance(value, (ast.IfExp, ast.NamedExpr)) or value.lineno != value.end_lineno
-        else script.segment(value)
-    )
+        start, margin = script.span(call.keywords[0])[0], script.margin(call.keywords[0])
+        gap = ", " if margin is None else f",\n{margin}"
+        return [Edit(start, start, "".join(text + gap for text in arguments))]
+    closing, text = script.span(call)[1] - 1, ", ".join(arguments)
+    if not call.args:
+        return [Edit(closing, closing, text)]
+    start, end = script.span(call.args[-1])
+    if end > closing:  # a lone generator shares the call's brackets
+        return [Edit(start, start, "("), Edit(end, end, f", {text})")]
+    tail = re.sub(rb"#[^\n]*", lambda comment: b" " * len(comment[0]), script.utf8[end:closing])
+    end += tail.rfind(b")") + 1  # after any brackets around the last one
+    return [Edit(end, end, f", {text}")]
 
 
 def insert_before(script: Source, statement: ast.stmt, line: str) -> Edit:
-    start = script.span(statement)[0]
-    return Edit(
-        start, start, f"{line}\n{script.indent(statement)}" if not script.indent(statement).strip() else f"{line}; "
-    )
+    start, margin = script.span(statement)[0], script.margin(statement)
+    return Edit(start, start, f"{line}; " if margin is None else f"{line}\n{margin}")
 
 
-def remove_statements(script: Source, statements: list[ast.stmt]) -> list[Edit]:
-    """A block that would be left empty gets a `pass`."""
-    parents = [next(ancestors(script, statement)) for statement in statements]
-    blocks = (getattr(node, part, None) for node in parents for part in ("body", "orelse", "finalbody"))
-    last_ones = [block[-1] for block in blocks if isinstance(block, list) and block and {*block} <= {*statements}]
-    return [
-        Edit(*script.line_span(statement), "")
-        if script.has_own_lines(statement) and statement not in last_ones
-        else script.replace(statement, "pass")
-        for statement in statements
-    ]
+def remove_statement(script: Source, statement: ast.stmt) -> Edit:
+    """The first of a block becomes `pass`, so that no block is left empty and no string becomes a docstring."""
+    start, end = script.span(statement)
+    rest = REST_OF_LINE.match(script.utf8, end)
+    if not rest or script.margin(statement) is None or statement not in index(script).preceding:
+        return script.replace(statement, "pass")
+    return Edit(start, rest.start(1), "") if rest[1] else Edit(*script.line_span(statement), "")
 
 
-def use(script: Source, path: str, place: Located) -> tuple[str, list[Edit]]:
-    """How to spell the module or the library's class `path` at `place`, and the import to add for it, if any."""
-    module, _, name = path.rpartition(".")
-    top_level = [
-        node
-        for node in script.tree.body
-        if isinstance(node, (ast.Import, ast.ImportFrom)) and node.lineno < place.lineno
-    ]
-    bound = {alias.asname or alias.name.partition(".")[0] for node in top_level for alias in node.names}
-    for local, source in imported(script).items():
-        if local in bound and source in (path, module):
-            return local if source == path else f"{local}.{name}", []
-    line = f"from {module} import {name}" if module else f"import {name}"
-    first = next(node for node in script.tree.body if node in top_level[-1:] or (node.end_lineno or 0) >= place.lineno)
-    if first in top_level and script.has_own_lines(first):
-        end = script.line_span(first)[1]
-        return name, [Edit(end, end, f"{line}\n")]
-    lines = [first.lineno, *(mark.lineno for mark in getattr(first, "decorator_list", ()))]
-    start = sum(map(len, script.lines[: min(lines) - 1]))
-    return name, [Edit(start, start, f"{line}\n")]
+def use(script: Source, path: str, place: ast.expr) -> tuple[str, list[Edit]] | None:
+    """How to spell the module or class `path` at `place`, and the import to add for that; None if there is no way.
+
+    `place` begins with a library's name. The import goes after that name's own, so it runs on the same paths, in the
+    same scope, and after whatever the script sets before it imports the library.
+    """
+    names, (module, _, name) = index(script), path.rpartition(".")
+    for source, tail in ((path, ""), (module if "." not in module else "", f".{name}")):
+        for local in [*names.imported_as.get(source, ())][:8]:
+            variable = names.lookup(local, place)
+            if variable and variable.origin == source and variable.bindings[0].is_sure_at(place):
+                return local + tail, []
+    if not (anchor := _import_behind(script, place)):
+        return None
+    local = f"{name}_" if names.stars else name
+    while any(
+        variable and (variable.origin != path or variable.scope is not names.blocks[anchor].scope)
+        for variable in (names.lookup(local, place), names.lookup(local, anchor))
+    ):
+        local += "_"
+    line = (f"from {module} import {name}" if module else f"import {name}") + ("" if local == name else f" as {local}")
+    end, margin = script.span(anchor)[1], script.margin(anchor)
+    rest = REST_OF_LINE.match(script.utf8, end)
+    if rest and margin is not None:
+        return local, [Edit(rest.end(), rest.end(), f"\n{margin}{line}")]
+    return local, [Edit(end, end, f"; {line}")]
+
+
+def _import_behind(script: Source, place: ast.expr) -> ast.stmt | None:
+    names, root = index(script), only_value(script, place)
+    while isinstance(root, ast.Attribute):
+        root = root.value
+    variable = names.variables.get(only_value(script, root))
+    if not (variable and variable.origin and variable.bound_in == {variable.scope}):
+        return None
+    first, last = variable.bindings[0], variable.bindings[-1]
+    is_enough = first.is_sure_at(place) or first is last or (len(variable.bindings) == 2 and not last.origin)
+    statement = names.parents[first.node]
+    is_visible = first.origin and names.lookup(last_name(only_value(script, root)), place) is variable
+    return statement if is_enough and is_visible and isinstance(statement, ast.stmt) else None

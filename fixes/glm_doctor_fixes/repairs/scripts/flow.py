@@ -1,39 +1,54 @@
-"""Follow names and values through a script."""
+"""Follow names and values through a script.
+
+To stay linear, a finder traces all the values that it asks about together, in one `Trace`.
+"""
 
 from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache
+from typing import Any
 
-from ...source import MOST_FILES, Source, assigned, calls, constant, defaults, keyword, last_name, nodes
+from ...scopes import Binding, Item, UpTo, Variable, index, is_none
+from ...source import MOST_FILES, Source, calls, constant, defaults, keyword, last_name, nodes
 
 AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 BITSANDBYTES_SWITCHES = ("load_in_4bit", "load_in_8bit")
-BRANCHES = (ast.If, ast.IfExp, ast.Try, ast.BoolOp)
+MOST_ALIASES = 8  # that one name is followed through
+OUTSIDE = ...  # stands for a value from the command line, or from a caller that we do not see
 
 
-@lru_cache(maxsize=MOST_FILES)
-def imported(script: Source) -> dict[str, str]:
-    """The dotted origin of each name that the script imports."""
-    names = {
-        alias.asname or alias.name: f"{node.module}.{alias.name}"
-        for node in nodes(script.tree, ast.ImportFrom)
-        if not node.level
-        for alias in node.names
-    }
-    for alias in (alias for node in nodes(script.tree, ast.Import) for alias in node.names):
-        top = alias.name.partition(".")[0]
-        names[alias.asname or top] = alias.name if alias.asname else top
-    return names
+def only_value(script: Source, value: ast.expr) -> ast.expr:
+    """What a variable is sure to have been assigned here; else `value` itself."""
+    for _ in range(MOST_ALIASES):
+        binding = sure_binding(script, value)
+        if not (binding and isinstance(binding.value, ast.expr)):
+            break
+        value = binding.value
+    return value
+
+
+def sure_binding(script: Source, value: ast.expr) -> Binding | None:
+    binding = index(script).reaching(value) if value in index(script).variables else None
+    return binding if isinstance(binding, Binding) else None
 
 
 def origin(script: Source, node: ast.expr) -> str:
-    """`transformers.Trainer` for `Trainer` or `tf.Trainer`, as the imports say; "" for anything else."""
-    if isinstance(node, ast.Attribute):
-        return (owner := origin(script, node.value)) and f"{owner}.{node.attr}"
-    return imported(script).get(node.id, "") if isinstance(node, ast.Name) else ""
+    """`transformers.Trainer` for `Trainer`, `tf.Trainer` or an alias, as the imports say; "" for anything else."""
+    tail = ""
+    for _ in range(MOST_ALIASES):
+        node = only_value(script, node)
+        if not isinstance(node, ast.Attribute):
+            break
+        tail = f".{node.attr}{tail}"
+        node = node.value
+    if not isinstance(node, ast.Name):
+        return ""
+    binding = sure_binding(script, node)
+    path = binding.origin if binding else index(script).variables[node].origin
+    return path and path + tail
 
 
 def library_class(script: Source, node: ast.expr, library: str) -> str:
@@ -42,36 +57,13 @@ def library_class(script: Source, node: ast.expr, library: str) -> str:
     return path.rpartition(".")[2] if path.startswith(f"{library}.") else ""
 
 
-def ancestors(script: Source, node: ast.AST) -> Iterator[ast.AST]:
-    """From the innermost."""
-    nodes(script.tree, ast.Module)  # the first search notes the parents
-    while parent := getattr(node, "parent", None):
-        yield (node := parent)
+def is_unbound(script: Source, node: ast.expr) -> bool:
+    """Whether it is a name that only `import *` or a notebook's other cells can have given a meaning."""
+    return isinstance(node, ast.Name) and not index(script).variables[node].bindings
 
 
 def is_conditional(script: Source, node: ast.AST) -> bool:
-    branches = (parent for parent in ancestors(script, node) if isinstance(parent, BRANCHES))
-    return any(not (isinstance(branch, ast.If) and "__main__" in ast.unparse(branch.test)) for branch in branches)
-
-
-def allows_for_versions(script: Source, node: ast.AST) -> bool:
-    """Whether `node` stands where the script has thought of other releases: in a `try`, or under a test of them."""
-    for parent in ancestors(script, node):
-        if isinstance(parent, (ast.If, ast.IfExp)):
-            test = ast.unparse(parent.test).lower()
-            if any(word in test for word in ("version", "hasattr", "type_checking", "_available", "signature")):
-                return True
-        elif isinstance(parent, ast.Try) and parent.handlers and isinstance(node, ast.stmt):
-            return True
-    return False
-
-
-def model_loads(script: Source) -> list[ast.Call]:
-    """The calls of `from_pretrained` on one of transformers' model classes."""
-    owners = (
-        (load, library_class(script, owner_of(load), "transformers")) for load in calls(script.tree, "from_pretrained")
-    )
-    return [load for load, owner in owners if "Model" in owner or "For" in owner]
+    return index(script).blocks[node].is_conditional
 
 
 def owner_of(call: ast.Call) -> ast.expr:
@@ -79,86 +71,154 @@ def owner_of(call: ast.Call) -> ast.expr:
     return call.func.value if isinstance(call.func, ast.Attribute) else call.func
 
 
-def loads_behind(script: Source, value: ast.expr) -> list[ast.Call]:
-    """The `from_pretrained` calls whose results reach `value`, through variables and the script's own functions."""
-    functions = nodes(script.tree, ast.FunctionDef)
-    loads, seen, waiting = [], set(), [value]
-    while waiting:
-        if (node := waiting.pop()) in seen:
-            continue
-        seen.add(node)
-        if isinstance(node, ast.Call):
-            loads += [node] * (last_name(node) == "from_pretrained")
-            waiting += [node.func, *node.args[:1], *filter(None, [keyword(node, "model")])]
-            returns = (r for f in functions if f.name == last_name(node) for r in nodes(f, ast.Return))
-            waiting += [statement.value for statement in returns if statement.value]
-        elif isinstance(node, (ast.Name, ast.Attribute)):
-            waiting += latest_values(script, node)
-            waiting += [node.value] if isinstance(node, ast.Attribute) else []
-    return loads
+def call_of(script: Source, node: ast.AST) -> ast.Call | None:
+    """The call of which `node` is the function."""
+    parent = index(script).parents.get(node)
+    return parent if isinstance(parent, ast.Call) and parent.func is node else None
 
 
-def latest_values(script: Source, use: ast.expr) -> list[ast.expr]:
-    """The values that a variable can have here: those assigned since the last one that is sure to have been."""
-
-    def scope_of(node: ast.expr) -> ast.AST:
-        return next((parent for parent in ancestors(script, node) if isinstance(parent, ast.FunctionDef)), script.tree)
-
-    scope, around = scope_of(use), {*ancestors(script, use)}
-    values = [value for value in assigned(script.tree, use) if value not in around and value is not use]
-    earlier = [value for value in values if scope_of(value) is scope and value.lineno <= use.lineno]
-    outer = [value for value in values if scope is not script.tree and scope_of(value) is script.tree]
-    visible = []
-    for value in sorted(earlier or outer, key=lambda value: -value.lineno):
-        visible.append(value)
-        if not any(isinstance(parent, BRANCHES) and parent not in around for parent in ancestors(script, value)):
-            break
-    return visible
-
-
-def possible_values(script: Source, value: ast.expr) -> list[ast.expr]:
-    """`value`, or what the script assigns to it, passes for it or gives it as a default."""
-    if not isinstance(value, (ast.Name, ast.Attribute)):
-        return [value]
-    name = last_name(value)
-    values = [*assigned(script.tree, value), *_given(script).get(name, ())]
-    return [other for other in values if last_name(other) != name or isinstance(other, ast.Call)]
-
-
-@lru_cache(maxsize=MOST_FILES)
-def _given(script: Source) -> dict[str, list[ast.expr]]:
-    """For each name, the values of keywords, parameters, dataclass fields and command-line options of that name."""
-    pairs: list[tuple[object, ast.expr | None]] = [(node.arg, node.value) for node in nodes(script.tree, ast.keyword)]
-    pairs += [pair for function in nodes(script.tree, ast.FunctionDef) for pair in defaults(function).items()]
-    for field in nodes(script.tree, ast.AnnAssign):
-        default = keyword(field.value, "default") if isinstance(field.value, ast.Call) else None
-        pairs.append((last_name(field.target), default or field.value))
-    for option in calls(script.tree, "add_argument"):
-        pairs += [
-            (str(constant(flag)).lstrip("-").replace("-", "_"), keyword(option, "default")) for flag in option.args
-        ]
-    given: dict[str, list[ast.expr]] = defaultdict(list)
-    for name, value in pairs:
-        given[str(name)] += [value] if value else []
-    return given
-
-
-def only_value(script: Source, value: ast.expr) -> ast.expr:
-    """What a variable that is assigned once stands for; else `value` itself."""
-    values = assigned(script.tree, value) if isinstance(value, ast.Name) else []
-    return values[0] if len(values) == 1 else value
-
-
-def may_be_automatic(script: Source, device_map: ast.expr) -> bool:
-    values = possible_values(script, device_map)
-    return any(node.value in AUTOMATIC_MAPS for value in values for node in nodes(value, ast.Constant))
+def model_loads(script: Source) -> list[ast.Call]:
+    """The calls of `from_pretrained` on one of transformers' model classes."""
+    owners = {
+        load: library_class(script, owner_of(load), "transformers") for load in calls(script.tree, "from_pretrained")
+    }
+    return [load for load, owner in owners.items() if "Model" in owner or "For" in owner.replace("Former", "")]
 
 
 def certain_bits(script: Source, load: ast.Call) -> int:
     """4 or 8 if this load always quantizes with bitsandbytes, else 0."""
-    config = only_value(script, keyword(load, "quantization_config") or load)
-    if config is not load and isinstance(config, ast.Constant):
-        config = load
-    if not isinstance(config, ast.Call) or (config is not load and last_name(config) != "BitsAndBytesConfig"):
+    given = keyword(load, "quantization_config")
+    config = load if given is None or is_none(only_value(script, given)) else only_value(script, given)
+    if not isinstance(config, ast.Call):
+        return 0
+    name = last_name(config) if is_unbound(script, config.func) else library_class(script, config.func, "transformers")
+    if config is not load and name != "BitsAndBytesConfig":
         return 0
     return next((int(name[-4]) for name in BITSANDBYTES_SWITCHES if constant(keyword(config, name)) is True), 0)
+
+
+class Trace:
+    """All that can be reached from `starts` by taking `step` again and again."""
+
+    def __init__(self, starts: Iterable[Hashable], step: Callable[[Any], Iterable[Hashable]]) -> None:
+        self.reached: dict[Any, list[Hashable]] = {start: [] for start in starts}  # each with what led to it
+        self.ends: list[Any] = []
+        waiting = [*self.reached]
+        for node in waiting:
+            others = [*step(node)]
+            if not others:
+                self.ends.append(node)
+            for other in others:
+                if other not in self.reached:
+                    self.reached[other] = []
+                    waiting.append(other)
+                self.reached[other].append(node)
+
+    def leading_to(self, goals: Iterable[Hashable]) -> set[Any]:
+        return {*Trace(goals, self.reached.__getitem__).reached}
+
+    def split(self, is_goal: Callable[[Any], object]) -> tuple[set[Any], set[Any]]:
+        """What may end in a goal, and what can end in nothing else."""
+        goals = {end for end in self.ends if is_goal(end)}
+        possible = self.leading_to(goals)
+        return possible, possible - self.leading_to(end for end in self.ends if end not in goals)
+
+
+def trace_values(script: Source, values: Iterable[ast.expr]) -> Trace:
+    return Trace(values, lambda node: sources(script, node))
+
+
+def sources(script: Source, node: Any) -> list[Hashable]:
+    """One step back: what `node` may have its value from. Empty if it makes the value, or if we cannot tell."""
+    if isinstance(node, Item):
+        if isinstance(node.whole, ast.Tuple):
+            return [*node.whole.elts[node.index : node.index + 1]]
+        return [] if isinstance(node.whole, Item) else [Item(part, node.index) for part in sources(script, node.whole)]
+    if isinstance(node, Variable):
+        return [*node.bindings]
+    if isinstance(node, UpTo):
+        last = node.last
+        return [last, UpTo(last.previous)] if last.previous and last.block is not last.block.scope else [last]
+    if isinstance(node, Binding):
+        if isinstance(node.node, ast.arg):
+            return _handed_over(script).get(node.node, [])
+        return [node.value] if node.value else []
+    if isinstance(node, ast.IfExp):
+        return [node.body, node.orelse]
+    if isinstance(node, ast.BoolOp):
+        return [*node.values]
+    if isinstance(node, ast.Call):
+        function = sure_binding(script, node.func)
+        return [function.node] if function and isinstance(function.node, ast.FunctionDef) else []
+    if isinstance(node, ast.Name):
+        return [index(script).reaching(node)]
+    if isinstance(node, ast.Attribute):
+        variable = index(script).variables.get(node)
+        if not (variable and variable.bindings):
+            return [node.attr] if node.attr in options(script) else []
+        if sure_binding(script, node) or index(script).class_of(node.value):
+            return [index(script).reaching(node)]
+        return [variable, node.attr]
+    if isinstance(node, str):
+        return [*options(script).get(node, ()), OUTSIDE]
+    return _handed_over(script).get(node, []) if isinstance(node, ast.FunctionDef) else []
+
+
+@lru_cache(maxsize=MOST_FILES)
+def options(script: Source) -> dict[str, list[ast.expr]]:
+    """The fields and command-line options that the script declares, with their defaults."""
+    pairs: list[tuple[object, ast.expr | None]] = []
+    for field in nodes(script.tree, ast.AnnAssign):
+        if isinstance(index(script).blocks[field].scope.owner, ast.ClassDef):
+            default = keyword(field.value, "default") if isinstance(field.value, ast.Call) else None
+            pairs.append((last_name(field.target), default or field.value))
+    for option in calls(script.tree, "add_argument"):
+        default = keyword(option, "default")
+        pairs += [(constant(flag), default) for flag in (*option.args, keyword(option, "dest")) if flag]
+    declared: dict[str, list[ast.expr]] = defaultdict(list)
+    for name, value in pairs:
+        declared[str(name).lstrip("-").replace("-", "_")] += [value] if value else []
+    return dict(declared)
+
+
+@lru_cache(maxsize=MOST_FILES)
+def _handed_over(script: Source) -> dict[ast.AST, list[Hashable]]:
+    """What each of the script's functions returns, and what each of their parameters is given."""
+    values: dict[ast.AST, list[Hashable]] = defaultdict(list)
+    for statement in nodes(script.tree, ast.Return):
+        values[index(script).blocks[statement].scope.owner].append(statement.value or OUTSIDE)
+    for function in nodes(script.tree, ast.FunctionDef):
+        positional = [*function.args.posonlyargs, *function.args.args]
+        named = {parameter.arg: parameter for parameter in (*positional, *function.args.kwonlyargs)}
+        given: list[tuple[str | None, Any]] = [*defaults(function).items()]
+        given += zip((parameter.arg for parameter in function.args.kwonlyargs), function.args.kw_defaults)
+        variable = index(script).variables[function]
+        uses = [call_of(script, read) for read in variable.reads] if len(variable.bindings) == 1 else []
+        for use in filter(None, uses):
+            given += [(parameter.arg, value) for parameter, value in zip(positional, use.args)]
+            given += [(argument.arg, argument.value) for argument in use.keywords]
+        is_spread = any(name is None or isinstance(value, ast.Starred) for name, value in given)
+        if is_spread or not uses or not all(uses) or function.decorator_list:
+            given += [(name, OUTSIDE) for name in named]
+        for name, value in given:
+            if value and name in named:
+                values[named[name]].append(value)
+    return dict(values)
+
+
+def running(script: Source, parts: Iterable[ast.AST]) -> set[ast.AST]:
+    """The nodes that hold one of `parts`, or that use a function of the script's that does."""
+
+    def outward(node: ast.AST | Variable) -> Iterator[Hashable]:
+        if isinstance(node, Variable):
+            yield from node.reads
+        elif isinstance(node, ast.FunctionDef):
+            yield index(script).variables[node]
+        elif node is not script.tree:
+            yield index(script).parents[node]
+
+    return {*Trace(parts, outward).reached}
+
+
+def trains(script: Source) -> bool:
+    return any(last_name(use) == "backward" or "Trainer" in last_name(use) for use in nodes(script.tree, ast.Call))

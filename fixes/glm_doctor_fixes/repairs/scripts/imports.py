@@ -5,15 +5,18 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from glm_doctor_quant.text import Text
 
 from ...folder import Folder
 from ...installed import Installed
-from ...repair import Defect, defect, repair
+from ...repair import Defect, repair
+from ...scopes import Variable, index
 from ...source import Edit, Source, keyword, nodes
-from .edits import add_keywords, remove_item, use
-from .flow import allows_for_versions, ancestors, origin
+from .edits import BY_HAND, THEN, Rewrite, add_keywords, remove_item, report, spread_names, use
+from .flow import call_of, origin
+from .guards import allows_for_versions
 
 LIBRARIES = ("transformers", "peft", "accelerate")
 MOVED_MODULES = {
@@ -32,38 +35,59 @@ RENAMED = {
 }
 ADAMW_DEFAULTS = {"eps": "1e-6", "weight_decay": "0.0"}  # transformers', where torch's differ
 ABSENT = Text("{library} {version} has no `{name}`.", "{library} {version} 中没有 `{name}`。")
-OWN_OPTIONS = Text(
-    "torch's AdamW has no `correct_bias` or `no_deprecation_warning`, and other defaults, so change this use yourself.",
-    "torch 的 AdamW 没有 `correct_bias` 和 `no_deprecation_warning`，默认值也不同，因此这里需要你自己修改。",
-)
+BY_HAND_INSTEAD = {
+    "AdamW": Text(
+        "Use `torch.optim.AdamW`, with `eps=1e-6, weight_decay=0.0` unless you set them. It has no `correct_bias`.",
+        "请改用 `torch.optim.AdamW`，未指定时传入 `eps=1e-6, weight_decay=0.0`。它没有 `correct_bias`。",
+    ),
+    "prepare_model_for_int8_training": Text(
+        "Use `prepare_model_for_kbit_training`, which takes the model and `use_gradient_checkpointing`.",
+        "请改用 `prepare_model_for_kbit_training`，它接受模型和 `use_gradient_checkpointing`。",
+    ),
+}
+NOW_AT = Text("Import `{home}` in its place.", "请改为导入 `{home}`。")
 
 
 @repair("update-imports", "import each name from where the libraries now have it", "从当前库中的新位置导入这些名称")
 def update_imports(folder: Folder) -> Iterator[Defect]:
     installed = folder.installed
     for script in folder.scripts:
+        if not any(library in script.text for library in LIBRARIES):
+            continue
+        adapted: dict[Variable, list[Edit] | None] = {}
         for node, module, names in _uses(script):
             library = module.partition(".")[0]
-            if library not in LIBRARIES or not installed.version(library) or allows_for_versions(script, node):
+            if library not in LIBRARIES or not (version := installed.version(library)):
                 continue
-            if lost := [name for name in names if name != "*" and _lacks(installed, module, name)]:
-                advice = ABSENT.format(library=library, version=installed.version(library), name=f"{module}.{lost[0]}")
-                homes = {name: _new_home(installed, script, module, name) for name in lost}
-                advice = OWN_OPTIONS if lost == ["AdamW"] and not homes["AdamW"] else advice
-                edits = _rewrite(script, node, module, {name: home for name, home in homes.items() if home})
-                yield defect("removed-import", script, node, *edits, advice=advice)
+            lost = [name for name in names if name != "*" and _lacks(installed, module, name)]
+            if not lost or allows_for_versions(script, node):
+                continue
+            homes = {name: home for name in lost if (home := _new_home(installed, module, name))}
+            rewrite, moved = _rewrite(folder, script, node, homes, adapted)
+            for name in [*moved[:1], *(name for name in lost if name not in moved)]:
+                advice = ABSENT.format(library=library, version=version, name=f"{module}.{name}")
+                if name in homes and name not in moved:
+                    advice = THEN.format(
+                        first=advice, second=BY_HAND_INSTEAD.get(name, NOW_AT.format(home=homes[name]))
+                    )
+                yield report("removed-import", script, node, rewrite if name in moved else BY_HAND, advice)
 
 
 def _uses(script: Source) -> Iterator[tuple[ast.stmt | ast.expr, str, list[str]]]:
     for node in nodes(script.tree, ast.ImportFrom):
         if node.module and not node.level:
             yield node, node.module, [alias.name for alias in node.names]
+    modules = [alias.name for plain in nodes(script.tree, ast.Import) for alias in plain.names]
+    if not any(module.partition(".")[0] in LIBRARIES for module in modules):
+        return
     for plain in nodes(script.tree, ast.Import):
         paths = (alias.name.rpartition(".") for alias in plain.names)
         yield from ((plain, module, [name]) for module, _, name in paths if module)
     for attribute in nodes(script.tree, ast.Attribute):
         if isinstance(attribute.ctx, ast.Load) and (module := origin(script, attribute.value)) in LIBRARIES:
-            yield attribute, module, [attribute.attr]
+            variable = index(script).variables.get(attribute)
+            if not (variable and variable.bindings):  # else the script puts it there itself
+                yield attribute, module, [attribute.attr]
 
 
 def _lacks(installed: Installed, module: str, name: str) -> bool:
@@ -78,20 +102,10 @@ def _lacks(installed: Installed, module: str, name: str) -> bool:
     )
 
 
-def _new_home(installed: Installed, script: Source, module: str, name: str) -> str | None:
+def _new_home(installed: Installed, module: str, name: str) -> str | None:
     """The dotted path of what does the same job."""
-    uses = _calls_of(script, f"{module}.{name}")
     if name == "AdamW":
-        # Handed on uncalled, or with options that torch's lacks, it cannot be given its old defaults.
-        mentioned = [node for node in nodes(script.tree, ast.expr) if origin(script, node) == f"{module}.{name}"]
-        options = {argument.arg for call in uses for argument in call.keywords}
-        is_plain = options <= {"params", "lr", "betas", *ADAMW_DEFAULTS} and all(len(call.args) < 4 for call in uses)
-        return "torch.optim.AdamW" if is_plain and len(mentioned) == len(uses) else None
-    if name == "prepare_model_for_int8_training" and any(
-        len(call.args) > 1 or {argument.arg for argument in call.keywords} - {"model", "use_gradient_checkpointing"}
-        for call in uses
-    ):
-        return None
+        return "torch.optim.AdamW"
     if moved := MOVED_MODULES.get(f"{module}.{name}"):
         return moved if installed.has_module(moved) else None
     library, successor = module.partition(".")[0], RENAMED.get(name, name)
@@ -99,23 +113,64 @@ def _new_home(installed: Installed, script: Source, module: str, name: str) -> s
     return next((f"{home}.{successor}" for home in homes if home and installed.has_name(home, successor)), None)
 
 
-def _rewrite(script: Source, node: ast.stmt | ast.expr, module: str, homes: dict[str, str]) -> list[Edit]:
+def _rewrite(
+    folder: Folder,
+    script: Source,
+    node: ast.stmt | ast.expr,
+    homes: dict[str, str],
+    adapted: dict[Variable, list[Edit] | None],
+) -> tuple[Rewrite, list[str]]:
+    """Also the names that it moves. `adapted` notes the variables whose calls an earlier import has seen to."""
+    if isinstance(node, ast.Attribute) and homes:
+        spelling, edits = use(script, homes[node.attr], node), _adapt_calls(script, node.attr, [node])
+        if spelling and edits is not None and not script.segment(node).count("#"):
+            return Rewrite.of(script.replace(node, spelling[0]), *spelling[1], *edits), [node.attr]
+    if not isinstance(node, ast.ImportFrom):
+        return BY_HAND, []
+    adaptations: list[Edit] = []
+    homes = dict(homes)
+    for alias in node.names:
+        if alias.name not in homes or alias.name not in BY_HAND_INSTEAD:
+            continue
+        variable = index(script).variables[alias]
+        if variable not in adapted:
+            # A variable that may be something else, or that another file imports, has calls that we cannot adapt.
+            is_shared = (script.name.removesuffix(".py"), alias.asname or alias.name) in _imported_names(folder)
+            is_alone = alias.name != "AdamW" or (variable.origin and not is_shared)
+            adapted[variable] = _adapt_calls(script, alias.name, variable.reads) if is_alone else None
+            adaptations += adapted[variable] or ()
+        if adapted[variable] is None:
+            del homes[alias.name]
+    if not homes or (script.margin(node) is None and "#" in script.segment(node)):
+        return BY_HAND, []
+    return Rewrite.of(script.replace(node, _import_text(script, node, homes)), *adaptations), [*homes]
+
+
+@lru_cache(maxsize=1)
+def _imported_names(folder: Folder) -> set[tuple[str, str]]:
+    imports = (node for script in folder.scripts for node in nodes(script.tree, ast.ImportFrom) if node.module)
+    names = ((str(node.module).rpartition(".")[2], alias.name) for node in imports for alias in node.names)
+    return {(module, "AdamW" if name == "*" else name) for module, name in names}
+
+
+def _adapt_calls(script: Source, name: str, uses: list[ast.expr]) -> list[Edit] | None:
+    """What the uses of `name` need, so that its successor does the same; None if that cannot be had."""
+    calls = [call for use in uses if (call := call_of(script, use))]
+    given = {argument.arg for call in calls for argument in call.keywords}
+    most = max((4 if ast.Starred in map(type, call.args) else len(call.args) for call in calls), default=0)
+    if name == "prepare_model_for_int8_training":
+        return [] if most < 2 and given <= {"model", "use_gradient_checkpointing"} else None
+    if name != "AdamW":
+        return []
+    if len(calls) < len(uses) or most > 3 or not given <= {None, "params", "lr", "betas", *ADAMW_DEFAULTS}:
+        return None
     edits: list[Edit] = []
-    if not homes or isinstance(node, ast.Import):
-        return edits
-    if isinstance(node, ast.Attribute):
-        home = homes[node.attr]
-        spelling, imports = use(script, home, node)
-        edits += [script.replace(node, spelling), *imports]
-        parent = next(ancestors(script, node))
-        uses = [parent] if isinstance(parent, ast.Call) and parent.func is node else []
-    else:
-        assert isinstance(node, ast.ImportFrom)
-        edits.append(script.replace(node, _import_text(script, node, homes)))
-        uses = _calls_of(script, f"{module}.AdamW")
-    for call in uses if "AdamW" in homes else ():
-        if unset := [f"{name}={value}" for name, value in ADAMW_DEFAULTS.items() if not keyword(call, name)]:
-            edits.append(add_keywords(script, call, *unset))
+    for call in calls:
+        spread = spread_names(script, call, [*ADAMW_DEFAULTS, "correct_bias", "no_deprecation_warning"])
+        if spread is None or {*spread} - ADAMW_DEFAULTS.keys():
+            return None
+        unset = [f"{key}={value}" for key, value in ADAMW_DEFAULTS.items() if not (keyword(call, key) or key in spread)]
+        edits += add_keywords(script, call, *unset) if unset else ()
     return edits
 
 
@@ -125,16 +180,15 @@ def _import_text(script: Source, node: ast.ImportFrom, homes: dict[str, str]) ->
     for alias in (alias for alias in node.names if alias.name in homes):
         module, _, name = homes[alias.name].rpartition(".")
         local = alias.asname or alias.name
-        lines.append(f"from {module} import {name}{f' as {local}' * (local != name)}")
+        lines.append(f"from {module} import {name}" + ("" if local == name else f" as {local}"))
         # Before Python 3.10, `ast` does not say where a name stands.
         without_comments = re.sub(rb"#[^\n]*", lambda comment: b"#" * len(comment[0]), code)
-        *_, place = re.finditer(rb"\b%s\b(?:\s+as\s+\w+)?" % alias.name.encode(), without_comments)
+        *_, place = re.finditer(rb"\b%s\b(?:\s+as\s+[^\s,)#]+)?" % alias.name.encode(), without_comments)
         removal = remove_item(code, *place.span())
         code = code[: removal.start] + removal.text.encode() + code[removal.end :]
-    kept = [code.decode()] if len(lines) < len(node.names) else re.findall(r"#[^\r\n]*", code.decode())
-    indent = script.indent(node)
-    return ("; " if indent.strip() else f"\n{indent}").join([*kept, *lines])
-
-
-def _calls_of(script: Source, path: str) -> list[ast.Call]:
-    return [call for call in nodes(script.tree, ast.Call) if origin(script, call.func) == path]
+    text = code.decode()
+    if not text.endswith(")"):  # without brackets, no comma or backslash may be left at the end
+        text = text.rstrip(", \t\r\n\\")
+    kept = [text] if len(lines) < len(node.names) else re.findall(r"#[^\r\n]*", text)
+    margin = script.margin(node)
+    return ("; " if margin is None else f"\n{margin}").join([*kept, *lines])

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 
+from glm_doctor_quant.text import Text
+
 from ...folder import Folder
-from ...repair import Defect, defect, repair
-from ...source import calls, constant, keyword, last_name, nodes
-from .edits import use
-from .flow import AUTOMATIC_MAPS, is_conditional, model_loads, possible_values
+from ...repair import Defect, repair
+from ...source import Edit, calls, constant, keyword
+from .edits import BY_HAND, Rewrite, report, use
+from .flow import AUTOMATIC_MAPS, OUTSIDE, is_conditional, model_loads, trace_values, trains
 
-LAUNCHER = re.compile(
-    r"\b(?:torchrun|accelerate launch|deepspeed|torch\.distributed\.(?:launch|run))\s(?:[^\n]|\\\r?\n)*?([\w.-]+\.py)\b"
-)
+LAUNCHER = re.compile(r"\b(?:torchrun|accelerate launch|deepspeed|torch\.distributed\.(?:launch|run))\s")
+SCRIPT = re.compile(r"(?<![\w.-])[\w.-]+\.py\b")
+ONE_PROCESS = re.compile(r"(?:nproc.per.node|num.processes|num.gpus)[ =]+1\b")
 DISTRIBUTED = ("init_process_group", "DistributedDataParallel", "DDP", "init_distributed")
+NO_MAP = Text(
+    'With DeepSpeed ZeRO-3 or FSDP, remove `device_map`. Else write `device_map={"": local_rank}`.',
+    '使用 DeepSpeed ZeRO-3 或 FSDP 时请去掉 `device_map`，否则改为 `device_map={"": local_rank}`。',
+)
 
 
-def launched_scripts(text: str) -> list[str]:
+def launched_scripts(text: str) -> Iterator[str]:
     """The scripts that these shell commands start in several processes."""
-    return LAUNCHER.findall(text)
+    for command in re.split(r"[\n;&]", re.sub(r"\\\r?\n", " ", text)):
+        launcher = LAUNCHER.search(command)
+        script = launcher and SCRIPT.search(command, launcher.end())
+        if script and not ONE_PROCESS.search(command):
+            yield script[0]
 
 
 @repair(
@@ -30,36 +39,31 @@ def launched_scripts(text: str) -> list[str]:
 )
 def one_replica_a_process(folder: Folder) -> Iterator[Defect]:
     for script in folder.scripts:
-        trains = calls(script.tree, "backward") or any(
-            "Trainer" in last_name(use) for use in nodes(script.tree, ast.Call)
-        )
-        if not trains:
+        if "device_map" not in script.text or not trains(script):
             continue
-        # A usage note in the script counts too.
-        is_launched = script.name in (*folder.context.launched, *launched_scripts(script.text)) or calls(
-            script.tree, *DISTRIBUTED
-        )
+        launched = (*folder.context.launched, *launched_scripts(script.text))  # a usage note counts too
+        is_launched = script.name in launched or calls(script.tree, *DISTRIBUTED)
         if not (is_launched or re.search(r"LOCAL_RANK|local_rank|WORLD_SIZE", script.text)):
             continue
-        for load in model_loads(script):
-            device_map = keyword(load, "device_map")
-            values = [] if device_map is None else possible_values(script, device_map)
-            if (
-                device_map
-                and values
-                and all(constant(value) in AUTOMATIC_MAPS for value in values)
-                and not is_conditional(script, load)
-            ):
-                os, imports = use(script, "os", load)
-                own_gpu = f'{{"": int({os}.environ["LOCAL_RANK"])}} if "LOCAL_RANK" in {os}.environ'
-                edit = script.replace(device_map, f"{own_gpu} else {script.segment(device_map)}")
-                is_safe = not re.search(r"(?i)deepspeed|fsdp", script.text)  # these shard the model, and want no map
-                yield defect(
-                    "device-map-under-distributed",
-                    script,
-                    device_map,
-                    edit,
-                    *imports,
-                    safe=is_safe,
-                    severity="error" if is_launched else "warning",
-                )
+        maps = {given: load for load in model_loads(script) if (given := keyword(load, "device_map"))}
+        trace = trace_values(script, maps)
+        automatic = trace.leading_to(end for end in trace.ends if constant(end) in AUTOMATIC_MAPS)
+        automatic -= trace.leading_to(e for e in trace.ends if e is not OUTSIDE and constant(e) not in AUTOMATIC_MAPS)
+        chosen = trace.leading_to(end for end in trace.ends if end is OUTSIDE)
+        may_shard = re.search(r"(?i)deepspeed|fsdp", script.text)
+        for device_map, load in maps.items():
+            if device_map not in automatic or is_conditional(script, load):
+                continue
+            rewrite = BY_HAND
+            if not may_shard and device_map not in chosen and (spelling := use(script, "os", load.func)):
+                (os, imports), start = spelling, script.span(device_map)[0]
+                own = f'{{"": int({os}.environ["LOCAL_RANK"])}} if int({os}.environ.get("WORLD_SIZE", 1)) > 1 else '
+                rewrite = Rewrite.of(Edit(start, start, own), *imports, safe=False)  # one GPU may not hold the model
+            yield report(
+                "device-map-under-distributed",
+                script,
+                device_map,
+                rewrite,
+                None if rewrite.edits else NO_MAP,
+                "error" if is_launched and device_map not in chosen else "warning",
+            )

@@ -12,11 +12,12 @@ from glm_doctor_quant.text import Text
 from ...context import KnownModel
 from ...folder import Folder
 from ...interfaces import source_text
-from ...repair import Defect, defect, repair
-from ...source import Source, calls, keyword, last_name, nodes
-from .edits import add_keywords, remove_statements
-from .flow import is_conditional, library_class, only_value
-from .loading import scripts_of_the_model
+from ...repair import Defect, repair
+from ...scopes import index
+from ...source import Source, calls, constant, keyword, nodes
+from .edits import BY_HAND, Rewrite, add_keywords, remove_statement, report
+from .flow import is_conditional, library_class, only_value, running, trains
+from .paths import scripts_of_the_model
 
 ID = "target-modules-not-found"
 # The names that architectures have for one job. Where several layers share it, all of them are meant.
@@ -36,50 +37,57 @@ REGEX_IN_LIST = Text(
 
 @repair("aim-lora", "aim LoRA at the layers that the model has", "让 LoRA 作用于模型中实际存在的层")
 def aim_lora(folder: Folder) -> Iterator[Defect]:
+    """Which layers the author meant is a guess, so no change here is safe."""
     for script, model in scripts_of_the_model(folder):
-        for config in nodes(script.tree, ast.Call) if model.layers else ():
-            if library_class(script, config.func, "peft") == "LoraConfig" and not is_conditional(script, config):
-                if targets := keyword(config, "target_modules"):
-                    yield from _wrong_targets(script, only_value(script, targets), model)
-                elif all(argument.arg and argument.arg != "target_parameters" for argument in config.keywords):
-                    yield from _no_targets(folder, script, config, model)
+        configs = [
+            call
+            for call in nodes(script.tree, ast.Call)
+            if library_class(script, call.func, "peft") == "LoraConfig" and not is_conditional(script, call)
+        ]
+        is_set_later = any(node.attr == "target_modules" for node in nodes(script.tree, ast.Attribute))
+        if not model.layers or not configs or is_set_later:
+            continue
+        changed = {index(script).variables.get(node.value) for node in nodes(script.tree, ast.Attribute)} - {None}
+        given = (targets for config in configs if (targets := keyword(config, "target_modules")))
+        fixed = (targets for targets in given if index(script).variables.get(targets) not in changed)  # by `.append`
+        for targets in dict.fromkeys(only_value(script, targets) for targets in fixed):
+            yield from _wrong_targets(script, targets, model)
+        named = (None, "target_modules", "target_parameters")
+        bare = [config for config in configs if not any(argument.arg in named for argument in config.keywords)]
+        yield from _no_targets(folder, script, bare, model)
 
 
 def _wrong_targets(script: Source, targets: ast.expr, model: KnownModel) -> Iterator[Defect]:
-    names = [getattr(item, "value", None) for item in getattr(targets, "elts", ())]
+    names = [constant(item) for item in getattr(targets, "elts", ())]
     if not names or not all(isinstance(name, str) for name in names):
         return
-    wrong = [str(name) for name in names if not _is_in(model, str(name)) and name not in HEADS]
+    names = [*dict.fromkeys(names)]
+    wrong = {str(name): None for name in names if not _is_in(model, str(name)) and name not in HEADS}
     if not wrong:
         return
     meant = {str(name): _counterparts(model, str(name)) if name in wrong else [str(name)] for name in names}
     right = [*dict.fromkeys(name for counterparts in meant.values() for name in counterparts)]
     matches_nothing = len(wrong) == len(names)
-    if not matches_nothing and right == [name for name in dict.fromkeys(names) if name not in wrong]:
+    if not matches_nothing and right == [name for name in names if name not in wrong]:
         return  # a list for several architectures, which covers this one
     layers = ", ".join(dict.fromkeys(layer.rpartition(".")[2] for layer in model.layers if ".0." in layer))
     advice = NOT_IN_MODEL.format(model=model.name, names=", ".join(wrong), layers=layers)
     comments = "".join(f"  {comment}\n" for comment in re.findall(r"#[^\r\n]*", script.segment(targets)))
     edits = [script.replace(targets, f"{json.dumps(right)[:-1]}{comments}]")] if right else []
-    yield defect(
-        ID,
-        script,
-        targets,
-        *edits,
-        safe=matches_nothing,  # else the run works today, and trains other layers
-        severity="error" if matches_nothing else "warning",
-        advice=REGEX_IN_LIST if any("*" in name for name in wrong) else advice,
-    )
+    advice = REGEX_IN_LIST if any("*" in name for name in wrong) else advice
+    yield report(ID, script, targets, Rewrite.of(*edits, safe=False), advice, "error" if matches_nothing else "warning")
 
 
-def _no_targets(folder: Folder, script: Source, config: ast.Call, model: KnownModel) -> Iterator[Defect]:
+def _no_targets(folder: Folder, script: Source, configs: list[ast.Call], model: KnownModel) -> Iterator[Defect]:
     defaults = source_text(folder.installed, "peft.utils.constants", "peft.utils.other", "peft.mapping")
     table = re.search(r"TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING = \{.*?\}", defaults, re.S)
-    is_set_later = any(node.attr == "target_modules" for node in nodes(script.tree, ast.Attribute))
-    if table and model.model_type and f'"{model.model_type}"' not in table[0] and not is_set_later:
-        attention = [name for name in _counterparts(model, "query_key_value") if name != "k_proj"]  # as peft chooses
-        edits = [add_keywords(script, config, f"target_modules={json.dumps(attention)}")] if attention else []
-        yield defect(ID, script, config, *edits, advice=NO_DEFAULT.format(model_type=model.model_type))
+    if not table or not model.model_type or f'"{model.model_type}"' in table[0]:
+        return
+    attention = [name for name in _counterparts(model, "query_key_value") if name != "k_proj"]  # as peft chooses
+    for config in configs:
+        edits = add_keywords(script, config, f"target_modules={json.dumps(attention)}")
+        rewrite = Rewrite.of(*edits, safe=False) if attention and not config.args else BY_HAND
+        yield report(ID, script, config, rewrite, NO_DEFAULT.format(model_type=model.model_type))
 
 
 def _is_in(model: KnownModel, target: str) -> bool:
@@ -99,35 +107,41 @@ def _counterparts(model: KnownModel, name: str) -> list[str]:
 def save_the_adapter(folder: Folder) -> Iterator[Defect]:
     """From 0.3 to 0.19, peft filters the state dict itself, and finds nothing in one that is filtered already."""
     for script in folder.scripts:
-        assignments = nodes(script.tree, ast.Assign)
-        for override in assignments:
-            if last_name(override.targets[0]) != "state_dict" or not isinstance(override.targets[0], ast.Attribute):
-                continue
-            helpers = [
-                f for f in nodes(script.tree, ast.FunctionDef) if f.name in {n.id for n in nodes(override, ast.Name)}
-            ]
-            if not any(calls(part, "get_peft_model_state_dict") for part in (override.value, *helpers)):
-                continue
-            own = ast.unparse(override.targets[0])
-            inside = {*nodes(override, ast.Name)}
-            used_elsewhere = {
-                n.id for n in nodes(script.tree, ast.Name) if isinstance(n.ctx, ast.Load) and n not in inside
-            }
-            keepers = [
-                a
-                for a in assignments
-                if last_name(a.value) == "state_dict"
-                and ast.unparse(a.value) == own
-                and last_name(a.targets[0]) not in used_elsewhere
-            ]
-            # A script that saves the dict itself counts on the override, and would then save the whole model.
-            saves_it = any(ast.unparse(use.func) == own for use in calls(script.tree, "state_dict"))
-            edits = remove_statements(script, [*keepers, override])
-            yield defect(
+        if not (filters := calls(script.tree, "get_peft_model_state_dict")):
+            continue
+        filtering = running(script, filters)
+        overrides = [
+            statement
+            for statement in nodes(script.tree, ast.Assign)
+            if statement in filtering and _is_state_dict(statement.targets[0])
+        ]
+        keepers = {override: _keeper(script, override) for override in overrides}
+        own = {part for pair in keepers.items() for statement in pair for part in nodes(statement, ast.Attribute)}
+        # Whatever saves the dict itself counts on the override, and would then save the whole model.
+        saves_it = any(_is_state_dict(node) for node in {*nodes(script.tree, ast.Attribute)} - own)
+        trainer_saves_it = trains(script) and folder.has("transformers", "<4.31")
+        is_harmless = folder.has("peft", ">=0.20")
+        for override, keeper in keepers.items():
+            removals = (remove_statement(script, statement) for statement in (keeper, override) if statement)
+            rewrite = Rewrite.of(*removals, safe=not (saves_it or trainer_saves_it or is_harmless))
+            yield report(
                 "adapter-weights-empty",
                 script,
                 override,
-                *edits,
-                safe=not saves_it,
-                severity="info" if folder.has("peft", ">=0.20") else "warning" if saves_it else "error",
+                rewrite if len(override.targets) == 1 else BY_HAND,
+                None,
+                "info" if is_harmless else "warning" if saves_it else "error",
             )
+
+
+def _is_state_dict(node: ast.expr) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "state_dict"
+
+
+def _keeper(script: Source, override: ast.Assign) -> ast.Assign | None:
+    """The `old = model.state_dict` just before the override, if nothing else reads `old`."""
+    keeper = index(script).preceding.get(override)
+    if not (isinstance(keeper, ast.Assign) and _is_state_dict(keeper.value) and len(keeper.targets) == 1):
+        return None
+    variable, inside = index(script).variables.get(keeper.targets[0]), {*nodes(override, ast.Name)}
+    return keeper if variable and variable.scope and all(read in inside for read in variable.reads) else None

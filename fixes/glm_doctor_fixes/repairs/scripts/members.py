@@ -11,9 +11,10 @@ from glm_doctor_quant.text import Text
 from ...context import KnownModel
 from ...folder import Folder
 from ...repair import Defect, Severity, defect, repair
-from ...source import Located, Source, calls, constant, last_name, mentions, nodes
+from ...source import Source, calls, constant, last_name, nodes
 from .flow import is_conditional, library_class, model_loads, owner_of
-from .loading import scripts_of_the_model
+from .guards import allows_for_versions
+from .paths import scripts_of_the_model
 
 CHAT_METHODS = ("chat", "stream_chat", "stream_generate")
 PROMPT_BUILDERS = (
@@ -28,7 +29,7 @@ LACKS = Text("{model} has no `{name}`.", "{model} 没有 `{name}`。")
 OTHER_IDS = Text("The marker ids of {model} are {ids}.", "{model} 的标记 id 是 {ids}。")
 NO_LENGTH = Text("Nothing sets `pre_seq_len` before the model is built.", "构建模型之前没有设置 `pre_seq_len`。")
 LAYERS_ARE = Text("The layers of {model} are `{stack}.N`.", "{model} 的层名是 `{stack}.N`。")
-Mismatch = tuple[str, Located, Text]
+Mismatch = tuple[str, ast.expr, Text]
 
 
 @repair("report-other-generation", "find what a script expects and the model lacks", "查找脚本需要而模型没有的内容")
@@ -38,24 +39,25 @@ def report_other_generation(folder: Folder) -> Iterator[Defect]:
             continue
         for id, node, advice in (*_members(script, model), *_numbers_and_names(script, model)):
             severity: Severity = "warning" if is_conditional(script, node) else "error"
-            yield defect(id, script, node, severity=severity, advice=advice)
+            if not allows_for_versions(script, node):
+                yield defect(id, script, node, severity=severity, advice=advice)
 
 
 def _members(script: Source, model: KnownModel) -> Iterator[Mismatch]:
     own = {function.name for function in nodes(script.tree, ast.FunctionDef)}
     own |= {node.attr for node in nodes(script.tree, ast.Attribute) if isinstance(node.ctx, ast.Store)}
+    has_length = model.pre_seq_len or "pre_seq_len" in script.text
+    chat_methods = model.members or (() if model.auto_classes is None else CHAT_METHODS)
     for node in nodes(script.tree, ast.Attribute):
+        if node.attr not in ("lm_head", "prefix_encoder", *CHAT_METHODS, *PROMPT_BUILDERS):
+            continue
         owner, lacks = last_name(node.value).lower(), LACKS.format(model=model.name, name=node.attr)
         if node.attr == "lm_head" and "model" in owner and model.members and "lm_head" not in model.members:
             if isinstance(node.ctx, ast.Load):
                 yield "script-model-generation-mismatch", node, lacks
         elif node.attr in own:
             continue
-        elif (
-            node.attr in CHAT_METHODS
-            and "model" in owner
-            and node.attr not in (model.members or [node.attr] * (model.auto_classes is not None))
-        ):
+        elif node.attr in CHAT_METHODS and "model" in owner and node.attr not in chat_methods:
             yield "model-chat-method-missing", node, lacks
         elif (
             node.attr in PROMPT_BUILDERS
@@ -65,12 +67,7 @@ def _members(script: Source, model: KnownModel) -> Iterator[Mismatch]:
             yield "script-model-generation-mismatch", node, lacks
         elif node.attr == "prefix_encoder" and model.members and "prefix_encoder" not in model.members:
             yield "prefix-encoder-missing", node, lacks
-        elif (
-            node.attr == "prefix_encoder"
-            and model.members
-            and not model.pre_seq_len
-            and "pre_seq_len" not in script.text
-        ):
+        elif node.attr == "prefix_encoder" and model.members and not has_length:
             yield "prefix-encoder-missing", node, NO_LENGTH
     for load in model_loads(script) if model.auto_classes else ():
         auto = library_class(script, owner_of(load), "transformers")
@@ -87,7 +84,7 @@ def _numbers_and_names(script: Source, model: KnownModel) -> Iterator[Mismatch]:
         ):
             yield "special-token-not-in-list", search, OTHER_IDS.format(model=model.name, ids=model.marker_ids)
     stacks = [*dict.fromkeys(layer.partition(".0.")[0] for layer in model.layers if ".0." in layer)]
-    for key in (node.slice for node in nodes(script.tree, ast.Subscript) if mentions(node.value, "device_map")):
+    for key in (node.slice for node in nodes(script.tree, ast.Subscript) if last_name(node.value) == "device_map"):
         stack = re.fullmatch(r"f'((?:transformer|model)[\w.]*)\.\{.*\}'", ast.unparse(key))
         if stack and stacks and not any(stack[1].endswith(known) for known in stacks):
             yield "device-map-wrong-module-names", key, LAYERS_ARE.format(model=model.name, stack=stacks[0])

@@ -3,15 +3,38 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import json
+from collections.abc import Hashable, Iterator
+from functools import lru_cache, partial
+
+from glm_doctor_quant.text import Text
 
 from ...folder import Folder
 from ...repair import Defect, defect, repair
-from ...source import Source, calls, constant, keyword, last_name, mentions, nodes
-from .flow import certain_bits, loads_behind, may_be_automatic
+from ...scopes import index
+from ...source import MOST_SEARCHES, Source, calls, constant, keyword, last_name, nodes
+from .edits import BY_HAND, Rewrite, is_inert, report, words
+from .flow import (
+    AUTOMATIC_MAPS,
+    BITSANDBYTES_SWITCHES,
+    Trace,
+    call_of,
+    certain_bits,
+    is_conditional,
+    owner_of,
+    sources,
+    trace_values,
+    trains,
+)
 
-BITSANDBYTES_OPTIONS = ("load_in_4bit", "load_in_8bit", "quantization_config")
-RETURN_THE_MODEL = ("merge_and_unload", "quantize", "half", "float", "bfloat16", "to", "cuda", "cpu", "eval")
+CPU = '{"": "cpu"}'
+SAVES = ("save_pretrained", "push_to_hub")
+SAME_ON_ANY_DEVICE = ("merge_and_unload", "quantize", "half", "float", "bfloat16", "cpu", "eval", *SAVES)
+RUNS = ("generate", "chat", "stream_chat", "stream_generate", "forward", "pipeline")
+MERGE_APART = Text(
+    'If the model does not fit the GPU, merge in a script of its own that loads with `device_map={"": "cpu"}`.',
+    '如果 GPU 放不下该模型，请在单独的脚本中用 `device_map={"": "cpu"}` 加载并合并。',
+)
 
 
 @repair(
@@ -21,72 +44,105 @@ RETURN_THE_MODEL = ("merge_and_unload", "quantize", "half", "float", "bfloat16",
 )
 def merge_on_cpu(folder: Folder) -> Iterator[Defect]:
     for script in folder.scripts:
-        loads = [load for merge in calls(script.tree, "merge_and_unload") for load in loads_behind(script, merge.func)]
-        if any(
-            constant(keyword(load, name)) not in (False, None) and keyword(load, name)
-            for load in loads
-            for name in BITSANDBYTES_OPTIONS
-        ):
+        behind = Trace(calls(script.tree, "merge_and_unload"), partial(_made_from, script, but="get_peft_model"))
+        loads = _loads(behind)
+        switches = (keyword(load, name) for load in loads for name in (*BITSANDBYTES_SWITCHES, "quantization_config"))
+        if any(switch and constant(switch) not in (False, None) for switch in switches):
             continue  # bitsandbytes refuses to offload, and on old releases cannot load on a CPU
-        for load in dict.fromkeys(loads):
-            device_map = keyword(load, "device_map")
-            if device_map is not None and may_be_automatic(script, device_map):
-                edit = script.replace(device_map, '{"": "cpu"}')
-                yield defect("offload-dir-required", script, device_map, edit, safe=_only_saves(script))
-                if keyword(load, "offload_folder") and folder.has("peft", "==0.7.*"):
-                    yield defect(
-                        "offloaded-merge-wrong", script, device_map, edit, safe=_only_saves(script), severity="warning"
-                    )
+        maps = {given: load for load in loads if (given := keyword(load, "device_map")) and not _is_repaired(given)}
+        possible, certain = trace_values(script, maps).split(lambda end: constant(end) in AUTOMATIC_MAPS)
+        if not (faulty := [device_map for device_map in maps if device_map in possible]):
+            continue
+        uses = Trace(nodes(script.tree, ast.expr), partial(_made_from, script))
+        models = {node for node in uses.leading_to(loads) if isinstance(node, ast.expr)}
+        needs_gpu = trains(script) or calls(script.tree, *RUNS) or any(call_of(script, model) for model in models)
+        is_movable = not needs_gpu and all(map(is_inert, faulty))
+        # Old peft multiplies in the model's dtype, and a CPU may not have that product in half precision.
+        dtypes = {last_name(keyword(load, "torch_dtype") or load) for load in loads} - {"float32", "from_pretrained"}
+        safe = certain >= {*faulty} and _are_only_saved(script, models) and not (dtypes and folder.has("peft", "<0.7"))
+        for device_map in faulty:
+            text = CPU if isinstance(device_map, ast.Constant) else _cpu_if_automatic(script, device_map)
+            rewrite = Rewrite.of(script.replace(device_map, text), safe=safe) if is_movable else BY_HAND
+            advice = None if is_movable else MERGE_APART
+            yield report("offload-dir-required", script, device_map, rewrite, advice)
+            if keyword(maps[device_map], "offload_folder") and folder.has("peft", "==0.7.*"):
+                yield report("offloaded-merge-wrong", script, device_map, rewrite, advice, "warning")
 
 
 @repair("report-quantized-merge", "find merges into a bitsandbytes model", "查找合并到 bitsandbytes 量化模型上的操作")
 def report_quantized_merge(folder: Folder) -> Iterator[Defect]:
     for script in folder.scripts:
-        for merge in calls(script.tree, "merge_and_unload"):
-            if any(certain_bits(script, load) for load in loads_behind(script, merge.func)):
-                yield defect("merge-into-quantized-base", script, merge, severity="warning")
+        merges = calls(script.tree, "merge_and_unload")
+        behind = Trace(merges, partial(_made_from, script))
+        quantized = behind.leading_to(load for load in _loads(behind) if certain_bits(script, load))
+        yield from (
+            defect("merge-into-quantized-base", script, m, severity="warning") for m in merges if m in quantized
+        )
 
 
-def _only_saves(script: Source) -> bool:
-    """Whether the merged model is always saved and never run. A script that runs it wants it on the GPU."""
-    functions = {function.name: function for function in nodes(script.tree, ast.FunctionDef)}
-    names: set[str] = set()
+def _made_from(script: Source, node: object, but: str = "") -> list[Hashable]:
+    """One step back from a model: a call is taken to pass on its owner and its first argument."""
+    earlier = sources(script, node)
+    if isinstance(node, ast.Call) and not earlier and last_name(node) != but:
+        return [owner_of(node), *node.args[:1], *filter(None, [keyword(node, "model")])]
+    if isinstance(node, ast.Attribute) and node.attr in ("model", "base_model"):
+        return [*earlier, node.value]
+    return earlier
 
-    def is_model(node: ast.expr | None) -> bool:
-        if isinstance(node, ast.Tuple):
-            return any(map(is_model, node.elts))
-        if not isinstance(node, ast.Call):
-            return node is not None and ast.unparse(node) in names
-        if isinstance(node.func, ast.Attribute):
-            return node.func.attr == "merge_and_unload" or (
-                node.func.attr in RETURN_THE_MODEL and is_model(node.func.value)
-            )
-        return f"{last_name(node)}()" in names
 
-    known = None
-    while known != names:  # follow the model through variables, arguments and results
-        known = set(names)
-        for assignment in (node for node in nodes(script.tree, ast.Assign) if is_model(node.value)):
-            names.update(
-                ast.unparse(part) for target in assignment.targets for part in getattr(target, "elts", [target])
-            )
-        for name, function in functions.items():
-            names.update(f"{name}()" for node in nodes(function, ast.Return) if is_model(node.value))
-            for use in calls(script.tree, name):
-                names.update(parameter.arg for parameter, value in zip(function.args.args, use.args) if is_model(value))
-                names.update(argument.arg or "" for argument in use.keywords if is_model(argument.value))
+def _loads(trace: Trace) -> list[ast.Call]:
+    loads = (node for node in trace.reached if isinstance(node, ast.Call) and last_name(node) == "from_pretrained")
+    return sorted(loads, key=lambda load: load.lineno)
 
-    saves = []
-    for use in nodes(script.tree, ast.Call):
-        is_method = isinstance(use.func, ast.Attribute) and is_model(use.func.value)
-        is_given_model = any(map(is_model, [*use.args, *(argument.value for argument in use.keywords)]))
-        if is_method and last_name(use) in ("save_pretrained", "push_to_hub"):
-            saves.append(use)
-        elif (
-            is_model(use.func)
-            or (is_method and last_name(use) not in RETURN_THE_MODEL)
-            or (is_given_model and last_name(use) not in (*functions, "from_pretrained", "print"))
-        ):
+
+def _cpu_if_automatic(script: Source, device_map: ast.expr) -> str:
+    """Any other map that a flag or a caller gives still counts."""
+    value = f"({script.segment(device_map)})" if isinstance(device_map, (ast.IfExp, ast.BoolOp)) else None
+    value = value or script.segment(device_map)
+    names = [name for name in AUTOMATIC_MAPS if name in words(script)]
+    test = f'== "{names[0]}"' if len(names) == 1 else f"in {json.dumps(names)}"
+    return f"{CPU} if {value} {test} else {value}"
+
+
+def _is_repaired(device_map: ast.expr) -> bool:
+    if not (isinstance(device_map, ast.IfExp) and isinstance(device_map.test, ast.Compare)):
+        return False
+    return isinstance(device_map.body, ast.Dict) and ast.dump(device_map.test.left) == ast.dump(device_map.orelse)
+
+
+def _are_only_saved(script: Source, models: set[ast.expr]) -> bool:
+    """Whether the script always saves the model, and does nothing with it that could depend on its device."""
+    names, is_saved = index(script), False
+    for model in models:
+        parent = names.parents[model]
+        if isinstance(parent, ast.keyword):
+            parent = names.parents[parent]
+        if isinstance(parent, ast.Attribute):
+            is_followed = parent.attr in SAME_ON_ANY_DEVICE and call_of(script, parent) is not None
+            is_saved |= parent.attr in SAVES and not is_conditional(script, parent)
+        elif isinstance(parent, ast.Call):
+            is_followed = last_name(parent) in ("from_pretrained", "print") or _takes_plainly(script, parent)
+        elif isinstance(parent, ast.Assign):
+            is_followed = all(isinstance(target, ast.Name) for target in parent.targets)
+        elif isinstance(parent, ast.Return):
+            is_followed = _is_only_called(script, names.blocks[parent].scope.owner)
+        else:
+            is_followed = isinstance(parent, (ast.Expr, ast.Delete))
+        if not is_followed:
             return False
-    branches = (node for node in nodes(script.tree, ast.If) if not node.orelse and not mentions(node.test, "__name__"))
-    return bool({*saves} - {use for branch in branches for use in nodes(branch, ast.Call)})
+    return is_saved
+
+
+def _takes_plainly(script: Source, call: ast.Call) -> bool:
+    """Whether it calls a function of the script's, each of whose parameters we follow."""
+    function = next(iter(sources(script, call)), None)
+    is_plain = isinstance(function, ast.FunctionDef) and not (function.args.vararg or function.args.kwarg)
+    return is_plain and _is_only_called(script, function)
+
+
+@lru_cache(maxsize=MOST_SEARCHES)
+def _is_only_called(script: Source, function: ast.AST) -> bool:
+    if not isinstance(function, ast.FunctionDef) or function.decorator_list:
+        return False
+    variable = index(script).variables[function]
+    return len(variable.bindings) == 1 and bool(variable.reads) and all(call_of(script, r) for r in variable.reads)

@@ -4,15 +4,30 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, cast
 
 from glm_doctor_quant.text import Text
 
 from ...folder import Folder
 from ...interfaces import class_body, method_parameters, source_text
-from ...repair import Defect, defect, repair
-from ...source import Edit, Source, last_name, methods, nodes
-from .edits import insert_before, rename_keyword
-from .flow import allows_for_versions, library_class
+from ...repair import Defect, repair
+from ...scopes import Binding, index
+from ...source import MOST_SEARCHES, Edit, Located, Source, calls, last_name, method, methods, nodes, parameters
+from .edits import (
+    BY_HAND,
+    RENAME,
+    THEN,
+    Rewrite,
+    insert_before,
+    rename_attribute,
+    rename_keyword,
+    report,
+    together,
+    writing,
+)
+from .flow import library_class, only_value, owner_of, sure_binding, trace_values
+from .guards import allows_for_versions
 
 ID = "trainer-api-changed"
 CLASSES = ("Trainer", "Seq2SeqTrainer")
@@ -20,95 +35,165 @@ RENAMED = {"tokenizer": "processing_class", "processing_class": "tokenizer"}
 # Trainer always passes every parameter of these.
 HOOKS = ("compute_loss", "training_step", "log", "_get_train_sampler", "_maybe_log_save_evaluate")
 # Else Trainer expects a loss that is already divided over the accumulated batches.
-DECLINE_COUNT = "self.model_accepts_loss_kwargs = False  # this loss is a mean over one batch"
+DECLINE_COUNT = "model_accepts_loss_kwargs = False"
 NO_KEYWORD = Text("This Trainer takes no `{name}`.", "当前的 Trainer 不接受 `{name}`。")
-PASSES = Text("This Trainer calls `{method}` with {names}.", "当前的 Trainer 调用 `{method}` 时会传入 {names}。")
+PASSES = Text(
+    "This Trainer calls `{method}` with {names}, so the override must take that too.",
+    "当前的 Trainer 调用 `{method}` 时会传入 {names}，重写的方法也必须接受。",
+)
 
 
 @repair(
     "update-trainer", "fit Trainer's keywords and overrides to this release", "让 Trainer 的参数和重写方法适配当前版本"
 )
 def update_trainer(folder: Folder) -> Iterator[Defect]:
-    for script in (script for script in folder.scripts if "Trainer" in script.text):
-        body = class_body(source_text(folder.installed, "transformers.trainer"), "Trainer")
-        accepted = method_parameters(body, "__init__")
-        if not accepted:
-            continue
-        if 'deprecate_kwarg("tokenizer"' in body:
-            accepted.append("tokenizer")
+    if not (scripts := [script for script in folder.scripts if "Trainer" in script.text]):
+        return
+    body = class_body(source_text(folder.installed, "transformers.trainer"), "Trainer")
+    if not (accepted := method_parameters(body, "__init__")):
+        return
+    if 'deprecate_kwarg("tokenizer"' in body:
+        accepted.append("tokenizer")
+    passed = {hook: method_parameters(body, hook) or [] for hook in HOOKS}
+    for script in scripts:
         subclasses = _subclasses(script)
-        for call in _constructions(script, subclasses):
-            for argument in (argument for argument in call.keywords if argument.arg and argument.arg not in accepted):
-                successor = RENAMED.get(str(argument.arg))
-                edits = [rename_keyword(script, argument, successor)] if successor and successor in accepted else []
-                yield defect(ID, script, argument, *edits, advice=NO_KEYWORD.format(name=argument.arg))
-        for cls in subclasses:
-            yield from _narrow_overrides(script, cls, body)
-            if "tokenizer" not in accepted:
-                yield from _tokenizer_reads(script, cls)
+        given = [*_keywords_for_trainer(script, subclasses)]
+        for _, argument in given:
+            if argument.arg not in (*accepted, *RENAMED):
+                yield report(ID, script, argument, BY_HAND, NO_KEYWORD.format(name=argument.arg))
+        for old, new in RENAMED.items():
+            if old not in accepted:
+                yield from _rename(script, old, new, [pair for pair in given if pair[1].arg == old], subclasses)
+        for override in (function for cls in subclasses for function in methods(cls) if function.name in HOOKS):
+            yield from _narrow_override(script, override, passed[override.name])
 
 
-def _subclasses(script: Source) -> list[ast.ClassDef]:
-    found: list[ast.ClassDef] = []
-    for cls in nodes(script.tree, ast.ClassDef):
-        own = {other.name for other in found}
-        if any(library_class(script, base, "transformers") in CLASSES or last_name(base) in own for base in cls.bases):
-            found.append(cls)
+def _own_class(script: Source, node: ast.expr) -> ast.AST | None:
+    binding = sure_binding(script, only_value(script, node))
+    return binding.node if binding else None
+
+
+def _is_trainer(script: Source, node: ast.expr) -> bool:
+    return library_class(script, node, "transformers") in CLASSES
+
+
+def _subclasses(script: Source) -> dict[ast.ClassDef, bool]:
+    """Each with whether its base class's constructor is known to hand `tokenizer` on to Trainer's."""
+    found: dict[Any, bool] = {}
+    for cls in sorted(nodes(script.tree, ast.ClassDef), key=lambda cls: cls.lineno):
+        if any(_is_trainer(script, base) or _own_class(script, base) in found for base in cls.bases):
+            found[cls] = len(cls.bases) == 1 and _hands_on(script, cls.bases[0], found)
     return found
 
 
-def _constructions(script: Source, subclasses: list[ast.ClassDef]) -> Iterator[ast.Call]:
-    """The calls whose keywords go straight to Trainer's own constructor."""
-    with_own: set[str] = set()
-    for cls in subclasses:
-        constructor = next((function for function in methods(cls) if function.name == "__init__"), None)
-        inherits_own = any(last_name(base) in with_own for base in cls.bases)
-        if inherits_own or (
-            constructor
-            and (
-                not constructor.args.kwarg
-                or "tokenizer" in ast.unparse(constructor)
-                or len(constructor.args.args) > 1
-                or constructor.args.kwonlyargs
-            )
-        ):
-            with_own.add(cls.name)
-        if not inherits_own:
-            yield from (call for call in nodes(constructor, ast.Call) if ast.unparse(call.func) == "super().__init__")
-    plain = {cls.name for cls in subclasses} - with_own
+def _hands_on(script: Source, name: ast.expr, subclasses: dict[Any, bool]) -> bool:
+    cls = _own_class(script, name)
+    return _is_trainer(script, name) or (subclasses.get(cls, False) and _adds_nothing(script, cls))
+
+
+@lru_cache(maxsize=MOST_SEARCHES)
+def _adds_nothing(script: Source, cls: ast.ClassDef) -> bool:
+    """Whether its constructor, if it has one, only passes `tokenizer` along in `**kwargs`."""
+    if not (constructor := method(cls, "__init__")):
+        return not cls.decorator_list
+    named = {*parameters(constructor), *(argument.arg for argument in nodes(constructor, ast.keyword))}
+    if not constructor.args.kwarg or named & RENAMED.keys():
+        return False
+    upward = {argument.value for call in _super_calls(constructor) for argument in call.keywords if not argument.arg}
+    return bool(upward) and upward == {*index(script).variables[constructor.args.kwarg].reads}
+
+
+def _super_calls(constructor: ast.FunctionDef | None) -> list[ast.Call]:
+    return [call for call in calls(constructor, "__init__") if last_name(owner_of(call)) == "super"]
+
+
+def _keywords_for_trainer(
+    script: Source, subclasses: dict[ast.ClassDef, bool]
+) -> Iterator[tuple[ast.Call, ast.keyword]]:
+    """Those that reach Trainer's own constructor."""
+    direct = {
+        call: _is_trainer(script, cls.bases[0])
+        for cls, hands_on in subclasses.items()
+        if hands_on
+        for call in _super_calls(method(cls, "__init__"))
+    }
     for call in nodes(script.tree, ast.Call):
-        is_own = isinstance(call.func, ast.Name) and call.func.id in {cls.name for cls in subclasses}
-        is_trainer = last_name(call) in plain if is_own else library_class(script, call.func, "transformers") in CLASSES
-        if is_trainer and not allows_for_versions(script, call):
-            yield call
+        if call.keywords and _hands_on(script, call.func, subclasses):
+            direct[call] = _is_trainer(script, call.func)
+    for call, is_direct in direct.items():
+        if not allows_for_versions(script, call):
+            yield from ((call, given) for given in call.keywords if given.arg in RENAMED or (given.arg and is_direct))
 
 
-def _narrow_overrides(script: Source, cls: ast.ClassDef, trainer: str) -> Iterator[Defect]:
-    for override in (function for function in methods(cls) if function.name in HOOKS):
-        passed, signature = method_parameters(trainer, override.name) or [], override.args
-        own = [parameter.arg for parameter in signature.args[1:]]
-        if override.name == "compute_loss":  # the only one that is called with keywords
-            takes_it = signature.kwarg or "num_items_in_batch" in (*own, *(name.arg for name in signature.kwonlyargs))
-            lacking = ["num_items_in_batch"] * ("num_items_in_batch" in passed and not takes_it)
-        else:
-            lacking = [] if signature.vararg else passed[len(own) :]
-        if not lacking:
-            continue
-        edits = []
-        if len(own) < 5 or own == passed[: len(own)]:  # else one was inserted in the middle
-            end = max(script.span(node)[1] for node in (signature.args[-1], *signature.defaults))  # type: ignore[arg-type]
-            edits.append(Edit(end, end, "".join(f", {name}=None" for name in lacking)))
-        if override.name == "compute_loss":
-            first = override.body[bool(ast.get_docstring(override)) and len(override.body) > 1]
-            line = DECLINE_COUNT if script.has_own_lines(first) else DECLINE_COUNT.partition("  #")[0]
-            edits.append(insert_before(script, first, line))
+def _rename(
+    script: Source, old: str, new: str, given: list[tuple[ast.Call, ast.keyword]], subclasses: dict[ast.ClassDef, bool]
+) -> Iterator[Defect]:
+    """The keyword and the attribute of that name: all of them, or none."""
+    names = index(script)
+
+    def makes_trainer(end: object) -> bool:
+        if isinstance(end, ast.Call):
+            return _is_trainer(script, end.func) or _own_class(script, end.func) in subclasses
+        return False
+
+    uses = [node for node in nodes(script.tree, ast.Attribute) if node.attr == old]
+    uses = [node for node in uses if not allows_for_versions(script, node)]
+    trace = trace_values(script, (use.value for use in uses if not names.class_of(use.value)))
+    possible, certain = trace.split(makes_trainer)
+    certain.update(use.value for use in uses if names.class_of(use.value) in subclasses)
+    # What comes out of a list or from an unseen caller may be a Trainer too.
+    is_unseen = any(
+        not isinstance(end, ast.Call) and not (isinstance(end, Binding) and end.origin) for end in trace.ends
+    )
+    uses = [use for use in uses if use.value in certain or use.value in possible or last_name(use.value) == "trainer"]
+    is_member = any((names.scopes[cls], old) in names.named for cls in subclasses)
+    if is_member or any(isinstance(use.ctx, ast.Store) for use in uses):
+        uses = []  # the script keeps such an attribute itself
+    rewrites: dict[Located, Rewrite] = {
+        argument: writing(script, call, [new], rename_keyword(script, argument, new)) for call, argument in given
+    }
+    for use in uses:
+        if use.value in certain:
+            rewrites[use] = rename_attribute(script, use, new)
+        elif given:
+            rewrites[use] = BY_HAND
+    for node, rewrite in together(rewrites).items():
+        advice = NO_KEYWORD.format(name=old)
+        advice = advice if rewrite.edits else THEN.format(first=advice, second=RENAME.format(old=old, new=new))
+        rewrite = Rewrite(rewrite.edits, rewrite.safe and not (given and is_unseen))
+        yield report(ID, script, node, rewrite, advice, "warning" if isinstance(node, ast.Attribute) else None)
+
+
+def _narrow_override(script: Source, override: ast.FunctionDef, passed: list[str]) -> Iterator[Defect]:
+    signature = override.args
+    if override.name == "compute_loss":  # the only one that is called with keywords
+        takes_it = signature.kwarg or "num_items_in_batch" in parameters(override)
+        lacking = ["num_items_in_batch"] if "num_items_in_batch" in passed and not takes_it else []
+    else:
+        lacking = [] if signature.vararg else passed[len(signature.posonlyargs) + len(signature.args) - 1 :]
+    if lacking and not allows_for_versions(script, override):
         advice = PASSES.format(method=override.name, names=", ".join(lacking))
-        yield defect(ID, script, override, *edits, advice=advice)
+        yield report(ID, script, override, _widen(script, override, lacking), advice)
 
 
-def _tokenizer_reads(script: Source, cls: ast.ClassDef) -> Iterator[Defect]:
-    uses = [node for node in nodes(cls, ast.Attribute) if node.attr == "tokenizer" and last_name(node.value) == "self"]
-    is_own = any(function.name == "tokenizer" for function in methods(cls))
-    if uses and not is_own and all(isinstance(node.ctx, ast.Load) for node in uses):
-        edits = [script.replace(node, "self.processing_class") for node in uses]
-        yield defect(ID, script, uses[0], *edits, severity="warning", advice=NO_KEYWORD.format(name="tokenizer"))
+def _widen(script: Source, override: ast.FunctionDef, lacking: list[str]) -> Rewrite:
+    signature = override.args
+    # That hook got a parameter in the middle, and an old override hands too few on.
+    if override.name == "_maybe_log_save_evaluate" or override.decorator_list or signature.vararg or not signature.args:
+        return BY_HAND
+    last = signature.args[-1]
+    start, end = script.span(signature.defaults[-1] if signature.defaults else last.annotation or cast(Any, last))
+    if signature.posonlyargs or (script.utf8.endswith(b"(", 0, start) and len(signature.args) > 1):
+        return BY_HAND  # brackets of its own end after it
+    taken = {*parameters(override), *(node.id for node in nodes(override, ast.Name))}
+    spelled = [f"_{name}" if name in taken else name for name in lacking]
+    if taken.intersection(spelled) or (override.name == "compute_loss" and spelled != lacking):
+        return BY_HAND
+    added = Edit(end, end, "".join(f", {name}=None" for name in spelled))
+    if override.name != "compute_loss":
+        return Rewrite.of(added)
+    body = override.body[1:] if ast.get_docstring(override) is not None else override.body
+    if not body or getattr(body[0], "decorator_list", None):
+        return BY_HAND
+    note = "" if script.margin(body[0]) is None else "  # this loss is a mean over one batch"
+    return Rewrite.of(added, insert_before(script, body[0], f"{signature.args[0].arg}.{DECLINE_COUNT}{note}"))
