@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from glm_doctor_quant.text import Text, verbatim
 
@@ -30,6 +31,7 @@ KINDS = {
     "scripts": Text("scripts", "脚本目录"),
     "script": Text("script", "脚本"),
 }
+NOT_READ = Text("not examined: {names}", "未检查：{names}")
 NONE, UNKNOWN = Text("none", "无"), Text("unknown", "未知")
 
 
@@ -37,7 +39,7 @@ NONE, UNKNOWN = Text("none", "无"), Text("unknown", "未知")
 class AreaLine:
     area: str
     words: Text
-    known: bool = True
+    status: Literal["ok", "unknown", "absent"] = "ok"  # absent: there is nothing to examine
     target: str | None = None
 
 
@@ -46,20 +48,27 @@ def area_lines(facts: Facts) -> Iterator[AreaLine]:
     yield AreaLine("python", verbatim(f"{environment.python.version}, {environment.python.executable}"))
     versions = {**environment.packages, **({"torch": environment.torch.version} if environment.torch else {})}
     installed = ", ".join(f"{name} {versions[name]}" for name in LIBRARIES if name in versions)
-    yield AreaLine("libraries", verbatim(installed) if installed else NONE)
+    has_core = environment.has("torch") and environment.has("transformers")
+    yield AreaLine("libraries", verbatim(installed) if installed else NONE, "ok" if has_core else "unknown")
     has_rocm = bool(environment.torch and environment.torch.hip and environment.amd_gpus)
-    is_known = environment.can_use_cuda or environment.can_use_mps or has_rocm or environment.is_cpu_only
-    yield AreaLine("gpu", _gpus(environment), is_known)
+    if environment.can_use_cuda or environment.can_use_mps or has_rocm:
+        yield AreaLine("gpu", _gpus(environment))
+    else:
+        has_none = environment.is_cpu_only and not (environment.nvidia.gpus or environment.amd_gpus)
+        yield AreaLine("gpu", _gpus(environment), "absent" if has_none else "unknown")
     if memory := environment.memory:
         words = Text("{free} free of {total}", "可用 {free}，共 {total}")
         yield AreaLine(
             "memory", words.format(free=gibibytes(memory.available_bytes), total=gibibytes(memory.total_bytes))
         )
     else:
-        yield AreaLine("memory", UNKNOWN, known=False)
-    yield AreaLine("kernels", _kernels(environment))
+        yield AreaLine("memory", UNKNOWN, "unknown")
+    has_kernels = environment.has("cpm_kernels") or environment.kernels.bitsandbytes_binaries
+    yield AreaLine("kernels", _kernels(environment), "ok" if has_kernels and environment.can_use_cuda else "absent")
     for target in facts.targets:
         yield from _target_lines(target)
+    if facts.unread:
+        yield AreaLine("model", NONE, "unknown")
 
 
 def _gpus(environment: Environment) -> Text:
@@ -108,13 +117,25 @@ def _target_lines(target: Target) -> Iterator[AreaLine]:
     details = "".join(f", {detail}" for detail in (target.model_type, target.dtype, bits, target.base_model) if detail)
     words = verbatim("{name} ({kind}{details})").format(name=target.name, kind=KINDS[target.kind], details=details)
     yield AreaLine("model", words, target=target.name)
-    if weights := target.weights:
+    unread_weights = [item.name for item in target.unread if item.is_weights]
+    if (weights := target.weights) and weights.tensors:
         size = gibibytes(sum(weights.bytes_by_dtype.values()))
         words = Text("{tensors} tensors, {size} ({dtypes})", "{tensors} 个张量，{size}（{dtypes}）")
         words = words.format(tensors=weights.tensors, size=size, dtypes=", ".join(weights.bytes_by_dtype))
-        yield AreaLine("weights", words if weights.tensors else NONE, target=target.name)
-    elif target.kind in ("model", "adapter"):
-        yield AreaLine("weights", NONE, known=False, target=target.name)
+        yield _line("weights", words, unread_weights, target)
+    elif weights or unread_weights:
+        yield _line("weights", None, unread_weights, target)
+    unread_code = [item.name for item in target.unread if not item.is_weights]
     scripts = [target.script] if target.script else target.scripts if target.kind == "scripts" else ()
-    files = [*dict.fromkeys((*target.code_files, *target.unrecognised, *(d.file for d in target.defects), *scripts))]
-    yield AreaLine("code", some(files, shown=4) if files else NONE, target=target.name)
+    files = dict.fromkeys((*target.code_files, *(defect.file for defect in target.defects), *scripts))
+    examined = [file for file in files if file not in unread_code]
+    yield _line("code", some(examined, shown=4) if examined else None, unread_code, target)
+
+
+def _line(area: str, examined: Text | None, unread: list[str], target: Target) -> AreaLine:
+    if not unread:
+        return AreaLine(area, examined or NONE, "ok" if examined else "absent", target.name)
+    words = NOT_READ.format(names=some(unread))
+    if examined:
+        words = Text("{examined}; {words}", "{examined}；{words}").format(examined=examined, words=words)
+    return AreaLine(area, words, "unknown", target.name)

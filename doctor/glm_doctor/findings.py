@@ -8,6 +8,7 @@ from typing import Literal
 from glm_doctor_fixes.repair import Severity as Severity
 
 from .facts import Facts
+from .facts.unread import Unread
 
 Confidence = Literal["suspected", "predicted", "confirmed"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -37,6 +38,7 @@ class Report:
     ignored: list[str] = field(default_factory=list)  # the ids of findings that the user silenced
     unexplained: str | None = None  # a log's exception that no signature knows
     bystanders: list[Finding] = field(default_factory=list)  # known warnings above that exception
+    unread: list[Unread] = field(default_factory=list)  # what was not examined
 
     @property
     def errors(self) -> list[Finding]:

@@ -27,7 +27,7 @@ def page_lines(signature: Signature, language: Language, markdown: bool = False)
     yield from (
         (f"## {signature.id}", "", title, "") if markdown else (f"{click.style(signature.id, bold=True)}: {title}",)
     )
-    parts = [(CAUSE, signature.cause), (NEXT, signature.remedy), (WRONG, signature.wrong_remedy)]
+    parts = [(CAUSE, signature.cause), (NEXT, signature.remedy_without_facts()), (WRONG, signature.wrong_remedy)]
     rows = [(label(language), text(language)) for label, text in parts if text]
     texts = [*dict.fromkeys(GAP.sub("...", clue.text) for clue in signature.log)][:MOST_CLUES]
     rows += [(IN_LOGS(language), code(text) if markdown else text) for text in texts]

@@ -14,9 +14,10 @@ from .findings import SEVERITIES, Finding, Report
 from .fit_table import fit_lines, fits
 from .markup import padded, wrapped
 from .markup import plain as plain
+from .verdict import not_examined
 
-COLOURS = {"error": "red", "warning": "yellow", "info": "cyan", "ok": "green", "unknown": "yellow"}
-MARKS = {"error": "[x] ", "warning": "[!] ", "ok": "[ok]", "unknown": "[?] "}
+COLOURS = {"error": "red", "warning": "yellow", "info": "cyan", "ok": "green", "unknown": "yellow", "absent": None}
+MARKS = {"error": "[x] ", "warning": "[!] ", "ok": "[ok]", "unknown": "[?] ", "absent": "[-] "}
 SEVERITY = {"error": Text("error", "错误"), "warning": Text("warning", "警告"), "info": Text("info", "提示")}
 CONFIDENCE = {
     "suspected": Text("suspected", "疑似"),
@@ -24,10 +25,10 @@ CONFIDENCE = {
     "confirmed": Text("confirmed", "已确认"),
 }
 EVIDENCE, CAUSE, NEXT = Text("Evidence", "依据"), Text("Cause", "原因"), Text("Next", "下一步")
-MENDED_BY = Text("{remedy} It mends:", "{remedy}它会修复：")
+REPAIRED_BY = Text("{remedy} It repairs:", "{remedy}它会修复：")
 NOTES = Text(
-    "{count} more do not bite with these libraries; `fix` mends them too, and `-v` shows everything.",
-    "另有 {count} 项在当前的库版本下不会触发；`fix` 也会修复它们，用 `-v` 查看全部。",
+    "{count} more do not affect you with these libraries; `-v` shows them and their repairs.",
+    "另有 {count} 项在当前的库版本下不会触发；用 `-v` 可查看它们及其修复方法。",
 )
 TOTALS = Text(
     "Errors: {error}. Warnings: {warning}. Checks passed: {passed}, skipped: {skipped}.",
@@ -38,7 +39,7 @@ SKIPPED = Text("skipped", "已跳过")
 
 
 def report_lines(report: Report, language: Language, verbose: bool = False) -> Iterator[str]:
-    """Errors in full. Unless `verbose`, what the same `fix` would also mend takes a line each, to fit one screen."""
+    """Errors in full. Unless `verbose`, what the same `fix` would also repair takes a line each, to fit one screen."""
     yield from _areas(report, language)
     for fit in fits(report):
         yield from ("", *fit_lines(fit, language))
@@ -50,13 +51,15 @@ def report_lines(report: Report, language: Language, verbose: bool = False) -> I
     warnings = [found for found in brief if found.severity == "warning"]
     for remedy in dict.fromkeys(found.remedy for found in warnings):
         yield ""
-        yield wrapped(plain(MENDED_BY.format(remedy=remedy)(language)), 0)
+        yield wrapped(plain(REPAIRED_BY.format(remedy=remedy)(language)), 0)
         for found in (found for found in warnings if found.remedy == remedy):
             place = ":".join(found.evidence[0].split(":")[:2])
             yield wrapped(f"{_heading(found, language)} ({plain(place)})", 2)
     if verbose and report.skipped:
         yield ""
-        yield from (f"{SKIPPED(language)} {id}: {why}" for id, why in report.skipped.items())
+        for why in dict.fromkeys(report.skipped.values()):
+            ids = ", ".join(id for id, reason in report.skipped.items() if reason == why)
+            yield wrapped(f"{SKIPPED(language)} {ids}: {why}", 2)
     if report.facts:
         yield ""
         if len(brief) > len(warnings):
@@ -71,7 +74,7 @@ def _areas(report: Report, language: Language) -> Iterator[str]:
             for found in report.findings
             if found.area == line.area and line.target in (None, found.target)
         }
-        status = next((severity for severity in SEVERITIES[:2] if severity in here), "ok" if line.known else "unknown")
+        status = next((severity for severity in SEVERITIES[:2] if severity in here), line.status)
         mark = click.style(MARKS[status], fg=COLOURS[status])
         yield f"{mark} {padded(LABELS[line.area](language), 10)}{wrapped(plain(line.words(language)), 15)}"
 
@@ -89,8 +92,15 @@ def _finding_lines(found: Finding, language: Language) -> Iterator[str]:
 
 
 def totals_line(report: Report, language: Language) -> str:
+    """The verdict, for text and for Markdown."""
     counts = Counter(found.severity for found in report.findings)
     totals = TOTALS.format(
         error=counts["error"], warning=counts["warning"], passed=len(report.passed), skipped=len(report.skipped)
     )(language)
-    return f"{totals} {IGNORED.format(ids=', '.join(report.ignored))(language)}" if report.ignored else totals
+    sentences = [totals]
+    if report.unread:
+        has_several_targets = report.facts is not None and len(report.facts.targets) > 1
+        sentences.append(not_examined(report.unread, language, has_several_targets))
+    if report.ignored:
+        sentences.append(IGNORED.format(ids=", ".join(report.ignored))(language))
+    return " ".join(sentences)

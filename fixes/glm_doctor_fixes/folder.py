@@ -12,6 +12,7 @@ from typing import Any
 from .context import NO_CONTEXT, Context
 from .document import SUFFIXES, Document
 from .families import FAMILIES, Family
+from .generations import model_generations, tokenizer_generations
 from .installed import Installed
 from .releases import is_among
 from .source import MOST_FILES, Source, constant, last_name, mentions, method, nodes
@@ -121,6 +122,64 @@ class Folder:
 
     @cached_property
     def tokenizers(self) -> list[Class]:
+        """Those to repair. Another model's is left alone, as no repair makes it the right one."""
+        foreign = {*self.other_models_tokenizers, *(file for file, _ in self.absent_tokenizer_classes)}
+        return [tokenizer for tokenizer in self._known_tokenizers if tokenizer.source.name not in foreign]
+
+    @cached_property
+    def tokenizers_in_use(self) -> list[Class]:
+        return [tokenizer for tokenizer in self.tokenizers if self._is_in_use(tokenizer)]
+
+    @cached_property
+    def generations(self) -> tuple[str, ...]:
+        """Those that the folder's model may be of."""
+        config = self.settings("config.json")
+        found = (name for code in self.model_code for name in model_generations(code.source, code.base.family, config))
+        return tuple(dict.fromkeys(found))
+
+    @cached_property
+    def other_models_tokenizers(self) -> dict[str, tuple[str, ...]]:
+        """Each such file, with the generations that it may be of."""
+        found = {}
+        for tokenizer in filter(self._is_in_use, self._known_tokenizers):
+            own = tokenizer_generations(tokenizer.source, tokenizer.node, tokenizer.family)
+            if own and self.generations and not {*own} & {*self.generations}:
+                found[tokenizer.source.name] = own
+        return found
+
+    @cached_property
+    def absent_tokenizer_classes(self) -> list[tuple[str, str]]:
+        """What `auto_map` names, in a file that is there and lacks it."""
+        return [
+            (file, name)
+            for file, name in self._named_tokenizers
+            if file in self.sources and self.sources[file].tree.body and not _may_define(self.sources[file], name)
+        ]
+
+    @cached_property
+    def _named_tokenizers(self) -> list[tuple[str, str]]:
+        return [*map(file_and_class, auto_map_references(self.settings("tokenizer_config.json")))]
+
+    def _is_in_use(self, tokenizer: Class) -> bool:
+        if self._named_tokenizers:
+            return any(file == tokenizer.source.name for file, _ in self._named_tokenizers)
+        return self.settings("tokenizer_config.json").get("tokenizer_class", tokenizer.name) == tokenizer.name
+
+    @cached_property
+    def unknown_companions(self) -> list[str]:
+        """Files that define a tokenizer or a config of a kind that we do not know."""
+        bases = ("PreTrainedTokenizer", "PreTrainedTokenizerFast", "PretrainedConfig", "PreTrainedConfig")
+        others = (source for name, source in self.sources.items() if name not in self.model_files)
+        return [source.name for source in others if _subclasses(source, *bases)]
+
+    @cached_property
+    def known_classes(self) -> set[tuple[str, str]]:
+        """Each with its file."""
+        models = (model for code in self.model_code for model in (code.base, *code.models))
+        return {(cls.source.name, cls.name) for cls in (*self.configs, *self._known_tokenizers, *models)}
+
+    @cached_property
+    def _known_tokenizers(self) -> list[Class]:
         return [
             Class(source, node, family)
             for source, node in self._companions("PreTrainedTokenizer")
@@ -136,7 +195,7 @@ class Folder:
     @cached_property
     def model_files(self) -> set[str]:
         """The files that hold a recognised model, config or tokenizer."""
-        return {cls.source.name for cls in (*self.configs, *self.tokenizers, *(code.base for code in self.model_code))}
+        return {file for file, _ in self.known_classes}
 
     @cached_property
     def scripts(self) -> list[Source]:
@@ -153,6 +212,28 @@ class Folder:
 def declared_model_type(config: ast.ClassDef) -> object:
     assignments = (node for node in config.body if isinstance(node, ast.Assign))
     return next((constant(node.value) for node in assignments if last_name(node.targets[0]) == "model_type"), None)
+
+
+def auto_map_references(settings: Mapping[str, Any]) -> list[str]:
+    # A tokenizer's map was once a bare list, and its entries are lists of a slow and a fast class.
+    auto_map = settings.get("auto_map")
+    entries = auto_map.values() if isinstance(auto_map, dict) else [auto_map]
+    return [
+        item for entry in entries for item in (entry if isinstance(entry, list) else [entry]) if isinstance(item, str)
+    ]
+
+
+def file_and_class(reference: str) -> tuple[str, str]:
+    """Of `module.Class`, with or without `owner/repository--` before it."""
+    module, _, name = reference.rpartition("--")[2].partition(".")
+    return f"{module}.py", name
+
+
+def _may_define(source: Source, name: str) -> bool:
+    imported = {alias.asname or alias.name for alias in nodes(source.tree, ast.alias)}
+    defined = {node.name for node in nodes(source.tree, ast.ClassDef)}
+    assigned = {node.id for node in nodes(source.tree, ast.Name) if isinstance(node.ctx, ast.Store)}
+    return name in imported | defined | assigned or "*" in imported
 
 
 def relative_imports(source: Source) -> list[ast.ImportFrom]:

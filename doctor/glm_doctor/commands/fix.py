@@ -20,41 +20,48 @@ from ..diagnose import diagnose
 from ..diff import diff_lines, unified_diff
 from ..facts import Facts
 from ..facts.target import Target
-from ..findings import Report
+from ..findings import Finding, Report
 from ..markup import wrapped
 from ..mending import copy_destination, plan_target, write_copy
 from ..probes.environment import probe_environment
 from ..probes.target import probe_targets
+from ..render import totals_line
 from ..shell import shell_word
+from ..signatures.files import REFRESH
+from ..signatures.signature import some
 from ..silence import ignored_ids, silenced
 from ..stack.advice import with_package_plan
 from ..stack.commands import require_installer
 from ..stack.plan import plan_packages
+from ..verdict import unread_as_data
 from .check import gather_facts, python_option, targets_argument
 from .output import Output, ignore_option, speaks
 from .package_changes import change_packages, packages_as_data, preview_packages
 from .progress import progress_of
 
+OF_FILES = ("model", "weights", "code")  # areas
 NOTHING = Text("{name}: nothing to repair.", "{name}：没有需要修复的内容。")
+NO_REPAIR = Text("{name}: nothing was changed.", "{name}：没有做任何修改。")
+ERRORS_LEFT = Text("These errors are left: {ids}.", "仍有以下错误：{ids}。")
+WARNINGS_LEFT = Text("These warnings are left: {ids}.", "仍有以下警告：{ids}。")
+PARTS_LEFT = Text("Parts of it were not examined; the last line names them.", "其中有些部分未做检查，见最后一行。")
 NO_TARGET = Text("This folder has no model or script to repair.", "当前目录中没有可修复的模型或脚本。")
 NO_PACKAGES = Text("No package was changed.", "没有改动任何软件包。")
 PLANNED = Text(
     "{name}: these repairs would change or add {count} files.", "{name}：以下修复将修改或新增 {count} 个文件。"
 )
-APPLIED = Text(
-    "{name}: repaired. `glm-doctor undo {word}` restores it.", "{name}：已修复。可用 `glm-doctor undo {word}` 恢复。"
-)
-COPIED = Text(
-    "{name}: unchanged. Load the repaired copy, {out}.",
-    "{name}：未改动。请加载修复后的副本 {out}。",
-)
+APPLIED = Text("{name}: repaired.", "{name}：已修复。")
+APPLIED_IN_PART = Text("{name}: the changes below were made.", "{name}：已做下列修改。")
+UNDO = Text("`glm-doctor undo {word}` restores it.", "可用 `glm-doctor undo {word}` 恢复。")
+COPIED = Text("{name}: unchanged. Load the repaired copy, {out}.", "{name}：未改动。请加载修复后的副本 {out}。")
+COPIED_IN_PART = Text("{name}: unchanged. A copy is in {out}.", "{name}：未改动。副本位于 {out}。")
 COPYING = Text("Copying", "复制")
 OWN_WEIGHTS = Text(
     "{name}: it now has its own weights, so saving into it changes no other folder.",
     "{name}：现在拥有自己的权重文件，向其中保存模型不会再改动其他目录。",
 )
 DRY_RUN = Text(
-    "Nothing was written. Add --apply to make these changes.", "尚未写入任何内容。加上 --apply 即可执行这些修改。"
+    "Nothing was written. Add {flags} to make these changes.", "尚未写入任何内容。加上 {flags} 即可执行这些修改。"
 )
 HELPERS = Text("Helper files (-v shows them): {names}", "辅助文件（用 -v 查看内容）：{names}")
 RECOVERED = Text("{name}: an interrupted run was rolled back first.", "{name}：已先回滚一次被中断的操作。")
@@ -100,7 +107,7 @@ def fix(
     plans = [plan_target(target, unsafe, ignored_ids(output.ignore)) for target in facts.targets]
     copies = [copy_destination(target, plan, out) for target, plan in zip(facts.targets, plans)]
     if not apply:
-        return _dry_run(output, facts, plans, copies, verbose)
+        return _dry_run(output, facts, plans, copies, verbose, has_out=bool(out))
     # Before the first write, so that a refusal changes nothing.
     for target, plan, copy in zip(facts.targets, plans, copies):
         if plan.changes and not copy:
@@ -115,6 +122,8 @@ def fix(
     names = [str(copy or target.name) for target, copy in zip(facts.targets, copies)]
     report = _examine(output, _probe_again(facts, names))
     assert report.facts
+    for target, plan, copy, name in zip(facts.targets, plans, copies, names):
+        _say_what_was_done(output, target, plan, copy, _what_is_left(report, name, report.findings))
     change = plan_packages(report.facts, report.findings, unsafe or not packages)
     extra: dict[str, Any] = {
         "fixes": _as_data(output, facts, plans, copies),
@@ -133,6 +142,7 @@ def fix(
 
         report, extra["rehearsals"] = with_rehearsals(output, report)
     output.lines([" "])
+    extra["unread"] = unread_as_data(report.unread, output.language)
     return output.report(report, verbose, applied=True, **extra)
 
 
@@ -143,28 +153,64 @@ def _examine(output: Output, facts: Facts) -> Report:
 def _probe_again(facts: Facts, names: Sequence[str]) -> Facts:
     python = facts.environment.python
     targets = probe_targets(names, python.path)
-    return Facts(probe_environment(python, targets), targets)
+    return Facts(probe_environment(python, targets), targets, unread=facts.unread)
 
 
-def _dry_run(output: Output, facts: Facts, plans: Sequence[Plan], copies: Sequence[Path | None], verbose: bool) -> int:
+def _dry_run(
+    output: Output, facts: Facts, plans: Sequence[Plan], copies: Sequence[Path | None], verbose: bool, has_out: bool
+) -> int:
     report = _examine(output, facts)
     change = plan_packages(facts, report.findings, unsafe=True)
     if output.format == "json":
         fixes, packages = _as_data(output, facts, plans, copies), packages_as_data(change, facts, applied=False)
-        return output.report(report, verbose, applied=False, fixes=fixes, packages=packages)
+        unread = unread_as_data(report.unread, output.language)
+        return output.report(report, verbose, applied=False, fixes=fixes, packages=packages, unread=unread)
     if not facts.targets and not change:
         output.say(NO_TARGET)
+    # The diff and the package plan stand for the findings that they repair.
+    repairs = {REFRESH, *(repair.name for plan in plans for repair in plan.repairs)}
+    standing = [found for found in report.findings if found.repair not in repairs and not change.covers(found)]
     for target, plan in zip(facts.targets, plans):
-        _preview(output, target, plan, verbose)
-    # The diff and the package plan stand for the findings that they mend.
-    repairs = {repair.name for plan in plans for repair in plan.repairs}
-    output.report(
-        Report([found for found in report.findings if found.repair not in repairs and not change.covers(found)])
-    )
+        _preview(output, target, plan, _what_is_left(report, target.name, standing), verbose)
+    output.report(Report(standing))
     if any(plan.changes or plan.repairs for plan in plans):
-        output.say(DRY_RUN)
+        outs = [target.out for target in facts.targets if target.out and not has_out]
+        output.say(DRY_RUN.format(flags=f"--apply --out {shell_word(outs[0])}" if outs else "--apply"))
     preview_packages(output, change, facts)
+    output.lines(["", totals_line(report, output.language)])
     return 1 if report.errors else 0
+
+
+def _what_is_left(report: Report, name: str, findings: Sequence[Finding]) -> list[Text]:
+    """Why the target may not be called sound."""
+    left = []
+    for severity, words in (("error", ERRORS_LEFT), ("warning", WARNINGS_LEFT)):
+        # A warning about the machine, such as too little memory, is no fault of the target's files.
+        ids = [
+            found.id
+            for found in findings
+            if (found.target, found.severity) == (name, severity) and (severity == "error" or found.area in OF_FILES)
+        ]
+        if ids:
+            left.append(words.format(ids=some(ids, shown=3)))
+    if any(item.target == name for item in report.unread):
+        left.append(PARTS_LEFT)
+    return left
+
+
+def _say(output: Output, *sentences: Text) -> None:
+    output.say(Text(" ".join(text.en for text in sentences), "".join(text.zh for text in sentences)))
+
+
+def _say_what_was_done(output: Output, target: Target, plan: Plan, copy: Path | None, left: Sequence[Text]) -> None:
+    if copy:
+        _say(output, (COPIED_IN_PART if left else COPIED).format(name=target.name, out=copy), *left)
+    elif plan.changes:
+        done = (APPLIED_IN_PART if left else APPLIED).format(name=target.name)
+        _say(output, done, *left, UNDO.format(word=shell_word(target.name)))
+    elif not plan.repairs:
+        _say(output, (NO_REPAIR if left else NOTHING).format(name=target.name), *left)
+    _list_repairs(output, plan)
 
 
 def _apply(output: Output, target: Target, unsafe: bool, copy: Path | None) -> Plan:
@@ -176,17 +222,12 @@ def _apply(output: Output, target: Target, unsafe: bool, copy: Path | None) -> P
         plan = plan_target(target, unsafe, ignored_ids(output.ignore))
         if copy:
             write_copy(target, plan, copy, progress)
-            output.say(COPIED.format(name=target.name, out=copy))
         else:
             if plan.changes:
                 journal.apply_plan(directory, plan)
-                output.say(APPLIED.format(name=target.name, word=shell_word(target.name)))
             if COPY_WEIGHTS in plan.repairs:
                 replace_links(directory, target.linked_weights, progress)
                 output.say(OWN_WEIGHTS.format(name=target.name))
-            elif not plan.changes:
-                output.say(NOTHING.format(name=target.name))
-    _list_repairs(output, plan)
     return plan
 
 
@@ -194,8 +235,11 @@ def _list_repairs(output: Output, plan: Plan) -> None:
     output.lines(wrapped(f"  {repair.name}: {repair.summary(output.language)}", 4) for repair in plan.repairs)
 
 
-def _preview(output: Output, target: Target, plan: Plan, verbose: bool) -> None:
-    output.say((PLANNED if plan.changes or plan.repairs else NOTHING).format(name=target.name, count=len(plan.changes)))
+def _preview(output: Output, target: Target, plan: Plan, left: Sequence[Text], verbose: bool) -> None:
+    if plan.changes or plan.repairs:
+        output.say(PLANNED.format(name=target.name, count=len(plan.changes)))
+    else:
+        _say(output, (NO_REPAIR if left else NOTHING).format(name=target.name), *left)
     _list_repairs(output, plan)
     helpers = [] if verbose else [change.name for change in plan.changes if change.name.startswith(HELPER_PREFIX)]
     shown = [change for change in plan.changes if change.name not in helpers]

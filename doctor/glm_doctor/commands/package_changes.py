@@ -17,7 +17,7 @@ from ..stack.plan import PackagePlan
 from ..stack.records import Place, apply_packages
 from .output import Output
 
-PLANNED = Text("Packages: these changes would mend {ids}.", "软件包：以下改动可以解决 {ids}。")
+PLANNED = Text("Packages: these changes would repair {ids}.", "软件包：以下改动可以解决 {ids}。")
 CHANGING = Text("Packages: making these changes for {ids}.", "软件包：正在执行以下改动，以解决 {ids}。")
 HOW = Text(
     "No package was changed. Run the command yourself, or add --apply --packages{unsafe}.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +10,17 @@ from typing import Any
 
 import click
 
-from glm_doctor_quant.text import DoctorError, Text
+from glm_doctor_quant.text import DoctorError, Language, Text
 
 from ..diagnose import diagnose
+from ..facts.unread import Unread
 from ..findings import Finding, Report
 from ..rehearsal.host import Stage, rehearse_model
 from ..render import plain
+from ..signatures import SIGNATURES
 from ..signatures.run.learning import STEP_FAILED, WRONG_RESULT
+from ..silence import silenced
+from ..verdict import not_examined, unread_as_data
 from .check import gather_facts, python_option
 from .output import ANY_PATH, Output, ignore_option, speaks
 
@@ -23,6 +28,10 @@ MARKS = {"passed": ("[ok]", "green"), "failed": ("[x] ", "red"), "not-testable":
 HEADING = Text("Rehearsal of {name}, on a tiny twin:", "在微型副本上演练 {name}：")
 NOT_TESTABLE = Text("not testable here: ", "此处无法测试：")
 AT_STAGE = Text("rehearsal: {stages}", "演练阶段：{stages}")
+TOTALS = Text(
+    "Errors: {errors}. Stages passed: {passed}, failed: {failed}, not testable: {untested}.",
+    "错误 {errors} 项；通过 {passed} 个阶段，失败 {failed} 个，无法测试 {untested} 个。",
+)
 LONGEST_NOTE = 140
 
 
@@ -48,7 +57,19 @@ def rehearse(output: Output, model: str, trust_remote_code: bool, python: str | 
     stages = rehearse_model(Path(target.directory), facts.environment.python, trust_remote_code, output.language)
     output.lines(_lines(output, target.name, stages))
     findings = _findings(output, target.name, stages, diagnose(facts, output.language))
-    return output.report(Report(findings), verbose=True, stages=_as_data(stages))
+    report = silenced(Report(findings, unread=[Unread("real-weights", target.name, target.name)]), output.ignore)
+    unread = unread_as_data(report.unread, output.language)
+    status = output.report(report, verbose=True, stages=_as_data(stages), unread=unread)
+    output.lines(["", _verdict(report, stages, output.language)])
+    return status
+
+
+def _verdict(report: Report, stages: Sequence[Stage], language: Language) -> str:
+    counts = Counter(stage.status for stage in stages)
+    totals = TOTALS.format(
+        errors=len(report.errors), passed=counts["passed"], failed=counts["failed"], untested=counts["not-testable"]
+    )
+    return f"{totals(language)} {not_examined(report.unread, language)}"
 
 
 def with_rehearsals(output: Output, report: Report) -> tuple[Report, list[dict[str, Any]]]:
@@ -80,9 +101,13 @@ def _findings(output: Output, name: str, stages: Sequence[Stage], checked: Repor
         evidence = (where, *dict.fromkeys(line for found in sources for line in found.evidence))
         confidence = "confirmed" if id in predicted else sources[0].confidence
         findings.append(replace(sources[-1], severity="error", confidence=confidence, evidence=evidence, target=name))
+    unseen = [found for id, found in predicted.items() if found.severity == "error" and id not in seen]
+    # The twin has the model's config and tokenizer, and no stage can tell that those are wrong for the real weights.
+    causes = [found for found in unseen if found.area == "model" or seen.keys() & {*SIGNATURES[found.id].leads_to}]
     if seen.keys() & {STEP_FAILED.id, WRONG_RESULT.id}:  # which name no cause, so what `check` predicts may be it
-        findings += [found for id, found in predicted.items() if found.severity == "error" and id not in seen]
-    return findings
+        findings += [found for found in unseen if found not in causes]
+    explained = {id for found in causes for id in SIGNATURES[found.id].leads_to}
+    return [*causes, *(found for found in findings if found.id not in explained or found.confidence == "confirmed")]
 
 
 def _lines(output: Output, name: str, stages: Sequence[Stage]) -> Iterator[str]:

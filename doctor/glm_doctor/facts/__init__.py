@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from .environment import Environment
 from .live import LiveModel
 from .target import Target
+from .unread import Unread
 
 
 @dataclass(frozen=True)
@@ -14,3 +15,4 @@ class Facts:
     environment: Environment
     targets: tuple[Target, ...] = ()
     live: LiveModel | None = None
+    unread: tuple[Unread, ...] = ()  # apart from what the targets list

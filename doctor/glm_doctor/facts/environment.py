@@ -26,6 +26,7 @@ class Interpreter:
     prefix: str = ""
     machine: str = ""
     is_running: bool = False  # the user's program is this very process
+    given: str | None = None  # what the user passed as --python
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from glm_doctor_fixes.context import NO_CONTEXT, Context
 from glm_doctor_fixes.repair import Severity
 from glm_doctor_quant.text import Text
 
+from .unread import Unread
 from .weights import Adapter, Weights
 
 
@@ -36,6 +37,10 @@ class Target:
     directory: str
     script: str | None = None
     cached: bool = False
+    is_read_only: bool = False
+    out: str | None = None  # a free name for `fix --out`, where `fix` would refuse the target without one
+    repaired_with: str | None = None  # the model among the targets, if `fix` needs it for this target's repairs
+    unread: tuple[Unread, ...] = ()
     model_type: str | None = None
     dtype: str | None = None
     quantization_bit: int = 0
@@ -44,22 +49,34 @@ class Target:
     base_model: str | None = None
     weights: Weights | None = None
     linked_weights: Mapping[str, str | None] = field(default_factory=dict)  # each with its original, if that is known
+    is_compared_with_config: bool = False  # the weights' shapes
     code_files: tuple[str, ...] = ()
+    has_modeling_code: bool = False
+    has_tokenizer_code: bool = False
     scripts: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()
     defects: tuple[CodeDefect, ...] = ()
     unrecognised: tuple[str, ...] = ()
+    unknown_classes: tuple[str, ...] = ()  # beside code that is recognised, or among scripts
     unreadable: Mapping[str, Text] = field(default_factory=dict)
     passed_over: Mapping[str, str] = field(default_factory=dict)  # a folder's unreadable scripts, with the cause
     code_elsewhere: tuple[str, ...] = ()
     stale: tuple[str, ...] = ()
     absent_helpers: tuple[str, ...] = ()
+    vocabulary_files: tuple[str, ...] = ()
+    is_vocabulary_compared: bool = False  # its size with the config's
+    foreign_tokenizer: Mapping[str, Text] = field(default_factory=dict)  # another model's files, with what shows it
     vocabulary_faults: Mapping[str, Text] = field(default_factory=dict)
     has_tokenizer_settings: bool = True
     has_paired_merges: bool = False  # tokenizer.json, as tokenizers 0.20 and later write it
+    can_rewrite_merges: bool = False  # for the installed tokenizers, which cannot read pairs
     foreign_ids: tuple[Text, ...] = ()  # settings that name a token beyond the vocabulary
     adapter: Adapter | None = None
     cuda_calls: tuple[str, ...] = ()  # the places where a script moves to a GPU without asking for one
     carried_code: tuple[str, ...] = ()  # a project's subfolders with a copy of a model's code that is not repaired
     wants: tuple[str, ...] = ()  # the releases of peft that know an adapter's settings
     context: Context = NO_CONTEXT
+
+    @property
+    def has_own_code(self) -> bool:
+        return bool(self.code_files or self.code_elsewhere or self.unrecognised or self.unreadable)

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from glm_doctor_fixes.document import UnparsableError
-from glm_doctor_fixes.folder import HELPER_PREFIX, Folder, relative_imports
+from glm_doctor_fixes.folder import HELPER_PREFIX, Folder, auto_map_references, file_and_class, relative_imports
 from glm_doctor_fixes.plan import open_defects, stale_files
 from glm_doctor_fixes.repairs.quantization import FILE as QUANTIZATION_FILE
 from glm_doctor_fixes.repairs.quantization import unrecognised_quantization
 from glm_doctor_fixes.repairs.scripts.arguments import FICKLE_WORD
 from glm_doctor_fixes.repairs.scripts.flow import certain_bits, is_conditional, model_loads
-from glm_doctor_fixes.source import Source, nodes
+from glm_doctor_fixes.source import Source, last_name, nodes
 from glm_doctor_quant.checkpoint.settings import setting
 from glm_doctor_quant.text import Text, verbatim
 
@@ -26,7 +26,7 @@ EMPTY = Text("empty", "内容为空")
 
 
 def with_code(target: Target, folder: Folder, references: list[str]) -> Target:
-    files = {reference: f"{reference.rpartition('--')[2].partition('.')[0]}.py" for reference in references}
+    files = {reference: file_and_class(reference)[0] for reference in references}
     elsewhere = {
         reference.partition("--")[0]
         for reference, file in files.items()
@@ -43,19 +43,37 @@ def with_code(target: Target, folder: Folder, references: list[str]) -> Target:
     unreadable.update({source.name: EMPTY for source in sources if not source.tree.body})
     unrecognised = {*folder.unrecognised, *(source.name for source in sources if source.name not in folder.model_files)}
     unrecognised -= unreadable.keys()
+    if unrecognised_quantization(folder):
+        unrecognised.add(QUANTIZATION_FILE)
     return replace(
         target,
         scripts=tuple(script.name for script in folder.scripts),
         code_files=tuple(sorted(folder.model_files)),
         imports=tuple(sorted({*target.imports, *(name for source in sources for name in top_imports(source))})),
         defects=defects,
-        unrecognised=(*sorted(unrecognised), *[QUANTIZATION_FILE] * unrecognised_quantization(folder)),
+        unrecognised=tuple(sorted(unrecognised)),
+        unknown_classes=tuple(sorted({*_unknown_classes(folder, references, needed)} - unrecognised)),
+        has_modeling_code=bool(folder.model_code),
+        has_tokenizer_code=bool(folder.tokenizers),
         unreadable=unreadable,
         passed_over={name: cause for name, cause in _passed_over(folder) if name not in needed},
         code_elsewhere=tuple(sorted(elsewhere)),
         stale=tuple(stale_files(folder)),
         absent_helpers=tuple(sorted(supplied - folder.files.keys() - {QUANTIZATION_FILE})),
     )
+
+
+def _unknown_classes(folder: Folder, references: list[str], needed: set[str]) -> Iterator[str]:
+    """What no repair looks at, although the model is known: a class of its own, or more layers, as for images."""
+    yield from folder.unknown_companions
+    absent = folder.absent_tokenizer_classes
+    for file, name in map(file_and_class, references):
+        if file in folder.model_files and (file, name) not in (*folder.known_classes, *absent):
+            yield f"{file}: {name}"
+    for file in needed & folder.sources.keys() - folder.model_files - {QUANTIZATION_FILE, "quantizer.py"}:
+        classes = nodes(folder.sources[file].tree, ast.ClassDef)
+        if any(last_name(base) == "Module" and "Norm" not in cls.name for cls in classes for base in cls.bases):
+            yield file
 
 
 def _passed_over(folder: Folder) -> Iterator[tuple[str, str]]:
@@ -86,15 +104,9 @@ def code_defects(folder: Folder) -> tuple[CodeDefect, ...]:
 
 
 def auto_map(settings: dict[str, Any], path: Path) -> list[str]:
-    # A tokenizer's map was once a bare list, and its entries are lists of a slow and a fast class.
-    entries = (
-        [settings["auto_map"]]
-        if isinstance(settings.get("auto_map"), list)
-        else (setting(settings, "auto_map", dict, path) or {}).values()
-    )
-    return [
-        item for entry in entries for item in (entry if isinstance(entry, list) else [entry]) if isinstance(item, str)
-    ]
+    if not isinstance(settings.get("auto_map"), list):
+        setting(settings, "auto_map", dict, path)  # to refuse anything else
+    return auto_map_references(settings)
 
 
 def outside_imports(scripts: list[Source], directory: Path) -> set[str]:

@@ -35,7 +35,10 @@ def active_environment() -> str | None:
 
 def probe_interpreter(python: str | None) -> Interpreter:
     """`python` if given, else the active virtual or conda environment, else our own."""
-    python = python or active_environment()
+    return replace(_ask(python or active_environment()), given=python)
+
+
+def _ask(python: str | None) -> Interpreter:
     if not python or Path(python) in (Path(sys.prefix), Path(sys.executable)):
         # Python has put our own folder first, which the user's programs would not see.
         path = sys.path if getattr(sys.flags, "safe_path", False) else sys.path[1:]

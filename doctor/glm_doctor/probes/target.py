@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,21 +14,23 @@ from glm_doctor_fixes.local_copy import linked_weights
 from glm_doctor_fixes.repairs.adapters import FIRST_RELEASES
 from glm_doctor_fixes.repairs.quantization import FILE as QUANTIZATION_FILE
 from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
+from glm_doctor_fixes.repairs.settings import WITHOUT_PAIRS, write_merges_as_text
 from glm_doctor_quant.checkpoint.settings import read_settings, setting
 from glm_doctor_quant.text import DoctorError
 
-from ..facts.target import Target, TargetKind
+from ..facts.target import CodeDefect, Target, TargetKind
 from ..shell import user_path
 from .adapter import probe_adapter
 from .caches import MODEL_ID, find_cached, is_in_a_cache
 from .code import auto_map, bits_loaded, code_defects, outside_imports, top_imports, with_code
+from .foreign_tokenizer import comparable_rows, foreign_tokenizer
 from .model_folder import ModelFolder
 from .packages import COMPANIONS, LIBRARIES
 from .surroundings import carried_code, cuda_calls, with_surroundings
-from .vocabulary import foreign_ids, has_paired_merges, read_added_tokens, vocabulary_faults
+from .unread import LARGEST_ARGUMENTS_FILE, unread_parts
+from .vocabulary import added_ids, foreign_ids, has_paired_merges, read_added_tokens, read_vocabularies
 from .weights import probe_weights
-
-LARGEST_ARGUMENTS_FILE = 64 << 10  # larger JSON beside a script is data
+from .writable import with_place_to_write
 
 
 class NoModelError(DoctorError):
@@ -41,10 +43,25 @@ def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tupl
     folders = {name: ModelFolder(name, path) for name, path in paths.items() if path.is_dir()}
     models = [folder for folder in folders.values() if folder.is_model]
     model, context = models[0] if len(models) == 1 else None, Context(libraries)
-    return tuple(
-        _probe_folder(folders[name], context, model) if name in folders else _probe_file(name, path, context, model)
-        for name, path in paths.items()
-    )
+    resolved = {path.resolve() for path in paths.values()}
+
+    def probe(name: str, model: ModelFolder | None) -> Target:
+        if name in folders:
+            return _probe_folder(folders[name], context, model, resolved)
+        return _probe_file(name, paths[name], context, model, resolved)
+
+    targets = []
+    for name in paths:
+        target = probe(name, model)
+        repairs = _repairs(target)
+        if model and target.kind != "model" and any(repairs) and repairs != _repairs(probe(name, None)):
+            target = replace(target, repaired_with=model.name)
+        targets.append(with_place_to_write(target))
+    return tuple(targets)
+
+
+def _repairs(target: Target) -> tuple[list[CodeDefect], Mapping[str, str]]:
+    return [defect for defect in target.defects if defect.repair], target.adapter.renames if target.adapter else {}
 
 
 def probe_target(name: str, libraries: tuple[str, ...] = ()) -> Target:
@@ -81,7 +98,7 @@ def _read_files(directory: Path) -> dict[str, bytes]:
     return files | {name: data for name, data in contents if may_hold_arguments(data)}
 
 
-def _probe_file(name: str, path: Path, context: Context, model: ModelFolder | None) -> Target:
+def _probe_file(name: str, path: Path, context: Context, model: ModelFolder | None, others: Collection[Path]) -> Target:
     suffix = path.suffix.lower()
     if (
         not path.is_file()
@@ -100,25 +117,28 @@ def _probe_file(name: str, path: Path, context: Context, model: ModelFolder | No
     for document in folder.documents.values():
         document.tables  # noqa: B018 - to refuse one that cannot be parsed
     if folder.model_files or path.name == QUANTIZATION_FILE:  # a model's files are repaired together
-        return _probe_folder(ModelFolder(name, path.parent), context, model)
+        return _probe_folder(ModelFolder(name, path.parent), context, model, others)
     context = with_surroundings(context, folder.scripts, path.parent, model)
     defects = code_defects(Folder(folder.files, context))
-    return Target(
+    target = Target(
         name,
         "script",
         str(path.parent),
         path.name,
         cached=is_in_a_cache(path.parent),
         defects=defects,
+        scripts=tuple(script.name for script in folder.scripts),
         unrecognised=tuple(folder.unrecognised),
+        unknown_classes=tuple(name for name in folder.unknown_companions if name not in folder.unrecognised),
         imports=tuple(sorted(outside_imports(folder.scripts, path.parent))),
         bitsandbytes_bits=bits_loaded(folder),
         cuda_calls=cuda_calls(folder.scripts),
         context=context,
     )
+    return replace(target, unread=unread_parts(target, folder.files, others))
 
 
-def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | None) -> Target:
+def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | None, others: Collection[Path]) -> Target:
     directory, checkpoint = place.directory, place.checkpoint
     tokenizer_settings = read_settings(directory / "tokenizer_config.json")
     read_settings(directory / "generation_config.json")  # to refuse a damaged one
@@ -155,6 +175,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
     users = [script for script in folder.scripts if "from_pretrained" in script.text]
     context = with_surroundings(context, users, directory, place if place.is_model else model)
     base_model = setting(place.adapter_config, "base_model_name_or_path", str, directory / "adapter_config.json")
+    vocabularies, is_paired = read_vocabularies(directory, folder, added_tokens), has_paired_merges(directory)
     target = Target(
         place.name,
         kind,
@@ -173,11 +194,31 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         wants=tuple(f"peft>={release}" for key, release in FIRST_RELEASES.items() if place.adapter_config.get(key)),
         weights=weights,
         linked_weights={} if is_in_a_cache(directory) or not weights else linked_weights(directory),
-        vocabulary_faults=vocabulary_faults(directory, folder, added_tokens),
+        is_compared_with_config=_can_compare_weights(place),
+        vocabulary_files=tuple(vocabularies),
+        vocabulary_faults={name: found.fault for name, found in vocabularies.items() if found.fault},
+        is_vocabulary_compared=bool(comparable_rows(place.config)) and any(v.pieces for v in vocabularies.values()),
+        foreign_tokenizer=foreign_tokenizer(folder, vocabularies, added_ids(directory, added_tokens)),
         has_tokenizer_settings=bool(tokenizer_settings),
-        has_paired_merges=has_paired_merges(directory),
+        has_paired_merges=is_paired,
+        can_rewrite_merges=is_paired and _can_rewrite_merges(directory, context),
         foreign_ids=tuple(foreign_ids(place.config)),
         adapter=probe_adapter(place, model) if kind == "adapter" and weights and not weights.prefix else None,
         context=context,
     )
-    return with_code(target, Folder(folder.files, context), references)
+    target = with_code(target, Folder(folder.files, context), references)
+    return replace(target, unread=unread_parts(target, folder.files, others))
+
+
+def _can_compare_weights(place: ModelFolder) -> bool:
+    checkpoint = place.checkpoint
+    has_sizes = checkpoint.setting("padded_vocab_size", "vocab_size", "hidden_size", "n_embd")[1]
+    is_plain = checkpoint.is_plain_decoder and "quantization_config" not in place.config
+    return bool(checkpoint.is_whole and has_sizes and is_plain and checkpoint.embeddings)
+
+
+def _can_rewrite_merges(directory: Path, context: Context) -> bool:
+    if not Folder({}, context).has("tokenizers", WITHOUT_PAIRS):  # which spares the parsing of a large file
+        return False
+    folder = Folder({"tokenizer.json": (directory / "tokenizer.json").read_bytes()}, context)
+    return any(write_merges_as_text.find(folder))

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import ast
 import json
+import mmap
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from glm_doctor_fixes.folder import Folder
 from glm_doctor_fixes.source import constant, nodes
 from glm_doctor_quant.checkpoint.headers import LFS_POINTER, POINTER
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.checkpoint.settings import read_settings
+from glm_doctor_quant.decoding import decode
+from glm_doctor_quant.text import DoctorError, Text
 
 ABSENT = Text("absent", "不存在")
 CUT_OFF = Text("cut off", "文件不完整")
@@ -24,11 +28,31 @@ MARKERS = ("mask_token_id", "gmask_token_id", "bos_token_id")
 FIRST_MARKERS = (150000, 150001, 150004)  # ChatGLM-6B's defaults, from before it dropped its image tokens
 ADDED_TOKENS_BYTES = 1 << 20
 LARGEST_PIECES_FILE = 64 << 20
-SHORT_PIECES = rb"(?s)(?:\n(?:%s)){1,512}" % b"|".join(b"\\x%02x.{%d}" % (size, size) for size in range(6, 64))
+PIECES_IN_A_RUN = 128
+SHORT_PIECE = b"|".join(b"\\x%02x.{%d}" % (size, size) for size in range(6, 64))
+SHORT_PIECES = rb"(?s)(?:\n(?:%s)){%d}" % (SHORT_PIECE, PIECES_IN_A_RUN)
 
 
-def vocabulary_faults(directory: Path, folder: Folder, added_tokens: dict[str, int]) -> dict[str, Text]:
-    tokenizers = folder.tokenizers if "tokenizer_config.json" in folder.files else ()
+@dataclass(frozen=True)
+class Vocabulary:
+    path: Path
+    fault: Text | None = None
+    format: Literal["sentencepiece", "tiktoken", "json"] | None = None
+    pieces: int | None = None  # without the added tokens
+
+    def count_in_full(self) -> int | None:
+        if self.format != "json":
+            return self.pieces
+        try:
+            content = json.loads(decode(self.path.read_bytes()))
+            return len(content["model"]["vocab"] if self.path.name == "tokenizer.json" else content)
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return None
+
+
+def read_vocabularies(directory: Path, folder: Folder, added_tokens: dict[str, int]) -> dict[str, Vocabulary]:
+    """The files that the tokenizer would read."""
+    tokenizers = folder.tokenizers_in_use if "tokenizer_config.json" in folder.files else ()
     tables = (table for cls in tokenizers for table in nodes(cls.source.tree, ast.Dict))
     needed = {
         name
@@ -39,43 +63,65 @@ def vocabulary_faults(directory: Path, folder: Folder, added_tokens: dict[str, i
     # A tokenizer with a tokenizer.json reads nothing else.
     usual = USUAL_FILES[:1] if (directory / USUAL_FILES[0]).is_file() else USUAL_FILES
     names = needed or [name for name in usual if (directory / name).is_file()]
-    return {name: fault for name in sorted(names) if (fault := _fault(directory / name, added_tokens))}
+    return {name: _vocabulary(directory / name, added_tokens) for name in sorted(names)}
 
 
-def _fault(path: Path, added_tokens: dict[str, int]) -> Text | None:
+def _vocabulary(path: Path, added_tokens: dict[str, int]) -> Vocabulary:
     if not path.is_file():
-        return ABSENT
+        return Vocabulary(path, ABSENT)
     start, end = _ends(path)
     if start.startswith(LFS_POINTER):
-        return POINTER
+        return Vocabulary(path, POINTER)
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        return WEB_PAGE
+        return Vocabulary(path, WEB_PAGE)
     if path.suffix == ".json":
         # Inside a quoted token a brace can stand anywhere, but never last in a whole file.
-        return None if re.search(rb"[\d\s\]}]\}[\s\0]*\Z", end.replace(b"\0", b"")) else CUT_OFF
+        if not re.search(rb"[\d\s\]}]\}[\s\0]*\Z", end.replace(b"\0", b"")):
+            return Vocabulary(path, CUT_OFF)
+        return Vocabulary(path, format="json", pieces=_pieces_in_json(path, end))
     if path.suffix != ".model" or path.stat().st_size > LARGEST_PIECES_FILE:
-        return None
-    data = path.read_bytes()
-    if re.match(rb"[A-Za-z0-9+/=]+ 0\r?\n", data):  # tiktoken's ranks, which GLM-4's added tokens follow
+        return Vocabulary(path)
+    if re.match(rb"[A-Za-z0-9+/=]+ 0\r?\n", start):  # tiktoken's ranks, which GLM-4's added tokens follow
         last = re.search(rb" (\d+)\s*\Z", end)
-        is_whole = last and int(last[1]) + 1 >= min(added_tokens.values(), default=0)
-    else:
-        is_whole = bool(data) and (data[0] != ord("\n") or _is_whole_protobuf(data))
-    return None if is_whole else CUT_OFF
+        if not last or int(last[1]) + 1 < min(added_tokens.values(), default=0):
+            return Vocabulary(path, CUT_OFF)
+        return Vocabulary(path, format="tiktoken", pieces=int(last[1]) + 1)
+    if start and not start.startswith(b"\n"):
+        return Vocabulary(path)
+    pieces = _pieces_in_protobuf(path.read_bytes())
+    return Vocabulary(path, format="sentencepiece", pieces=pieces) if pieces else Vocabulary(path, CUT_OFF)
 
 
-def _is_whole_protobuf(data: bytes) -> bool:
-    """A sentencepiece model is a run of pieces and then its settings, each with its length in front."""
-    position, field, short_pieces = 0, 0, re.compile(SHORT_PIECES)
+def _pieces_in_protobuf(data: bytes) -> int | None:
+    """None if it is cut off. A sentencepiece model is a run of pieces and then its settings, each with its length."""
+    many_pieces, one_header = re.compile(SHORT_PIECES), re.compile(rb"(?s)(.)([\x80-\xff]{0,4}[\x00-\x7f])")
+    position, field, pieces, next_run = 0, 0, 0, 0
     while position < len(data):
-        if run := short_pieces.match(data, position):
-            position, field = run.end(), 0
-        elif header := re.compile(rb"(?s)(.)([\x80-\xff]{0,4}[\x00-\x7f])").match(data, position):
-            field = header[1][0] >> 3
-            position = header.end() + sum((byte & 127) << 7 * index for index, byte in enumerate(header[2]))
-        else:
-            return False
-    return position == len(data) and field > 1
+        if pieces >= next_run:
+            if run := many_pieces.match(data, position):
+                position, field, pieces = run.end(), 1, pieces + PIECES_IN_A_RUN
+                continue
+            next_run = pieces + PIECES_IN_A_RUN  # a long piece or the end is near, so go one by one
+        header = one_header.match(data, position)
+        if header is None:
+            return None
+        field = header[1][0] >> 3
+        if field == 1:
+            pieces += 1
+        position = header.end() + sum((byte & 127) << 7 * index for index, byte in enumerate(header[2]))
+    return pieces if position == len(data) and field > 1 else None
+
+
+def _pieces_in_json(path: Path, end: bytes) -> int | None:
+    """By the last id of the table, which ends vocab.json and stands before the merges in tokenizer.json."""
+    if path.name == "tokenizer.json":
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            merges = data.find(b'"merges"')
+            while merges >= 0 and not re.match(rb"\s*:\s*\[", data[merges + 8 : merges + 40]):  # that was a token
+                merges = data.find(b'"merges"', merges + 1)
+            end = data[max(merges - 256, 0) : max(merges, 0)]
+    last = re.search(rb":\s*(\d{1,9})\s*\}[\s,]*\Z", end)
+    return int(last[1]) + 1 if last else None
 
 
 def has_paired_merges(directory: Path) -> bool:
@@ -93,6 +139,15 @@ def read_added_tokens(directory: Path, settings: dict[str, Any]) -> dict[str, in
         return {token["content"]: int(token["id"]) for token in json.JSONDecoder().raw_decode(rest.lstrip())[0]}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return {}
+
+
+def added_ids(directory: Path, added_tokens: dict[str, int]) -> set[int]:
+    """With those of added_tokens.json, which is their only place before transformers 4.34."""
+    try:
+        older = read_settings(directory / "added_tokens.json")
+    except DoctorError:
+        older = {}
+    return {id for id in (*added_tokens.values(), *older.values()) if type(id) is int}
 
 
 def marker_ids(config: dict[str, Any]) -> dict[str, int]:

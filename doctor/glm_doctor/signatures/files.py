@@ -12,9 +12,30 @@ from glm_doctor_quant.text import Text, verbatim
 from ..facts.environment import Environment
 from ..facts.live import LiveModel
 from ..facts.target import Target
-from .signature import FIX_FOLDER, Clue, Sighting, Signature, clues, file_faults, some
+from .signature import Clue, Sighting, Signature, clues, file_faults, some
 
+REFRESH = "refresh-repairs"  # every plan writes the blocks and helpers anew, so this is not in the registry
 MODEL_CODE = re.compile(r"(_chatglm|_baichuan|quantization|quantizer)\.py$")
+
+TOKENIZER_OF_ANOTHER_MODEL = Signature(
+    "tokenizer-of-another-model",
+    "model",
+    Text("A tokenizer file belongs to another model", "有分词器文件属于另一个模型"),
+    Text(
+        "Models of different generations use the same file names, so their files get mixed. The tokenizer then fails to load, or gives ids that mean other words to these weights.",
+        "不同代的模型使用相同的文件名，因此文件容易混用。分词器会无法加载，或者给出的 id 对这份权重来说是别的词。",
+    ),
+    Text(
+        "Copy the tokenizer's files again, all from the model that these weights come from: its code, tokenizer_config.json and the vocabulary file. If they are from that model already, then config.json or the modeling file is not.",
+        "从这份权重所属的模型重新复制全部分词器文件：分词器代码、tokenizer_config.json 和词表文件。如果它们本来就来自该模型，那么不属于它的是 config.json 或 modeling 文件。",
+    ),
+    Text(
+        "Renaming the class, editing `auto_map`, resizing the embeddings, or clearing the cache.",
+        "给类改名、修改 `auto_map`、调整词嵌入的大小，或清空缓存。",
+    ),
+    leads_to=("dynamic-module-cache-race", "tokenizer-model-file-corrupt", "token-id-out-of-range"),
+    in_target=lambda environment, target: file_faults(target.foreign_tokenizer),
+)
 
 TOKENIZER_FILE_CORRUPT = Signature(
     "tokenizer-model-file-corrupt",
@@ -46,7 +67,7 @@ FILE_NOT_UTF8 = Signature(
         "An editor saved it with a byte-order mark or in another encoding, which transformers cannot read.",
         "编辑器保存时加了 BOM 或用了其他编码，transformers 无法读取。",
     ),
-    FIX_FOLDER,
+    Text("Save the file as UTF-8 without a byte-order mark.", "把该文件另存为不带 BOM 的 UTF-8。"),
     in_code="error",
 )
 
@@ -60,8 +81,8 @@ REMOTE_CODE_FILE_MISSING = Signature(
         "保存模型时没有带上代码，或者下载到的是网页而不是源文件。",
     ),
     Text(
-        "Copy the .py files from the base model into the folder, then run `glm-doctor fix --apply` on it.",
-        "把基座模型的 .py 文件复制到该目录，再对它运行 `glm-doctor fix --apply`。",
+        "Copy the .py files from the base model into the folder, then run `glm-doctor check` on it.",
+        "把基座模型的 .py 文件复制到该目录，再对它运行 `glm-doctor check`。",
     ),
     Text("Training again, or `pip install` of the file's name.", "重新训练，或用 `pip install` 安装同名的包。"),
     log=(
@@ -103,8 +124,8 @@ AUTO_MAP_POINTS_AT_HUB = Signature(
         "`auto_map` 指向一个仓库，因此目录中的代码无论是否修复都不会被使用。",
     ),
     Text(
-        "Copy that repository's .py files into the folder and run `glm-doctor fix --apply`, or call `glm_doctor.preflight()` before loading.",
-        "把该仓库的 .py 文件复制到目录中并运行 `glm-doctor fix --apply`，或在加载前调用 `glm_doctor.preflight()`。",
+        "Copy that repository's .py files into the folder and run `glm-doctor check` on it again.",
+        "把该仓库的 .py 文件复制到目录中，再对它运行 `glm-doctor check`。",
     ),
     in_code="warning",
     in_target=_code_elsewhere,
@@ -162,12 +183,12 @@ DYNAMIC_MODULE_CACHE_RACE = Signature(
     "code",
     Text("Processes trip over each other in the cache of the model's code", "多个进程同时读写模型代码的缓存而互相干扰"),
     Text(
-        "Each rank copies the code to `transformers_modules` while another imports it, worst before transformers 4.28. If it fails every time, a cached file is empty or half written.",
-        "每个进程都会把代码复制到 `transformers_modules`，而其他进程正在导入它，transformers 4.28 之前尤其严重。如果每次都失败，说明某个缓存文件是空的或只写了一半。",
+        "Each rank copies the code to `transformers_modules` while another imports it, worst before transformers 4.28. If it fails every time, a cached file is empty or half written, or the folder has another model's file.",
+        "每个进程都会把代码复制到 `transformers_modules`，而其他进程正在导入它，transformers 4.28 之前尤其严重。如果每次都失败，说明某个缓存文件是空的或只写了一半，或者目录中混入了其他模型的文件。",
     ),
     Text(
-        "Delete that model's folder under `transformers_modules`, and load the model once in a single process before the job. Or give each rank its own HF_MODULES_CACHE.",
-        "删除 `transformers_modules` 下该模型的目录，并在任务开始前用单个进程加载一次模型；或者给每个进程设置各自的 HF_MODULES_CACHE。",
+        "Delete that model's folder under `transformers_modules`, and load the model once in a single process before the job. Or give each rank its own HF_MODULES_CACHE. If a single process fails too, run `glm-doctor check FOLDER`.",
+        "删除 `transformers_modules` 下该模型的目录，并在任务开始前用单个进程加载一次模型；或者给每个进程设置各自的 HF_MODULES_CACHE。如果单个进程也会失败，请运行 `glm-doctor check 目录`。",
     ),
     Text("Retrying in a loop, or deleting the whole Hugging Face cache.", "循环重试，或删除整个 Hugging Face 缓存。"),
     log=(
@@ -196,8 +217,8 @@ AUTO_MAP_ENTRY_MISSING = Signature(
         "早期 ChatGLM 的配置只映射了 `AutoModel`，没有 `AutoModelForCausalLM`。对分词器而言，则是 tokenizer_config.json 缺失或其中没有 `auto_map`。",
     ),
     Text(
-        "Copy the base model's tokenizer files into the folder if they are absent, and run `glm-doctor fix --apply` on it. Baichuan loads with `AutoModelForCausalLM` alone.",
-        "如果目录中没有分词器文件，请从基座模型复制，再对它运行 `glm-doctor fix --apply`。Baichuan 只能用 `AutoModelForCausalLM` 加载。",
+        "Copy the base model's tokenizer files into the folder if they are absent, and load the model with a class that `auto_map` in config.json lists. Baichuan loads with `AutoModelForCausalLM` alone.",
+        "如果目录中没有分词器文件，请从基座模型复制，并用 config.json 的 `auto_map` 中列出的类加载模型。Baichuan 只能用 `AutoModelForCausalLM` 加载。",
     ),
     Text("Changing transformers.", "更换 transformers。"),
     log=(
@@ -217,9 +238,8 @@ AUTO_MAP_ENTRY_MISSING = Signature(
 def _unreadable_merges(environment: Environment, target: Target) -> Iterator[Sighting]:
     if target.has_paired_merges and environment.has("tokenizers", WITHOUT_PAIRS):
         version = environment.packages["tokenizers"]
-        yield Sighting(
-            "error", verbatim(f"tokenizer.json: merges; tokenizers {version}"), repair=write_merges_as_text.name
-        )
+        repair = write_merges_as_text.name if target.can_rewrite_merges else None
+        yield Sighting("error", verbatim(f"tokenizer.json: merges; tokenizers {version}"), repair=repair)
 
 
 TOKENIZER_JSON_TOO_NEW = Signature(
@@ -231,8 +251,8 @@ TOKENIZER_JSON_TOO_NEW = Signature(
         "随 transformers 4.45 安装的 tokenizers 0.20 把 merges 保存为二元组，更早的版本无法读取。",
     ),
     Text(
-        "Run `glm-doctor fix --apply` on the folder, which writes the merges in the form that both read. Or upgrade transformers and tokenizers together.",
-        "对该目录运行 `glm-doctor fix --apply`，把 merges 改写成新旧版本都能读取的形式；或同时升级 transformers 和 tokenizers。",
+        "Upgrade transformers and tokenizers together.",
+        "同时升级 transformers 和 tokenizers。",
     ),
     Text("Upgrading tokenizers alone, which transformers then refuses.", "只升级 tokenizers：transformers 会拒绝它。"),
     log=(
@@ -249,6 +269,7 @@ TOKENIZER_JSON_TOO_NEW = Signature(
             ),
         ),
     ),
+    in_code="error",
     in_target=_unreadable_merges,
 )
 
@@ -267,9 +288,10 @@ MODEL_CODE_UNRECOGNISED = Signature(
 
 def _stale_repairs(environment: Environment, target: Target) -> Iterator[Sighting]:
     if target.absent_helpers:
-        yield Sighting("error", Text("absent: {names}", "不存在：{names}").format(names=some(target.absent_helpers)))
+        words = Text("absent: {names}", "不存在：{names}").format(names=some(target.absent_helpers))
+        yield Sighting("error", words, repair=REFRESH if target.stale else None)
     elif target.stale:
-        yield Sighting("warning", some(target.stale))
+        yield Sighting("warning", some(target.stale), repair=REFRESH)
 
 
 REPAIRS_OUTDATED = Signature(
@@ -280,7 +302,10 @@ REPAIRS_OUTDATED = Signature(
         "A file that glm-doctor added is missing, was edited, or was written by another release.",
         "glm-doctor 添加的文件缺失、被修改过，或由其他版本写入。",
     ),
-    FIX_FOLDER,
+    Text(
+        "Copy the glm_doctor_*.py files from the folder that this one was saved from. `glm-doctor check FOLDER` tells whether they can be written anew.",
+        "从保存出该目录的原目录复制 glm_doctor_*.py 文件。运行 `glm-doctor check 目录` 可以知道能否重新生成它们。",
+    ),
     log=(Clue("does not appear to have a file named glm_doctor_"),),
     in_target=_stale_repairs,
 )
@@ -296,6 +321,10 @@ MODEL_LOADED_UNREPAIRED = Signature(
     "run",
     Text("The model was loaded from unrepaired code", "模型是从未修复的代码加载的"),
     Text("Code can be repaired only before it is imported.", "代码只能在被导入之前修复。"),
+    Text(
+        "Call `glm_doctor.preflight()` before loading the model. `glm-doctor check FOLDER` shows the defects and their repairs.",
+        "在加载模型之前调用 `glm_doctor.preflight()`。运行 `glm-doctor check 目录` 可查看各项缺陷及其修复。",
+    ),
     in_live_model=_loaded_unrepaired,
 )
 

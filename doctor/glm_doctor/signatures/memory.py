@@ -40,6 +40,8 @@ def _shortage(fit: Fit, free: int | None) -> Iterator[Sighting]:
 
 def _too_big_for_ram(environment: Environment, target: Target) -> Iterator[Sighting]:
     fit = _fit(environment, target)
+    if fit.ram_free is None:
+        raise UnknownError("the size of free RAM is unknown", "无法确定可用内存的大小")
     yield from _shortage(fit, fit.ram_free)
 
 
@@ -98,8 +100,15 @@ HOST_RAM_EXHAUSTED = Signature(
 )
 
 
-def _too_big_for_gpu(environment: Environment, target: Target) -> Iterator[Sighting]:
+def _fit_on_gpu(environment: Environment, target: Target) -> Fit:
     fit = _fit(environment, target)
+    if fit.gpu_free is None:
+        raise UnknownError("the size of free GPU memory is unknown", "无法确定可用显存的大小")
+    return fit
+
+
+def _too_big_for_gpu(environment: Environment, target: Target) -> Iterator[Sighting]:
+    fit = _fit_on_gpu(environment, target)
     yield from _shortage(fit, fit.gpu_free)
 
 
@@ -184,9 +193,9 @@ CUDA_OOM = Signature(
 
 
 def _too_big_even_quantized(environment: Environment, target: Target) -> Iterator[Sighting]:
-    fit = _fit(environment, target)
+    fit = _fit_on_gpu(environment, target)
     smallest, free = fit.needs[-1], sum(gpu.free_bytes or 0 for gpu in environment.nvidia.visible_gpus)
-    if fit.gpu_free is not None and smallest.inference > free and not target.quantization_bit:
+    if smallest.inference > free and not target.quantization_bit:
         yield Sighting(
             "warning",
             NEEDS.format(precision=smallest.precision, need=gibibytes(smallest.inference), free=gibibytes(free)),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Union
 
+from glm_doctor_fixes.families import FAMILIES
 from glm_doctor_quant.text import DoctorError, Text, verbatim
 
 from ..facts.environment import Environment
@@ -18,10 +19,25 @@ Area = Literal["libraries", "gpu", "memory", "kernels", "model", "weights", "cod
 Rating = Union[Severity, Callable[[Environment, Target], Severity]]
 
 GAP = re.compile(r"\{([a-z_]+)\}")
-FIX_FOLDER = Text("Run `glm-doctor fix --apply` on the model's folder.", "对模型目录运行 `glm-doctor fix --apply`。")
-RUN_FIX = Text(
-    "Run `glm-doctor fix --apply` on the model's folder, or call `glm_doctor.preflight()` before loading it.",
-    "对模型目录运行 `glm-doctor fix --apply`，或在加载模型之前调用 `glm_doctor.preflight()`。",
+# No signature's words promise `fix`: `diagnose` adds that command where the facts show a repair.
+AS_WRITTEN_FOR = Text(
+    "By hand, get the model's latest code from its publisher, or install the transformers release that it was written for: `transformers_version` in its config.json.",
+    "手动处理：从发布者处获取最新的模型代码，或安装该代码对应的 transformers 版本（见其 config.json 中的 `transformers_version`）。",
+)
+ASK_ABOUT_CODE = Text(
+    "`glm-doctor check FOLDER` tells whether a repair exists for your files. {remedy}",
+    "运行 `glm-doctor check 目录` 可以知道你的文件是否有自动修复。{remedy}",
+)
+ASK_ABOUT_PACKAGES = Text(
+    "{remedy} `glm-doctor check` with the same Python tells whether it has a plan for your packages.",
+    "{remedy}用同一个 Python 运行 `glm-doctor check`，可以知道是否有适合你的软件包调整方案。",
+)
+NOT_REPAIRED = Text("glm-doctor has no repairs for {name}. {remedy}", "glm-doctor 不能修复 {name}。{remedy}")
+# A file of a model's own code, or one of its classes.
+MODEL_NAME = (
+    r"transformers_modules\S{0,300}?[/\\.](?:modeling|tokenization|configuration)_(\w+)"
+    r"|\b(?!PreTrained|Pretrained|Auto|Peft|Lora|Generation|SP|Base)([A-Z]\w{1,40}?)"
+    r"(?:Tokenizer(?:Fast)?|Config|Model|ForCausalLM|ForConditionalGeneration|LMHeadModel)'? ?(?:object|has no|\.\w+\(\))"
 )
 
 
@@ -62,15 +78,39 @@ class Signature:
     area: Area
     message: Text
     cause: Text
-    remedy: Text = RUN_FIX
+    remedy: Text = AS_WRITTEN_FOR
     wrong_remedy: Text | None = None
     log: tuple[Clue, ...] = ()
     leads_to: tuple[str, ...] = ()  # the ids that this can show as, which it then ranks above
-    # How bad a defect of this id is, where a repair's finder reports one that bites on the installed transformers.
+    has_package_plan: bool = False  # whether `fix --packages` may have one
+    # How bad a defect of this id is, where a repair's finder reports one that affects the installed transformers.
     in_code: Rating | None = None
     in_environment: Callable[[Environment], Iterable[Sighting]] | None = None
     in_target: Callable[[Environment, Target], Iterable[Sighting]] | None = None
     in_live_model: Callable[[LiveModel], Iterable[Sighting]] | None = None
+
+    @property
+    def has_own_remedy(self) -> bool:
+        return self.remedy is not AS_WRITTEN_FOR
+
+    def remedy_without_facts(self, log: str = "") -> Text:
+        """For a page or a log, where only `check` could tell whether there is a repair."""
+        if not self.has_own_remedy and (name := _other_makers_model(log)):
+            return NOT_REPAIRED.format(name=name, remedy=self.remedy)
+        if "glm-doctor check" in self.remedy.en:
+            return self.remedy
+        if self.in_code or not self.has_own_remedy:
+            return ASK_ABOUT_CODE.format(remedy=self.remedy)
+        if self.has_package_plan:
+            return ASK_ABOUT_PACKAGES.format(remedy=self.remedy)
+        return self.remedy
+
+
+def _other_makers_model(log: str) -> str | None:
+    """The model that the log shows, unless it also shows one of a family that we repair."""
+    names = [file or cls for file, cls in re.findall(MODEL_NAME, log)]
+    is_ours = any(family.tokenizer_name in name.lower() for name in names for family in FAMILIES)
+    return names[-1] if names and not is_ours else None
 
 
 def some(names: Sequence[str], shown: int = 2) -> Text:

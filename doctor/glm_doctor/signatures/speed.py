@@ -34,8 +34,8 @@ OLD_GPU = Text(
     "GPU 内核需要计算能力 {}.{} 及以上。".format(*OLDEST_GPU),
 )
 REPAIR_FIRST = Text(
-    "`glm-doctor fix --apply` puts in layers that can use glm-doctor's kernels.",
-    "`glm-doctor fix --apply` 会换上可以使用 glm-doctor 内核的层。",
+    "Only a model whose quantized layers are repaired and up to date can use glm-doctor's kernels.",
+    "只有量化层已修复且为最新版本的模型，才能使用 glm-doctor 的内核。",
 )
 
 

@@ -12,19 +12,20 @@ from ..signature import Clue, Sighting, Signature, clues
 from .evidence import stated
 
 NOT_LOADED = ("cpm-kernels-not-loaded", "remote-code-import-masked")
-REPAIR = Text(
-    "Run `glm-doctor fix --apply` on the model's folder: the repaired model needs no cpm_kernels.",
-    "对模型目录运行 `glm-doctor fix --apply`：修复后的模型不再需要 cpm_kernels。",
+NEEDS_NONE = Text(
+    "A repaired model needs no cpm_kernels: `glm-doctor check FOLDER` tells whether a repair exists for yours.",
+    "修复后的模型不再需要 cpm_kernels：运行 `glm-doctor check 目录` 可以知道你的模型是否有自动修复。",
 )
 
 
-def _or_else(en: str, zh: str) -> Text:
-    return Text(f"{REPAIR.en} {en}", f"{REPAIR.zh}{zh}")
+def _by_hand(en: str, zh: str) -> Text:
+    return Text(f"{en} {NEEDS_NONE.en}", f"{zh}{NEEDS_NONE.zh}")
 
 
-def _uses_it(environment: Environment, target: Target) -> bool:
-    is_unrepaired = any(defect.id == "cpm-kernels-not-loaded" for defect in target.defects)
-    return environment.has("cpm_kernels") and is_unrepaired and bool(target.quantization_bit)
+def _if_it_is_used(environment: Environment, target: Target, evidence: Text) -> Iterator[Sighting]:
+    defect = next((defect for defect in target.defects if defect.id == "cpm-kernels-not-loaded"), None)
+    if environment.has("cpm_kernels") and defect and target.quantization_bit:
+        yield Sighting("warning", evidence, repair=defect.repair)
 
 
 def cpm_kernels_cannot_load(environment: Environment) -> Iterator[Sighting]:
@@ -39,9 +40,9 @@ def cpm_kernels_cannot_load(environment: Environment) -> Iterator[Sighting]:
 
 
 def _libraries_not_found(environment: Environment, target: Target) -> Iterator[Sighting]:
-    if _uses_it(environment, target) and environment.can_use_cuda and environment.kernels.cpm_lacks:
+    if environment.can_use_cuda and environment.kernels.cpm_lacks:
         words = Text("its search finds no usable {names}", "它找不到可用的 {names}")
-        yield Sighting("warning", words.format(names=", ".join(environment.kernels.cpm_lacks)))
+        yield from _if_it_is_used(environment, target, words.format(names=", ".join(environment.kernels.cpm_lacks)))
 
 
 CUDA_LIBRARY_NOT_FOUND = Signature(
@@ -52,9 +53,9 @@ CUDA_LIBRARY_NOT_FOUND = Signature(
         "It looks in CUDA_PATH, /usr/local/cuda and the system's library path, or on Windows along PATH, where PhysX's old DLL can win. It never looks where torch keeps its own.",
         "它只查找 CUDA_PATH、/usr/local/cuda 和系统库路径；在 Windows 上则沿 PATH 查找，可能先找到 PhysX 的旧 DLL。它不会使用 torch 自带的那一份。",
     ),
-    _or_else(
-        "Or install a CUDA toolkit and set CUDA_PATH; on Windows, put torch's `lib` folder first on PATH.",
-        "也可以安装 CUDA Toolkit 并设置 CUDA_PATH；在 Windows 上则把 torch 的 `lib` 目录放到 PATH 最前面。",
+    _by_hand(
+        "Install a CUDA toolkit and set CUDA_PATH; on Windows, put torch's `lib` folder first on PATH.",
+        "安装 CUDA Toolkit 并设置 CUDA_PATH；在 Windows 上则把 torch 的 `lib` 目录放到 PATH 最前面。",
     ),
     Text(
         "Reinstalling cpm_kernels, `empty_cache()`, or shorter prompts.",
@@ -71,8 +72,8 @@ CUDA_LIBRARY_NOT_FOUND = Signature(
 
 
 def _on_macos(environment: Environment, target: Target) -> Iterator[Sighting]:
-    if _uses_it(environment, target) and environment.python.platform == "darwin":
-        yield Sighting("warning", verbatim(f"{stated(environment, ['cpm_kernels'])}; macOS"))
+    if environment.python.platform == "darwin":
+        yield from _if_it_is_used(environment, target, verbatim(f"{stated(environment, ['cpm_kernels'])}; macOS"))
 
 
 ON_MACOS = Signature(
@@ -83,7 +84,7 @@ ON_MACOS = Signature(
         "It knows only Linux and Windows with an NVIDIA card, and raises at import elsewhere.",
         "它只支持带 NVIDIA 显卡的 Linux 和 Windows，在其他系统上导入就会报错。",
     ),
-    _or_else("Or use the unquantized weights.", "也可以改用未量化的权重。"),
+    _by_hand("Use the unquantized weights.", "改用未量化的权重。"),
     Text(
         "Reinstalling torch, or moving the unrepaired int4 model to MPS.",
         "重装 torch，或把未修复的 int4 模型移到 MPS。",
@@ -103,8 +104,8 @@ ON_MACOS = Signature(
 
 
 def _file_on_path(environment: Environment, target: Target) -> Iterator[Sighting]:
-    if _uses_it(environment, target) and environment.kernels.cpm_trips_on:
-        yield Sighting("warning", verbatim(f"PATH: {environment.kernels.cpm_trips_on}"))
+    if environment.kernels.cpm_trips_on:
+        yield from _if_it_is_used(environment, target, verbatim(f"PATH: {environment.kernels.cpm_trips_on}"))
 
 
 WINDOWS_PATH_ENTRY = Signature(
@@ -115,7 +116,7 @@ WINDOWS_PATH_ENTRY = Signature(
         "It lists each entry of PATH as a folder, and one entry is a file.",
         "它把 PATH 的每一项都当作目录来列出，而其中一项是文件。",
     ),
-    _or_else("Or take that entry off PATH and open a new terminal.", "也可以把这一项从 PATH 中删掉，再打开新的终端。"),
+    _by_hand("Take that entry off PATH and open a new terminal.", "把这一项从 PATH 中删掉，再打开新的终端。"),
     Text("Reinstalling cpm_kernels or CUDA.", "重装 cpm_kernels 或 CUDA。"),
     log=(
         Clue("NotADirectoryError: [WinError 267]", also=("cpm_kernels", "lookup_dll")),

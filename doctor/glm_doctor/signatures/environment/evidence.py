@@ -21,10 +21,6 @@ LACKS_MODULE = Text(
 )
 NEEDS = Text("{library} needs {needs}{releases}; found: {found}", "{library} 需要 {needs}{releases}；当前：{found}")
 NONE = Text("none", "未安装")
-PLAN_IT = Text(
-    "`glm-doctor fix` works out the fewest package moves, and `--apply --packages` makes them.",
-    "`glm-doctor fix` 会算出改动最少的方案，加上 `--apply --packages` 即可执行。",
-)
 SKEW_IDS = {
     frozenset(("peft", "transformers")): "peft-transformers-skew",
     frozenset(("peft", "bitsandbytes")): "peft-bnb-skew",
@@ -37,10 +33,6 @@ IDS_BY_PROVIDER = {
     "torch": "torch-too-old",
     "torchao": "torchao-skew",
 }
-
-
-def with_plan(en: str, zh: str) -> Text:
-    return Text(f"{en} {PLAN_IT.en}", f"{zh}{PLAN_IT.zh}")
 
 
 def stated(environment: Environment, names: Iterable[str]) -> str:

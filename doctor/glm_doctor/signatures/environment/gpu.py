@@ -17,8 +17,8 @@ NO_CPU_BACKEND = Text(
     "{versions}：4 位和 8 位加载需要 GPU，而这里的 torch 没有可用的 GPU",
 )
 ON_A_CPU = Text(
-    "On a CPU, use `glm-doctor quantize` or an int4 checkpoint repaired by `glm-doctor fix`; bitsandbytes runs there only from 0.46.",
-    "在 CPU 上请使用 `glm-doctor quantize`，或用 `glm-doctor fix` 修复过的 int4 权重；bitsandbytes 从 0.46 起才能在 CPU 上运行。",
+    "On a CPU, use `glm-doctor quantize` on the unquantized weights; bitsandbytes runs there only from 0.46.",
+    "在 CPU 上请对未量化的权重使用 `glm-doctor quantize`；bitsandbytes 从 0.46 起才能在 CPU 上运行。",
 )
 
 

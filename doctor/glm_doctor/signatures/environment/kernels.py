@@ -10,7 +10,7 @@ from ...facts.environment import FIRST_WITH, Environment
 from ...facts.target import Target
 from ..listing import listed
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
-from .evidence import by_rules, stated, with_plan
+from .evidence import by_rules, stated
 from .gpu import torch_and_gpu_facts
 from .packages import MASKS, NOT_INSTALLED
 
@@ -140,13 +140,14 @@ BNB_INT8_CUBLASLT = Signature(
         "The kernel from before 0.45 uses memory layouts that H100 and later cards lack. On other cards it fails when memory runs short.",
         "0.45 之前的内核使用了 H100 及更新的显卡不支持的内存布局。在其他显卡上，它会在显存不足时失败。",
     ),
-    with_plan(
+    Text(
         'Install "bitsandbytes>=0.45.1" with peft 0.14 or later, or use 4 bits.',
         '安装 "bitsandbytes>=0.45.1" 并搭配 peft 0.14 及以上版本，或改用 4 位量化。',
     ),
     Text("Reinstalling CUDA.", "重装 CUDA。"),
     log=clues("cublasLt ran into an error", "cuBLAS API failed with status 15"),
     in_environment=by_rules("bnb-int8-cublaslt"),
+    has_package_plan=True,
 )
 
 

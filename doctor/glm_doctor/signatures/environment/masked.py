@@ -103,7 +103,7 @@ IMPORT_FAILS = Signature(
         "依据中给出了最内层的异常和抛出它的文件。",
     ),
     Text(
-        "Mend or reinstall the package that owns that file, with `--force-reinstall --no-deps` and the same version.",
+        "Repair or reinstall the package that owns that file, with `--force-reinstall --no-deps` and the same version.",
         "修复该文件所属的包，或用 `--force-reinstall --no-deps` 重装同一个版本。",
     ),
     Text("A plain `pip install`, as if it were absent.", "当作没有安装而直接 `pip install`。"),

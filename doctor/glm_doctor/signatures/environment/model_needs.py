@@ -34,8 +34,7 @@ def _when_it_came(values: Mapping[str, str]) -> Text | None:
 
 
 def _unknown_model_type(environment: Environment, target: Target) -> Iterator[Sighting]:
-    has_own_code = target.code_files or target.code_elsewhere or target.unrecognised or target.unreadable
-    if not target.model_type or target.model_type in NEVER_BUILT_IN or has_own_code:
+    if not target.model_type or target.model_type in NEVER_BUILT_IN or target.has_own_code:
         return
     if (is_known := environment.installation.model_types.get(target.model_type)) is None:
         raise UnknownError("transformers' model types could not be read", "无法读取 transformers 支持的模型类型")
@@ -56,8 +55,8 @@ MODEL_TYPE_UNKNOWN = Signature(
         "该权重依赖 transformers 内置的代码，而这些代码在更新的版本中才有。",
     ),
     Text(
-        "Upgrade transformers. Run `glm-doctor fix` on older ChatGLM models, so that they keep working there.",
-        "升级 transformers。对较早的 ChatGLM 模型运行 `glm-doctor fix`，它们在新版本上就仍能使用。",
+        "Upgrade transformers. If you also use older ChatGLM models, run `glm-doctor check` on them afterwards.",
+        "升级 transformers。如果你还在使用较早的 ChatGLM 模型，升级后请对它们运行 `glm-doctor check`。",
     ),
     Text(
         "Editing `model_type`, or `trust_remote_code=True` where the model has no code.",

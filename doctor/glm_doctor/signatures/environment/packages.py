@@ -12,7 +12,7 @@ from ...facts.target import Target
 from ...probes.packages import COMPANIONS, LIBRARIES, TOKENIZER_LIBRARIES
 from ...probes.shadows import STANDARD, THIRD_PARTY
 from ..signature import Clue, Sighting, Signature, clues
-from .evidence import by_rules, if_used, with_plan
+from .evidence import by_rules, if_used
 
 # The only modules that a model's code can make a plan install, and what they are installed as.
 DISTRIBUTIONS = {
@@ -97,7 +97,7 @@ DAMAGED = Signature(
         "A full disk, an interrupted install or a clean-up did it. pip still lists the package, and a cut-off library kills Python with a bus error.",
         "磁盘写满、安装中断或清理操作造成了损坏。pip 仍会列出这个包，而不完整的库文件会让 Python 因总线错误直接退出。",
     ),
-    with_plan(
+    Text(
         "Check the free disk space, then reinstall that one package with `--force-reinstall --no-deps`.",
         "先确认磁盘空间充足，再用 `--force-reinstall --no-deps` 只重装这一个包。",
     ),
@@ -126,6 +126,7 @@ DAMAGED = Signature(
         *_damage(environment, "absent", "cut"),
         *by_rules("package-files-damaged")(environment),
     ),
+    has_package_plan=True,
 )
 
 FOREIGN = Signature(
@@ -136,13 +137,14 @@ FOREIGN = Signature(
         "PYTHONPATH points into another environment, or the environment was copied or its Python was replaced.",
         "PYTHONPATH 指向了另一个环境，或者环境是复制来的，或者其中的 Python 被更换过。",
     ),
-    with_plan(
+    Text(
         "Take the other environment off PYTHONPATH, or reinstall the package with this Python.",
         "把另一个环境从 PYTHONPATH 中去掉，或用当前的 Python 重装这个包。",
     ),
     Text("Renaming the compiled file.", "给编译好的文件改名。"),
     leads_to=MASKS,
     in_environment=lambda environment: _damage(environment, "foreign"),
+    has_package_plan=True,
 )
 
 
@@ -182,7 +184,7 @@ PKG_RESOURCES_MISSING = Signature(
         "setuptools 82 dropped it, and new environments may have no setuptools. accelerate before 0.21 and cpm_kernels import it.",
         "setuptools 82 删除了它，而新建的环境里也可能没有 setuptools。0.21 之前的 accelerate 和 cpm_kernels 都会导入它。",
     ),
-    with_plan(
+    Text(
         'Upgrade accelerate, or install "setuptools<81". A repaired model needs no cpm_kernels.',
         '升级 accelerate，或安装 "setuptools<81"。修复后的模型不再需要 cpm_kernels。',
     ),
@@ -190,6 +192,7 @@ PKG_RESOURCES_MISSING = Signature(
     log=(Clue("No module named 'pkg_resources'"),),
     leads_to=(*MASKS, "cpm-kernels-not-loaded"),
     in_environment=by_rules("pkg-resources-missing"),
+    has_package_plan=True,
 )
 
 

@@ -11,7 +11,7 @@ from ...facts.environment import Environment
 from ...facts.target import Target
 from ...stack.rules import broken_rules
 from ..signature import Clue, Sighting, Signature, clues
-from .evidence import by_rules, stated, with_plan
+from .evidence import by_rules, stated
 from .packages import MASKS
 
 IN_A_LIBRARY = ("packages/transformers/", "packages/peft/", "packages/accelerate/")
@@ -34,7 +34,7 @@ PIN_VIOLATED = Signature(
         "A later install moved it. transformers tests its own requirements at import, and refuses to load.",
         "后来的某次安装改变了它的版本。transformers 在导入时会检查自己的依赖，不满足就拒绝加载。",
     ),
-    with_plan("Install the required range, in quotes.", "安装所要求范围内的版本（记得加引号）。"),
+    Text("Install the required range, in quotes.", "安装所要求范围内的版本（记得加引号）。"),
     Text(
         "`pip install transformers -U`, as the message says: it jumps to a release that old model code cannot run on.",
         "照报错提示运行 `pip install transformers -U`：这会升级到旧模型代码无法运行的版本。",
@@ -42,6 +42,7 @@ PIN_VIOLATED = Signature(
     log=(Clue("is required for a normal functioning of this module, but found {found}", detail=_the_range_asked_for),),
     leads_to=MASKS,
     in_environment=by_rules("dependency-pin-violated"),
+    has_package_plan=True,
 )
 
 TORCH_TOO_OLD = Signature(
@@ -52,7 +53,7 @@ TORCH_TOO_OLD = Signature(
         "They use parts of torch that this release lacks. From 4.52, transformers acts as if an old torch were not installed.",
         "它们用到了这个 torch 版本还没有的功能。从 4.52 起，transformers 会把过旧的 torch 当作没有安装。",
     ),
-    with_plan("Go back to releases of torch's time, or upgrade torch.", "退回到与 torch 同时期的版本，或升级 torch。"),
+    Text("Go back to releases of torch's time, or upgrade torch.", "退回到与 torch 同时期的版本，或升级 torch。"),
     Text("Reinstalling the same torch.", "重装同一个版本的 torch。"),
     log=(
         Clue("module 'torch.utils._pytree' has no attribute 'register_pytree_node'"),
@@ -78,6 +79,7 @@ TORCH_TOO_OLD = Signature(
     ),
     leads_to=(*MASKS, "library-missing"),
     in_environment=by_rules("torch-too-old"),
+    has_package_plan=True,
 )
 
 NUMPY2_ABI = Signature(
@@ -88,7 +90,7 @@ NUMPY2_ABI = Signature(
         "torch before 2.3, like old pandas and pyarrow, cannot exchange arrays with NumPy 2. The import only warns; the first conversion fails.",
         "2.3 之前的 torch（以及旧版 pandas、pyarrow）无法与 NumPy 2 交换数组。导入时只有警告，第一次转换时才会报错。",
     ),
-    with_plan('Install "numpy<2", or upgrade the library.', '安装 "numpy<2"，或升级这个库。'),
+    Text('Install "numpy<2", or upgrade the library.', '安装 "numpy<2"，或升级这个库。'),
     Text("Upgrading numpy.", "升级 numpy。"),
     log=(
         *clues("Numpy is not available", "numpy.dtype size changed, may indicate binary incompatibility"),
@@ -103,6 +105,7 @@ NUMPY2_ABI = Signature(
     ),
     leads_to=MASKS,
     in_environment=by_rules("numpy2-abi"),
+    has_package_plan=True,
 )
 
 ACCELERATE_SKEW = Signature(
@@ -116,7 +119,7 @@ ACCELERATE_SKEW = Signature(
         "One library was pinned and another was not. Their declared requirements allow the pair, so `pip check` passes.",
         "一个库固定了版本，另一个没有。它们声明的依赖允许这种组合，所以 `pip check` 查不出问题。",
     ),
-    with_plan(
+    Text(
         "Move the one package that is out of step, and keep transformers.",
         "只调整不匹配的那个包，保持 transformers 不变。",
     ),
@@ -149,6 +152,7 @@ ACCELERATE_SKEW = Signature(
     ),
     leads_to=MASKS,
     in_environment=by_rules("accelerate-skew"),
+    has_package_plan=True,
 )
 
 
@@ -166,7 +170,7 @@ PEFT_TRANSFORMERS_SKEW = Signature(
         "peft sets no bound on transformers, yet imports names that only some releases have; and transformers' own adapter loading wants a recent peft.",
         "peft 没有限定 transformers 的版本，却导入了只有部分版本才有的名称；而 transformers 自带的适配器加载又要求较新的 peft。",
     ),
-    with_plan(
+    Text(
         "Move peft: 0.13.2 or earlier for transformers before 4.43, and 0.18.1 or later for transformers 5.",
         "调整 peft：transformers 4.43 之前用 0.13.2 或更早的版本，transformers 5 用 0.18.1 或更新的版本。",
     ),
@@ -187,6 +191,7 @@ PEFT_TRANSFORMERS_SKEW = Signature(
     leads_to=("lazy-import-masked",),
     in_environment=by_rules("peft-transformers-skew"),
     in_target=_adapter_needs_newer_peft,
+    has_package_plan=True,
 )
 
 PEFT_BNB_SKEW = Signature(
@@ -197,7 +202,7 @@ PEFT_BNB_SKEW = Signature(
         "peft before 0.14 reads `memory_efficient_backward` of 8-bit layers, which bitsandbytes 0.45 removed. In 2023 the same words meant a bitsandbytes too old.",
         "0.14 之前的 peft 会读取 8 位层的 `memory_efficient_backward`，而 bitsandbytes 0.45 删除了它。在 2023 年，同样的报错则意味着 bitsandbytes 太旧。",
     ),
-    with_plan(
+    Text(
         'Use peft 0.14 or later, "bitsandbytes>=0.39,<0.45", or 4 bits.',
         '使用 peft 0.14 及以上版本，或 "bitsandbytes>=0.39,<0.45"，或改用 4 位量化。',
     ),
@@ -206,6 +211,7 @@ PEFT_BNB_SKEW = Signature(
         "object has no attribute 'memory_efficient_backward'", "module 'bitsandbytes.nn' has no attribute 'Linear4bit'"
     ),
     in_environment=by_rules("peft-bnb-skew"),
+    has_package_plan=True,
 )
 
 TORCHAO_SKEW = Signature(
@@ -216,7 +222,7 @@ TORCHAO_SKEW = Signature(
         "peft and transformers import torchao whenever it is installed, so plain LoRA fails although nothing uses it.",
         "只要装了 torchao，peft 和 transformers 就会导入它，所以即使没有用到它，普通 LoRA 也会失败。",
     ),
-    with_plan(
+    Text(
         "Uninstall torchao if you do not use it, or move it to a release that fits.",
         "用不到 torchao 就卸载它，否则换成匹配的版本。",
     ),
@@ -231,6 +237,7 @@ TORCHAO_SKEW = Signature(
     ),
     leads_to=MASKS,
     in_environment=by_rules("torchao-skew"),
+    has_package_plan=True,
 )
 
 
@@ -256,7 +263,7 @@ TORCHVISION_MISMATCH = Signature(
         "Its compiled part then fails to load, and transformers imports it even for text models.",
         "它的编译部分因此无法加载，而 transformers 即使处理文本模型也会导入它。",
     ),
-    with_plan(
+    Text(
         "Install torch and torchvision together from one index, or uninstall torchvision.",
         "从同一个源一起安装 torch 和 torchvision，或卸载 torchvision。",
     ),
@@ -272,6 +279,7 @@ TORCHVISION_MISMATCH = Signature(
     ),
     leads_to=MASKS,
     in_environment=_torchvision,
+    has_package_plan=True,
 )
 
 BNB_TRITON_OPS = Signature(
@@ -282,7 +290,7 @@ BNB_TRITON_OPS = Signature(
         "Up to 0.45.0 it imports `triton.ops`, which is gone from Triton 3.2, the one that comes with torch 2.6.",
         "0.45.0 及更早的版本会导入 `triton.ops`，而 torch 2.6 自带的 Triton 3.2 已删除该模块。",
     ),
-    with_plan('Install "bitsandbytes>=0.45.1".', '安装 "bitsandbytes>=0.45.1"。'),
+    Text('Install "bitsandbytes>=0.45.1".', '安装 "bitsandbytes>=0.45.1"。'),
     Text("Downgrading Triton under torch.", "把 torch 依赖的 Triton 降级。"),
     log=(
         Clue("No module named 'triton.ops'"),
@@ -290,6 +298,7 @@ BNB_TRITON_OPS = Signature(
     ),
     leads_to=MASKS,
     in_environment=by_rules("bnb-triton-ops"),
+    has_package_plan=True,
 )
 
 
@@ -328,8 +337,9 @@ LIBRARY_SKEW = Signature(
         "Their releases lie too far apart, although their declared requirements allow it.",
         "两者的版本相差太远，尽管它们声明的依赖允许这样组合。",
     ),
-    with_plan("Move one of them to a release of the other's time.", "把其中一个换成与另一个同时期的版本。"),
+    Text("Move one of them to a release of the other's time.", "把其中一个换成与另一个同时期的版本。"),
     Text("Deleting the import from the installed source.", "从已安装的源码中删掉这条导入语句。"),
     leads_to=MASKS,
     in_environment=by_rules("library-skew"),
+    has_package_plan=True,
 )

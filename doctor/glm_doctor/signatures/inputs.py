@@ -1,0 +1,263 @@
+"""What each test must have had before it counts as passed. A test that finds nothing without it is skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from glm_doctor_quant.text import Text
+
+from ..facts.environment import Environment
+from ..facts.target import Target
+
+NO_TARGET = Target("", "script", "")  # for the tests of the environment alone
+
+
+@dataclass(frozen=True)
+class Need:
+    is_met: Callable[[Environment, Target], object]
+    why_not: Text
+    # False where the test has no subject, such as weights in a script. Another target can then earn the pass.
+    leaves_a_gap: bool = True
+
+
+def _subject(is_met: Callable[[Target], object], en: str, zh: str) -> Need:
+    return Need(lambda environment, target: is_met(target), Text(en, zh), leaves_a_gap=False)
+
+
+def _fact(is_met: Callable[[Target], object], en: str, zh: str) -> Need:
+    return Need(lambda environment, target: is_met(target), Text(en, zh))
+
+
+def _installed(*names: str) -> Need:
+    """Any one of them."""
+    why_not = Text(f"{' or '.join(names)} is not installed", f"未安装 {' 或 '.join(names)}")
+    return Need(lambda environment, target: any(map(environment.has, names)), why_not, leaves_a_gap=False)
+
+
+TORCH, TRANSFORMERS, PEFT = _installed("torch"), _installed("transformers"), _installed("peft")
+BITSANDBYTES, ACCELERATE = _installed("bitsandbytes"), _installed("accelerate")
+CUDA = Need(
+    lambda environment, target: environment.can_use_cuda,
+    Text("torch has no NVIDIA GPU here", "这里的 torch 没有可用的 NVIDIA GPU"),
+    leaves_a_gap=False,
+)
+CAPABILITY = Need(
+    lambda environment, target: environment.capabilities,
+    Text("the GPU's generation is unknown", "无法确定 GPU 的架构"),
+)
+ANY_GPU = Need(
+    lambda environment, target: environment.nvidia.gpus or environment.amd_gpus or environment.can_use_mps,
+    Text("no GPU was found", "没有找到 GPU"),
+    leaves_a_gap=False,
+)
+MPS = Need(
+    lambda environment, target: environment.can_use_mps,
+    Text("torch has no Apple GPU here", "这里的 torch 没有可用的 Apple GPU"),
+    leaves_a_gap=False,
+)
+DEVICE = Need(
+    lambda environment, target: environment.is_cpu_only or environment.can_use_cuda,
+    Text("it is unknown which device torch would use", "无法确定 torch 会使用哪个设备"),
+)
+TOOLKIT = Need(
+    lambda environment, target: environment.kernels.toolkit and environment.torch and environment.torch.cuda,
+    Text("the CUDA version of the toolkit or of torch is unknown", "无法确定 Toolkit 或 torch 的 CUDA 版本"),
+)
+FLASH_ATTN_BUILD = Need(
+    lambda environment, target: environment.kernels.flash_attn_torch,
+    Text("flash-attn does not say which torch it was built for", "flash-attn 没有注明它是为哪个 torch 构建的"),
+)
+
+MODEL = _subject(lambda target: target.kind == "model", "no target is a model", "目标中没有模型")
+ADAPTER = _subject(lambda target: target.kind == "adapter", "no target is an adapter", "目标中没有适配器")
+CHECKPOINT = _subject(
+    lambda target: target.kind in ("model", "adapter") or target.weights,
+    "no target is a model or an adapter",
+    "目标中没有模型或适配器",
+)
+PROJECT = _subject(lambda target: target.kind == "scripts", "no target is a folder of scripts", "目标中没有脚本目录")
+SCRIPTS = _subject(lambda target: target.scripts or target.passed_over, "no target has a script", "目标中没有脚本")
+OWN_CODE = _subject(lambda target: target.has_own_code, "no target has model code", "目标中没有模型代码")
+PYTHON = _subject(
+    lambda target: target.has_own_code or target.scripts, "no target has Python code", "目标中没有 Python 代码"
+)
+BUILT_IN = _subject(
+    lambda target: target.model_type and not target.has_own_code and target.model_type not in ("chatglm", "baichuan"),
+    "no target relies on model code inside transformers",
+    "没有目标依赖 transformers 内置的模型代码",
+)
+QUANTIZED = _subject(
+    lambda target: target.quantization_bit, "no target has `quantization_bit`", "没有目标声明 `quantization_bit`"
+)
+USES_BITSANDBYTES = _subject(
+    lambda target: target.bitsandbytes_bits, "no target uses bitsandbytes", "没有目标使用 bitsandbytes"
+)
+PREFIX = _subject(
+    lambda target: target.weights and target.weights.prefix,
+    "no target has a P-tuning prefix",
+    "目标中没有 P-tuning 前缀",
+)
+TUNED = _subject(
+    lambda target: target.adapter or (target.weights and target.weights.prefix),
+    "no target has an adapter's tensors; a model's own are not read",
+    "目标中没有适配器的张量；模型自身的张量不会被读取",
+)
+
+WEIGHTS = _fact(
+    lambda target: target.weights and target.weights.tensors and not (target.weights.absent or target.weights.damaged),
+    "the weights are absent, or were not all read",
+    "权重不存在，或未能全部读取",
+)
+COMPARED_WEIGHTS = _fact(
+    lambda target: target.is_compared_with_config,
+    "the weights could not be compared with the config",
+    "无法把权重与配置进行比较",
+)
+LORA = _fact(lambda target: target.adapter, "the adapter's tensors were not read as LoRA", "适配器的张量未按 LoRA 读取")
+BASE = _fact(
+    lambda target: target.adapter and target.adapter.base,
+    "the adapter's base model was not found; name it as another target",
+    "找不到适配器的基座模型；请把它作为另一个目标传入",
+)
+DTYPE = _fact(lambda target: target.dtype, "config.json states no dtype", "config.json 没有声明 dtype")
+VOCABULARY = _fact(lambda target: target.vocabulary_files, "there is no vocabulary file", "没有词表文件")
+COMPARED_VOCABULARY = _fact(
+    lambda target: target.is_vocabulary_compared,
+    "the size of the vocabulary could not be compared with the config",
+    "无法把词表的大小与配置进行比较",
+)
+TOKENIZER_JSON = _subject(
+    lambda target: "tokenizer.json" in target.vocabulary_files, "there is no tokenizer.json", "没有 tokenizer.json"
+)
+TOKENIZER_SETTINGS = _fact(
+    lambda target: target.has_tokenizer_settings, "there is no tokenizer_config.json", "没有 tokenizer_config.json"
+)
+ALL_CODE = _fact(
+    lambda target: not any(unread.is_model_code for unread in target.unread),
+    "some of the model's code was not examined",
+    "部分模型代码未做检查",
+)
+ALL_SCRIPTS = _fact(
+    lambda target: not any(unread.is_script for unread in target.unread),
+    "some scripts were not examined",
+    "部分脚本未做检查",
+)
+SCRIPTS_MODEL = _fact(
+    lambda target: target.context.model and target.context.model.layers and not target.context.model.is_guessed,
+    "the script's model was not found; name it as another target",
+    "找不到脚本所用的模型；请把它作为另一个目标传入",
+)
+MODELING = _fact(lambda target: target.has_modeling_code, "there is no modeling file", "没有 modeling 文件")
+TOKENIZING = _fact(
+    lambda target: target.has_tokenizer_code,
+    "the model's own tokenizer code is not in the folder",
+    "没有该模型的分词器代码",
+)
+
+MODEL_CODE = (OWN_CODE, ALL_CODE, MODELING)
+TOKENIZER_CODE = (OWN_CODE, ALL_CODE, TOKENIZING)
+SCRIPT_CODE = (SCRIPTS, ALL_SCRIPTS)
+CPM_KERNELS = (_installed("cpm_kernels"), QUANTIZED, *MODEL_CODE)
+
+# The first need that is not met gives the reason. Each table has a default for the ids that it leaves out.
+OF_ENVIRONMENT_TESTS: dict[str, tuple[Need, ...]] = {
+    "library-missing": (),
+    "torch-too-old": (TORCH, TRANSFORMERS),
+    "torch-load-weights-only": (TORCH, TRANSFORMERS),
+    "numpy2-abi": (TORCH, _installed("numpy")),
+    "accelerate-skew": (ACCELERATE, TRANSFORMERS),
+    "peft-transformers-skew": (PEFT, TRANSFORMERS),
+    "peft-bnb-skew": (PEFT, BITSANDBYTES),
+    "torchao-skew": (_installed("torchao"), TORCH),
+    "torchvision-mismatch": (_installed("torchvision"), TORCH),
+    "bnb-triton-ops": (BITSANDBYTES, _installed("triton")),
+    "torch-cannot-use-gpu": (TORCH, ANY_GPU),
+    "gpu-arch-not-in-torch-build": (CUDA,),
+    "bnb-native-library-missing": (BITSANDBYTES, CUDA),
+    "bnb-reported-unavailable": (BITSANDBYTES, TRANSFORMERS),
+    "bnb-int8-cublaslt": (BITSANDBYTES, CUDA, CAPABILITY),
+    "flash-attn-unusable": (_installed("flash_attn"), CUDA, CAPABILITY, FLASH_ATTN_BUILD),
+    "deepspeed-toolkit-mismatch": (_installed("deepspeed"), TOOLKIT),
+    "cpm-kernels-not-loaded": (_installed("cpm_kernels"),),
+    "params4bit-rewrapped": (BITSANDBYTES, ACCELERATE, TRANSFORMERS),
+    "quantized-model-moved": (BITSANDBYTES, ACCELERATE, TRANSFORMERS),
+}
+USUAL_OF_ENVIRONMENT_TESTS = (TRANSFORMERS,)
+
+OF_TARGET_TESTS: dict[str, tuple[Need, ...]] = {
+    "library-missing": (PYTHON, TRANSFORMERS),
+    "peft-transformers-skew": (ADAPTER, PEFT, TRANSFORMERS),
+    "protobuf-descriptors": (PYTHON, _installed("icetk"), _installed("protobuf")),
+    "model-type-unknown": (BUILT_IN,),
+    "torch-cannot-use-gpu": (USES_BITSANDBYTES, BITSANDBYTES, ANY_GPU),
+    "mps-half-precision-abort": (MODEL, MPS, DTYPE),
+    "bnb-reported-unavailable": (USES_BITSANDBYTES, TRANSFORMERS),
+    "cpm-kernels-cuda-library-not-found": (*CPM_KERNELS, CUDA),
+    "cpm-kernels-on-macos": CPM_KERNELS,
+    "cpm-kernels-windows-path-entry": CPM_KERNELS,
+    "remote-code-import-masked": (MODEL, OWN_CODE, ALL_CODE),
+    "torch-load-cve-gate": (MODEL, TORCH, TRANSFORMERS, WEIGHTS),
+    "mixed-revision-model-files": (MODEL, WEIGHTS, COMPARED_WEIGHTS),
+    "tokenizer-model-file-corrupt": (MODEL, VOCABULARY),
+    "tokenizer-of-another-model": (MODEL, VOCABULARY, COMPARED_VOCABULARY, ALL_CODE),
+    "tokenizer-json-too-new": (TOKENIZER_JSON, _installed("tokenizers")),
+    "remote-code-file-missing-or-broken": (OWN_CODE, ALL_CODE),
+    "auto-map-points-at-hub": (MODEL, OWN_CODE),
+    "auto-map-entry-missing": (MODEL, OWN_CODE, ALL_CODE),
+    "dynamic-module-bad-path": (MODEL, OWN_CODE, ALL_CODE, TRANSFORMERS),
+    "dynamic-module-cache-race": (MODEL, OWN_CODE, ALL_CODE, TRANSFORMERS),
+    "model-code-unrecognised": (OWN_CODE, ALL_CODE),
+    "repairs-outdated": (OWN_CODE, ALL_CODE),
+    "adapter-shape-mismatch": (ADAPTER, WEIGHTS, LORA, BASE),
+    "target-modules-not-found": (ADAPTER, WEIGHTS, LORA, BASE),
+    "adapter-loads-as-no-op": (ADAPTER, WEIGHTS, LORA, BASE),
+    "adapter-config-missing": (ADAPTER, WEIGHTS),
+    "adapter-weights-empty": (ADAPTER, WEIGHTS, LORA),
+    "ptuning-checkpoint-misloaded": (PREFIX,),
+    "non-finite-loss-or-logits": (TUNED, WEIGHTS),
+    "script-needs-gpu": (*SCRIPT_CODE, DEVICE),
+    "project-carries-model-code": (PROJECT, ALL_SCRIPTS),
+    "script-unreadable": SCRIPT_CODE,
+    "params4bit-rewrapped": (USES_BITSANDBYTES, _installed("lmdeploy")),
+    "host-ram-exhausted": (MODEL,),
+    "cuda-oom": (MODEL, CUDA),
+    "quantized-model-does-not-fit": (MODEL, CUDA),
+    "packed-4bit-weight-in-matmul": (MODEL, USES_BITSANDBYTES, PEFT),
+    "moe-experts-not-adapted": (BUILT_IN, TRANSFORMERS),
+    "half-on-cpu": (MODEL, TORCH, DTYPE, DEVICE),
+    "bf16-unsupported": (MODEL, CUDA, CAPABILITY, DTYPE),
+    "quantized-kernel-path": (QUANTIZED, TORCH, *MODEL_CODE),
+    "special-token-not-in-list": (MODEL, *MODEL_CODE),
+}
+USUAL_OF_WEIGHTS_TESTS = (CHECKPOINT, WEIGHTS)
+USUAL_OF_TARGET_TESTS = (MODEL,)
+
+# Of the repairs' finders.
+OF_FINDERS: dict[str, tuple[Need, ...]] = {
+    "quantization-bit-missing": (MODEL, *MODEL_CODE, WEIGHTS),
+    "file-not-utf8": (MODEL, ALL_CODE),
+    "remote-code-file-missing-or-broken": (OWN_CODE, ALL_CODE),
+    "auto-map-points-at-hub": (MODEL, OWN_CODE),
+    "auto-map-entry-missing": (MODEL, *MODEL_CODE),
+    "tokenizer-json-too-new": (TOKENIZER_JSON, _installed("tokenizers")),
+    "added-token-reuses-id": TOKENIZER_CODE,
+    "decode-id-out-of-range": TOKENIZER_CODE,
+    "runaway-or-garbage-output": (MODEL, TOKENIZER_SETTINGS, VOCABULARY),
+    "target-modules-not-found": (*SCRIPT_CODE, SCRIPTS_MODEL),
+    "params4bit-rewrapped": SCRIPT_CODE,
+    "offload-dir-required": SCRIPT_CODE,
+    "whole-loop-autocast": SCRIPT_CODE,
+}
+
+
+def needs_in_environment(id: str) -> tuple[Need, ...]:
+    return OF_ENVIRONMENT_TESTS.get(id, USUAL_OF_ENVIRONMENT_TESTS)
+
+
+def needs_in_target(id: str, area: str) -> tuple[Need, ...]:
+    return OF_TARGET_TESTS.get(id, USUAL_OF_WEIGHTS_TESTS if area == "weights" else USUAL_OF_TARGET_TESTS)
+
+
+def needs_in_code(id: str) -> tuple[Need, ...]:
+    return OF_FINDERS.get(id, TOKENIZER_CODE if id.startswith("tokenizer-") else MODEL_CODE)

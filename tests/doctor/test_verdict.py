@@ -1,0 +1,181 @@
+"""A clean bill is earned: what counts as passed, and what the last line says was not examined."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from glm_doctor.diagnose import diagnose
+from glm_doctor.facts import Facts
+from glm_doctor.facts.environment import Nvidia
+from glm_doctor.probes.target import probe_targets
+from glm_doctor.signatures import SIGNATURES, inputs
+from support.machines import card, machine
+from support.models import edit, edit_json, lay_out, repair
+from support.native import native_model
+from support.using import doctor, doctor_json
+
+SCRIPT = "from transformers import AutoModel\nmodel = AutoModel.from_pretrained(input())\n"
+OTHER_MODEL = "from transformers import PreTrainedModel\nclass Other(PreTrainedModel): pass\n"
+OTHER_TOKENIZER = "from transformers import PreTrainedTokenizer\nclass Other(PreTrainedTokenizer): pass\n"
+
+
+def report(*targets, environment=None):
+    return diagnose(Facts(environment or machine(), probe_targets([*map(str, targets)])), "en")
+
+
+@pytest.fixture
+def glm(tmp_path):
+    return repair(lay_out("glm2", tmp_path / "glm"))
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/train.py").write_text(SCRIPT)
+    return tmp_path / "project"
+
+
+def test_the_tables_of_inputs_name_real_tests():
+    assert all(SIGNATURES[id].in_environment for id in inputs.OF_ENVIRONMENT_TESTS)
+    assert all(SIGNATURES[id].in_target for id in inputs.OF_TARGET_TESTS)
+    assert inputs.OF_FINDERS.keys() <= SIGNATURES.keys()
+
+
+def test_nothing_passes_on_a_machine_with_no_libraries():
+    bare = replace(machine(torch=None, nvidia=Nvidia("unknown")), packages={})
+    assert report(environment=bare).passed == []
+
+
+def test_checks_of_the_gpu_need_one():
+    ids = {"torch-cannot-use-gpu", "gpu-arch-not-in-torch-build", "bnb-native-library-missing", "bnb-int8-cublaslt"}
+    assert ids <= {*report(environment=machine(nvidia=card())).passed}
+    for nvidia in (Nvidia("absent"), Nvidia("unknown")):
+        assert ids <= report(environment=machine(nvidia=nvidia)).skipped.keys()
+
+
+def test_a_script_passes_no_check_of_a_model(project):
+    gained = {*report(project / "train.py").passed} - {*report().passed}
+    assert "whole-loop-autocast" in gained
+    assert not {SIGNATURES[id].area for id in gained} & {"model", "weights", "memory"}
+    assert not gained & {"tokenizer-init-order", "config-attribute-missing", "target-modules-not-found"}
+
+
+def test_each_target_earns_its_own_checks(glm, project):
+    ids = {"weights-file-corrupt", "tokenizer-init-order", "whole-loop-autocast", "target-modules-not-found"}
+    assert ids <= {*report(glm, project / "train.py").passed}
+
+
+def test_one_whole_model_does_not_vouch_for_another(glm, tmp_path):
+    other = repair(lay_out("glm2", tmp_path / "other"))
+    (other / "pytorch_model.bin").unlink()
+    assert "weights-file-corrupt" in report(glm, other).skipped
+
+
+@pytest.mark.parametrize(
+    ("removed", "id"),
+    [
+        (["pytorch_model.bin"], "weights-file-corrupt"),
+        (["pytorch_model.bin"], "quantization-bit-missing"),
+        (["tokenizer_config.json", "tokenizer.model"], "tokenizer-model-file-corrupt"),
+        (["tokenizer_config.json", "tokenization_chatglm.py"], "tokenizer-pad-padding-side-kwarg"),
+        (["modeling_chatglm.py"], "config-attribute-missing"),
+    ],
+)
+def test_a_check_is_skipped_without_its_file(glm, removed, id):
+    assert id in report(glm).passed
+    for name in removed:
+        (glm / name).unlink()
+    assert id in report(glm).skipped
+
+
+def test_a_native_model_passes_no_check_of_model_code(tmp_path):
+    found = report(native_model(tmp_path))
+    assert "mixed-revision-model-files" in found.passed
+    assert {"remote-code-transformers-5", "tokenizer-init-order", "repairs-outdated"} <= found.skipped.keys()
+
+
+def write(name, text=""):
+    def change(folder):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+    return change
+
+
+def own_class(folder):
+    edit(folder / "tokenization_chatglm.py", "class SPTokenizer", "class Mine: pass\nclass SPTokenizer")
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["tokenization_chatglm.Mine", None]})
+
+
+def vision_tower(folder):
+    write("visual.py", "from torch import nn\nclass Tower(nn.Module): pass\n")(folder)
+    edit(folder / "modeling_chatglm.py", "from .maths", "from .visual import Tower\nfrom .maths")
+
+
+def on_the_hub(folder):
+    edit_json(folder / "config.json", auto_map={"AutoModel": "someone/model--modeling_x.X"})
+
+
+@pytest.mark.parametrize(
+    ("where", "change", "kind", "name"),
+    [
+        ("glm", write("modeling_other.py", OTHER_MODEL), "unknown-code", "modeling_other.py"),
+        ("glm", write("tokenization_other.py", OTHER_TOKENIZER), "unknown-code", "tokenization_other.py"),
+        ("glm", own_class, "unknown-code", "tokenization_chatglm.py: Mine"),
+        ("glm", vision_tower, "unknown-code", "visual.py"),
+        ("glm", on_the_hub, "hub-code", "someone/model"),
+        ("glm", write("maths.py", "<html>"), "broken-code", "maths.py"),
+        ("glm", write("model.gguf", "GGUF"), "weights-format", "model.gguf"),
+        ("glm", lambda folder: (folder / "pytorch_model.bin").unlink(), "weights-absent", "model.safetensors"),
+        ("glm", write("train.yaml", "output_dir: x"), "arguments-beside-model", "train.yaml"),
+        ("project", write("old.py", "print 1"), "unparsable", "old.py"),
+        ("project", write("src/deep/down/model.py"), "subfolder", "src/"),
+        ("project", write("tune.ipynb", "{}"), "notebook", "tune.ipynb"),
+        ("project", write("run.sh", "python train.py"), "shell-script", "run.sh"),
+        ("project", write("big.yaml", "# x\n" * 200_000 + "output_dir: x"), "large-arguments", "big.yaml"),
+    ],
+)
+def test_the_last_line_names_what_was_not_examined(request, where, change, kind, name):
+    folder = request.getfixturevalue(where)
+    change(folder)
+    for command in (["check"], ["fix"], ["fix", "--apply"]):
+        [unread] = doctor_json(*command, folder)["unread"]
+        assert (unread["kind"], unread["name"], unread["target"]) == (kind, name, str(folder))
+        for options in (["--lang", "en"], ["--lang", "zh"], ["--format", "markdown"]):
+            text = doctor(*command, folder, *options).stdout
+            last = text.splitlines()[-1]
+            assert last.startswith(("Errors: ", "错误 "))
+            assert f"`{name}`" in last
+            assert not any(words in text for words in ("nothing to repair", ": repaired.", "没有需要修复", "已修复。"))
+    assert f"[ok] {'Weights' if 'weights' in kind else 'Code'}" not in doctor("check", folder).stdout
+
+
+def test_data_and_by_products_are_not_listed(glm):
+    for name in ("optimizer.pt", "rng_state_0.pth", "training_args.bin", "data/a.jsonl", ".git/hooks/a.py"):
+        write(name)(glm)
+    write("venv/pyvenv.cfg")(glm)
+    write("venv/lib/a.py")(glm)
+    write("trainer_state.json", '{"max_steps": 1}')(glm)
+    write("samples.json", json.dumps(["text"] * 50_000))(glm)
+    assert doctor_json("check", glm)["unread"] == []
+    assert "nothing to repair" in doctor("fix", glm, "--apply").stdout
+
+
+def test_a_subfolder_that_is_a_target_too_is_not_listed(project):
+    model = repair(lay_out("glm2", project / "models/glm"))
+    assert [unread["name"] for unread in doctor_json("check", project)["unread"]] == ["models/"]
+    assert doctor_json("check", project, model)["unread"] == []
+
+
+def test_ignoring_a_finding_does_not_hide_that_code_was_not_examined(glm):
+    write("modeling_other.py", OTHER_MODEL)(glm)
+    assert "modeling_other.py" in doctor("check", glm, "--ignore", "model-code-unrecognised").stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("command", [["check"], ["fix"], ["fix", "--apply"]])
+def test_a_current_folder_that_is_no_target(tmp_path, monkeypatch, command):
+    write("src/train.py", SCRIPT)(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert "Not examined: the current folder" in doctor(*command).stdout.splitlines()[-1]
+    assert [unread["kind"] for unread in doctor_json(*command)["unread"]] == ["no-target"]
