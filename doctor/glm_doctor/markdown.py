@@ -39,7 +39,6 @@ MEANING = Text(
 CODE_EVIDENCE = re.compile(
     r"(?P<place>.+?:\d+: )(?P<code>.*?)(?P<releases> \(transformers [<>=!][\d.,<>=!|]+\))?", re.S
 )
-EXCEPTION_TYPE = re.compile(r"[A-Z][A-Za-z]+(?:Error|Exception)\b")
 
 
 def markdown_lines(report: Report, language: Language, file_names: Collection[str]) -> Iterator[str]:
@@ -58,7 +57,7 @@ def _report_lines(report: Report, language: Language, names: Collection[str]) ->
     for found in report.findings:
         yield from ("", *_finding_lines(found, language, names))
     if report.facts:
-        yield from ("", totals_line(report, language))
+        yield from ("", public_sentence(redact(totals_line(report, language)), names))
 
 
 def _finding_lines(found: Finding, language: Language, names: Collection[str]) -> Iterator[str]:
@@ -89,7 +88,7 @@ def _names_in(facts: Facts) -> Iterator[str]:
     yield from (line.words("en") for line in area_lines(facts) if line.area != "model")
     yield from (f"{name} {version}" for name, version in facts.environment.packages.items())
     for target in facts.targets:
-        yield from (target.name, target.directory, target.model_type or "")
+        yield from (target.name, target.directory)
         yield from (defect.file for defect in target.defects)
 
 
@@ -114,15 +113,17 @@ def unexplained_lines(report: Report, language: Language, markdown: bool = False
 
 
 def _failed_lines(heading: Text, failed: FailedLine, language: Language, markdown: bool) -> Iterator[str]:
-    yield heading.format(error=_public_error(failed.error) if markdown else plain(failed.error))(language)
+    yield heading.format(error=_public_error(failed) if markdown else plain(failed.error))(language)
     if frame := failed.frame:
         place = _public_place(frame) if markdown else plain(_place(frame.file, frame.line, frame.code))
         yield f"  {AT.format(place=place)(language)}"
 
 
-def _public_error(error: str) -> str:
-    exception = EXCEPTION_TYPE.match(error)
-    return _quoted(error, [exception[0]] if exception else [])
+def _public_error(failed: FailedLine) -> str:
+    """An exception's type is always shown. Below a traceback, that is any name."""
+    name = failed.error.partition(":")[0]
+    is_type = re.fullmatch(r"[\w.]+" if failed.frame else r"[A-Z][A-Za-z]+(?:Error|Exception)", name)
+    return _quoted(failed.error, [name] if is_type else [])
 
 
 def _public_place(frame: Frame) -> str:

@@ -118,6 +118,13 @@ def test_a_log_with_no_error_shows_its_last_line():
     assert explain_log("starting\nDone\n", "en").last_line is None
 
 
+@pytest.mark.parametrize(
+    "words", ["```\nInstall completed.", "I tried reducing the batch, and it finished.", "我已经安装成功"]
+)
+def test_what_the_reporter_adds_is_not_the_programs(words):
+    assert summary(traceback(OOM, "train") + words)[0] == ["cuda-oom"]
+
+
 def test_a_servers_last_error_is_its_failure():
     log = traceback(OOM, "run_asgi") + 'INFO:     10.0.0.1:5 - "GET /health HTTP/1.1" 200 OK\n'
     assert summary(log)[0] == ["cuda-oom"]

@@ -6,7 +6,7 @@ import re
 from bisect import bisect_right
 from enum import IntEnum
 
-from .errors import HEADER, LONGEST_LINE, LoggedError, errors_in
+from .errors import LONGEST_LINE, LoggedError, errors_in
 from .lines import (
     RECOVERY,
     WARNING,
@@ -18,6 +18,7 @@ from .lines import (
     line_start,
     shows_work,
     successes,
+    without_prose,
 )
 
 CHAINED = re.compile("During handling of the above exception|was the direct cause of the following")
@@ -90,33 +91,38 @@ class Ending:
     def got_past(self, position: int) -> bool:
         """Whether the program outlived the message at `position`."""
         if self._failure:
-            first = self._failure[0]
-            if position >= first.opening:
-                return False
-            if self.is_warning(position) or self._is_in_traceback(position):
-                return True
-            between = self._after(position, first.opening)
-            if _is_abrupt(first):
-                return bool(between.strip())
-            if first.opening == first.start or _is_consequence(first):  # native code says why before it gives up
-                return goes_on(between)
-            return bool(between.strip()) or not _was_caught(first)  # who catches one may say why, just above it
+            return position < self._failure[0].opening and not self._explains(position, self._failure[0])
         if self.survived and position < self.survived.end:
             return True
-        after = self._after(position, len(self._log))
-        if self.is_warning(position):
-            return goes_on(after) or ends_well(after) or bool(RECOVERY.search(self._line(position)))
         # A loss of NaN stands in a line of progress, and is no better for a run that goes on to its end.
-        return ends_well(after) and not WORK.search(self._line(position))
-
-    def is_warning(self, position: int) -> bool:
-        """Whether a warning or a note holds it, and not an error."""
-        index = bisect_right(self._starts, position)
-        since = max(self._errors[index - 1].end if index else 0, position - NEAR)
-        *above, own = HEADER.split(self._log[since:position])[-1].split("\n")
         if WORK.search(self._line(position)):
             return False
-        return is_notice(own) or any(WARNING.search(line) for line in above[-LINES_OF_A_WARNING:])
+        after = self._after(position, len(self._log))
+        if self.is_warning(position) or self._continues_a_warning(position):
+            return goes_on(after) or ends_well(after) or bool(RECOVERY.search(self._line(position)))
+        return ends_well(after) or (bool(RECOVERY.search(self._line(position) + after)) and shows_work(after))
+
+    def is_warning(self, position: int) -> bool:
+        """Whether its line is a warning or a note, and no part of an error."""
+        is_of_an_error = any(error.opening <= position < error.end for error in self._errors)
+        return is_notice(line_before(self._log, position)) and not (is_of_an_error or WORK.search(self._line(position)))
+
+    def _explains(self, position: int, error: LoggedError) -> bool:
+        """Whether a message above the error may be its cause."""
+        if self.is_warning(position) or self._is_in_traceback(position):
+            return False
+        between = self._after(position, error.opening)
+        if _is_abrupt(error):
+            return not between.strip() and not self._continues_a_warning(position)
+        if error.opening == error.start or _is_consequence(error):  # native code says why before it gives up
+            return not (goes_on(between) or self._continues_a_warning(position))
+        return _was_caught(error) and not between.strip()  # who catches one may say why, just above it
+
+    def _continues_a_warning(self, position: int) -> bool:
+        index = bisect_right(self._starts, position)
+        since = max(self._errors[index - 1].end if index else 0, position - NEAR)
+        above = self._log[since:position].split("\n")[:-1]
+        return any(WARNING.search(line) for line in above[-LINES_OF_A_WARNING:])
 
     def _last_failure(self) -> list[LoggedError]:
         """The errors that belong to the program's end, in order."""
@@ -175,11 +181,11 @@ class Ending:
         return line_before(self._log, position) + self._log[position : position + NEAR].partition("\n")[0]
 
     def _after(self, position: int, end: int) -> str:
-        """The lines below the one at `position`. Of very many, the first and the last."""
+        """The program's lines below the one at `position`. Of very many, the first and the last."""
         start = self._log.find("\n", position, end) + 1 or end
         if end - start <= 2 * NEAR:
-            return self._log[start:end]
-        return f"{self._log[start : start + NEAR]}\n{self._log[end - NEAR : end]}"
+            return without_prose(self._log[start:end])
+        return without_prose(f"{self._log[start : start + NEAR]}\n{self._log[end - NEAR : end]}")
 
 
 def _was_caught(error: LoggedError) -> bool:

@@ -33,6 +33,8 @@ AFTERMATH = re.compile(
     r"|exiting|abort|\bfail|error|unsuccess|\bnot\b|HTTP/\d|失败|未完成|(?:exit|return) ?(?:code|status)\W{1,4}[1-9]",
     re.I,
 )
+# A log is often pasted with what its reporter says around it.
+PROSE = re.compile(r"\bI(?:'ve|'m)? [a-z]|\b(?:[Mm]y|[Tt]hanks)\b|\?\s*$|[我？]|请问|谢谢|环境[:：]")
 LONGEST_PREFIX = 300
 LAST_LINES = 3
 
@@ -49,6 +51,10 @@ def line_before(log: str, position: int) -> str:
 
 def is_notice(line: str) -> bool:
     return bool(WARNING.search(line) or INFO.search(line))
+
+
+def without_prose(text: str) -> str:
+    return "\n".join(line for line in text.partition("```")[0].splitlines() if not PROSE.search(line))
 
 
 def _ordinary(text: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ LEXEME = re.compile(
     r"(?P<comment>[ \t]*#[^\n]*)"
     r"|(?P<prefix>\b[rbfuRBFU]{1,2})?(?P<quote>\"\"\"|''')(?P<long>(?:\\.|.)*?)(?:(?P=quote)|\Z)"
     r"|(?P<short_prefix>\b[rbfuRBFU]{1,2})?(?P<short_quote>[\"'])(?P<short>(?:\\.|[^\n])*?)(?:(?P=short_quote)|$)"
-    r"|(?P<number>\d[\w.]*(?:(?<=e)-\d+)?)"
+    r"|(?P<number>\d[\w.]*(?:-\d[\w.]*)*)"
     r"|(?P<word>[^\s\"'#()\[\]{}<>,;:=.+*/%|\\~-]+)",
     re.S | re.M,
 )
