@@ -56,7 +56,7 @@ from transformers import AutoModel, AdamW, TrainingArguments  # SECRET
 os.environ["KEY"] = "SECRET"
 args = TrainingArguments("SECRET", evaluation_strategy="steps", hub_token='SECRET')  # SECRET
 more = TrainingArguments("""out
-SECRET""", evaluation_strategy="steps", run_name=f"{args}SECRET", report_to=rb"\\"SECRET")
+SECRET""", evaluation_strategy="steps", run_name=f"{args}SECRET", report_to=r"\\"SECRET")
 model = AutoModel.from_pretrained("/mnt/SECRET/glm", load_in_8bit=True, proxies={"https": "http://me:SECRET@proxy"})
 with torch.autocast("cuda", key="SECRET"):
     trainer.train()
