@@ -86,7 +86,8 @@ def _outcomes(signature: Signature, facts: Facts, language: Language) -> Iterato
         try:
             sightings = list(test())
         except UnknownError as unknown:
-            return _unmet(needs, facts, target) or Skipped(unknown.text)
+            unmet = _unmet(needs, facts, target)
+            return unmet if unmet and not unmet.leaves_a_gap else Skipped(unknown.text)
         if not sightings:
             return _unmet(needs, facts, target)
         if target is NO_TARGET:

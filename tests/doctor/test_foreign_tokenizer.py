@@ -139,3 +139,11 @@ def test_a_tokenizer_json(tmp_path, sort_keys):
     assert not evidence(tmp_path)
     edit_json(tmp_path / "config.json", vocab_size=32000)
     assert "it has 9000 tokens" in evidence(tmp_path)
+
+
+def test_more_added_tokens_than_the_quick_look_reads(tmp_path):
+    added = [{"id": id, "content": f"<{id}>".ljust(200)} for id in range(1, 6001)]
+    content = {"added_tokens": added, "model": {"vocab": {"a": 0}, "merges": ["a a"]}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content, indent=2))
+    edit_json(tmp_path / "config.json", model_type="gpt2", vocab_size=6001)
+    assert not evidence(tmp_path)

@@ -13,6 +13,7 @@ from glm_doctor_fixes import journal
 from glm_doctor_fixes.files import exclusive, require_writable
 from glm_doctor_fixes.folder import HELPER_PREFIX
 from glm_doctor_fixes.local_copy import COPY_WEIGHTS, replace_links, require_room_for_copies
+from glm_doctor_fixes.new_folder import require_new
 from glm_doctor_fixes.plan import Plan
 from glm_doctor_quant.text import DoctorError, Text
 
@@ -21,7 +22,7 @@ from ..diff import diff_lines, unified_diff
 from ..facts import Facts
 from ..facts.target import Target
 from ..findings import Finding, Report
-from ..markup import wrapped
+from ..markup import Public, wrapped
 from ..mending import copy_destination, plan_target, write_copy
 from ..probes.environment import probe_environment
 from ..probes.target import probe_targets
@@ -110,6 +111,8 @@ def fix(
         return _dry_run(output, facts, plans, copies, verbose, has_out=bool(out))
     # Before the first write, so that a refusal changes nothing.
     for target, plan, copy in zip(facts.targets, plans, copies):
+        if copy:
+            require_new(copy, [Path(target.directory)], may_be_empty=True)
         if plan.changes and not copy:
             require_writable(Path(target.directory))
         if COPY_WEIGHTS in plan.repairs and not copy:
@@ -177,7 +180,7 @@ def _dry_run(
         outs = [target.out for target in facts.targets if target.out and not has_out]
         output.say(DRY_RUN.format(flags=f"--apply --out {shell_word(outs[0])}" if outs else "--apply"))
     preview_packages(output, change, facts)
-    output.lines(["", totals_line(report, output.language)])
+    output.lines(["", Public(totals_line(report, output.language))])
     return 1 if report.errors else 0
 
 

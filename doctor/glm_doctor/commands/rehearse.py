@@ -15,8 +15,8 @@ from glm_doctor_quant.text import DoctorError, Language, Text
 from ..diagnose import diagnose
 from ..facts.unread import Unread
 from ..findings import Finding, Report
+from ..markup import Public, plain
 from ..rehearsal.host import Stage, rehearse_model
-from ..render import plain
 from ..signatures import SIGNATURES
 from ..signatures.run.learning import STEP_FAILED, WRONG_RESULT
 from ..silence import silenced
@@ -60,7 +60,7 @@ def rehearse(output: Output, model: str, trust_remote_code: bool, python: str | 
     report = silenced(Report(findings, unread=[Unread("real-weights", target.name, target.name)]), output.ignore)
     unread = unread_as_data(report.unread, output.language)
     status = output.report(report, verbose=True, stages=_as_data(stages), unread=unread)
-    output.lines(["", _verdict(report, stages, output.language)])
+    output.lines(["", Public(_verdict(report, stages, output.language))])
     return status
 
 

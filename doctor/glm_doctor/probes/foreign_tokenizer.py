@@ -8,6 +8,7 @@ from typing import Any
 from glm_doctor_fixes.folder import Folder
 from glm_doctor_fixes.generations import GLM_1, PUBLISHED, embedding_rows, published_with
 from glm_doctor_fixes.source import constant, defaults, mentions
+from glm_doctor_quant.checkpoint.base_model import is_plain_decoder
 from glm_doctor_quant.text import Text
 
 from .vocabulary import Vocabulary
@@ -53,10 +54,10 @@ def foreign_tokenizer(
     return faults
 
 
-def comparable_rows(config: Mapping[str, Any]) -> int | None:
+def comparable_rows(config: dict[str, Any]) -> int | None:
     """The size of the model's vocabulary, where the tokenizer's must be close to it."""
     is_plain = str(config.get("model_type") or "chatglm").startswith(PLAIN_FAMILIES)
-    return embedding_rows(config) if is_plain and not config.keys() & {"text_config", "llm_config"} else None
+    return embedding_rows(config) if is_plain and is_plain_decoder(config) else None
 
 
 def _vocabulary_faults(folder: Folder, vocabulary: Vocabulary, added: Collection[int]) -> Iterator[Text]:
@@ -65,10 +66,10 @@ def _vocabulary_faults(folder: Folder, vocabulary: Vocabulary, added: Collection
         if len(formats) == 1 and vocabulary.format in READERS and vocabulary.format not in formats:
             yield OTHER_FORMAT.format(found=vocabulary.format, wanted=formats[0], code=tokenizer.source.name)
     rows = comparable_rows(folder.settings("config.json"))
-    # The quick count of a tokenizer.json goes by the order of its entries, so an alarm waits for the full one.
+    # The quick look at a tokenizer.json trusts its order and reads only its start, so an alarm waits for the whole.
     if rows and vocabulary.pieces and not _fits(folder, vocabulary.pieces, rows, added):
-        pieces = vocabulary.count_in_full()
-        if pieces and not _fits(folder, pieces, rows, added):
+        pieces, listed = vocabulary.read_in_full()
+        if pieces and not _fits(folder, pieces, rows, {*added, *listed}):
             sizes = OTHER_SIZE.format(pieces=pieces, rows=rows)
             known = next((model for model in PUBLISHED if model.pieces == pieces), None)
             yield OF_A_KNOWN_MODEL.format(sizes=sizes, found=" / ".join(known.generations)) if known else sizes

@@ -15,6 +15,7 @@ from glm_doctor_fixes.repairs.adapters import FIRST_RELEASES
 from glm_doctor_fixes.repairs.quantization import FILE as QUANTIZATION_FILE
 from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
 from glm_doctor_fixes.repairs.settings import WITHOUT_PAIRS, write_merges_as_text
+from glm_doctor_quant.checkpoint.base_model import is_plain_decoder
 from glm_doctor_quant.checkpoint.settings import read_settings, setting
 from glm_doctor_quant.text import DoctorError
 
@@ -213,7 +214,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
 def _can_compare_weights(place: ModelFolder) -> bool:
     checkpoint = place.checkpoint
     has_sizes = checkpoint.setting("padded_vocab_size", "vocab_size", "hidden_size", "n_embd")[1]
-    is_plain = checkpoint.is_plain_decoder and "quantization_config" not in place.config
+    is_plain = is_plain_decoder(place.config) and "quantization_config" not in place.config
     return bool(checkpoint.is_whole and has_sizes and is_plain and checkpoint.embeddings)
 
 

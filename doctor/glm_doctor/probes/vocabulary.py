@@ -40,14 +40,17 @@ class Vocabulary:
     format: Literal["sentencepiece", "tiktoken", "json"] | None = None
     pieces: int | None = None  # without the added tokens
 
-    def count_in_full(self) -> int | None:
+    def read_in_full(self) -> tuple[int | None, set[int]]:
+        """The number of pieces, and the ids of the added tokens that the file itself lists."""
         if self.format != "json":
-            return self.pieces
+            return self.pieces, set()
         try:
             content = json.loads(decode(self.path.read_bytes()))
-            return len(content["model"]["vocab"] if self.path.name == "tokenizer.json" else content)
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return None
+            if self.path.name != "tokenizer.json":
+                return len(content), set()
+            return len(content["model"]["vocab"]), {int(token["id"]) for token in content.get("added_tokens") or ()}
+        except (ValueError, LookupError, TypeError, RecursionError, DoctorError):
+            return None, set()
 
 
 def read_vocabularies(directory: Path, folder: Folder, added_tokens: dict[str, int]) -> dict[str, Vocabulary]:

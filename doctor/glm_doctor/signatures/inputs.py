@@ -116,9 +116,9 @@ COMPARED_WEIGHTS = _fact(
 )
 LORA = _fact(lambda target: target.adapter, "the adapter's tensors were not read as LoRA", "适配器的张量未按 LoRA 读取")
 BASE = _fact(
-    lambda target: target.adapter and target.adapter.base,
-    "the adapter's base model was not found; name it as another target",
-    "找不到适配器的基座模型；请把它作为另一个目标传入",
+    lambda target: target.adapter and not target.adapter.not_compared,
+    "the adapter could not be compared with its base model; name that as another target",
+    "无法把适配器与其基座模型比较；请把基座模型作为另一个目标传入",
 )
 DTYPE = _fact(lambda target: target.dtype, "config.json states no dtype", "config.json 没有声明 dtype")
 VOCABULARY = _fact(lambda target: target.vocabulary_files, "there is no vocabulary file", "没有词表文件")
@@ -212,6 +212,9 @@ OF_TARGET_TESTS: dict[str, tuple[Need, ...]] = {
     "adapter-shape-mismatch": (ADAPTER, WEIGHTS, LORA, BASE),
     "target-modules-not-found": (ADAPTER, WEIGHTS, LORA, BASE),
     "adapter-loads-as-no-op": (ADAPTER, WEIGHTS, LORA, BASE),
+    "adapter-wrong-base": (ADAPTER, WEIGHTS, LORA, BASE),
+    "rope-scaling-ignored": (BUILT_IN, WEIGHTS, TRANSFORMERS),
+    "trainer-sums-accumulated-gradients": (BUILT_IN, TRANSFORMERS),
     "adapter-config-missing": (ADAPTER, WEIGHTS),
     "adapter-weights-empty": (ADAPTER, WEIGHTS, LORA),
     "ptuning-checkpoint-misloaded": (PREFIX,),
@@ -242,6 +245,8 @@ OF_FINDERS: dict[str, tuple[Need, ...]] = {
     "auto-map-entry-missing": (MODEL, *MODEL_CODE),
     "tokenizer-json-too-new": (TOKENIZER_JSON, _installed("tokenizers")),
     "added-token-reuses-id": TOKENIZER_CODE,
+    "special-token-read-as-text": TOKENIZER_CODE,
+    "quantized-codes-load-as-weights": (BUILT_IN,),
     "decode-id-out-of-range": TOKENIZER_CODE,
     "runaway-or-garbage-output": (MODEL, TOKENIZER_SETTINGS, VOCABULARY),
     "target-modules-not-found": (*SCRIPT_CODE, SCRIPTS_MODEL),
