@@ -183,7 +183,8 @@ def test_other_methods_on_a_model_with_a_device_map(tmp_path, method, options):
 
 def test_a_fresh_frozen_adapter_as_the_reference(tmp_path):
     model = lora()
-    model.add_adapter("reference", peft.LoraConfig(target_modules=["q_proj"], r=4, inference_mode=True))
+    frozen = peft.LoraConfig(target_modules=["q_proj"], r=4, lora_alpha=8, lora_dropout=0.0, inference_mode=True)
+    model.add_adapter("reference", frozen)
     model.set_adapter("default")
     for name, weight in model.named_parameters():
         weight.requires_grad = "lora_" in name and "default" in name

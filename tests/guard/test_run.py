@@ -184,6 +184,7 @@ def test_the_launchers_mixed_precision_with_an_fp32_head(tmp_path):
     ("rest", "stops"),
     [
         ("from peft import LoraConfig", True),
+        ("import sys\nsys.modules['peft'] = sys\nimport peft", False),
         ("# from peft import LoraConfig", False),
         ("try:\n    import peft\nexcept ImportError:\n    pass", False),
     ],
