@@ -43,6 +43,7 @@ CODE_EVIDENCE = re.compile(
 
 def markdown_lines(report: Report, language: Language, file_names: Collection[str]) -> Iterator[str]:
     names = {*file_names, *(tokens_of(_names_in(report.facts)) if report.facts else ())}
+    names |= tokens_of(item.name for item in report.unread if item.kind != "hub-code")  # which a config names
     lines = [*_report_lines(report, language, names)]
     if any(LEFT_OUT in line for line in lines):
         lines += ["", MEANING.format(mark=LEFT_OUT)(language)]

@@ -13,7 +13,7 @@ from glm_doctor.pasting.sentences import public_sentence
 from glm_doctor.signatures import SIGNATURES
 from glm_doctor.signatures.signature import GAP
 from support.models import lay_out
-from support.using import doctor
+from support.using import doctor, doctor_json
 
 WORDS = ["sunshine", "dragon", "horse", "battery", "staple", "swordfish", "monkey", "tiger", "letmein", "woaini"]
 
@@ -168,6 +168,17 @@ def test_a_diff_has_the_changed_lines_alone(tmp_path):
     diff = report.partition("~~~~diff\n")[2].partition("\n~~~~")[0].splitlines()
     assert ({line[0] for line in diff}, "+++ b/modeling_chatglm.py" in diff) == ({"-", "+", "@"}, True)
     assert "zebra crossing" in report
+
+
+def test_what_was_not_read_is_named_as_discreetly(tmp_path):
+    folder = lay_out("glm2", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_bytes())
+    config["auto_map"]["AutoModel"] = "me:swordfish@hub/m--modeling_elsewhere.Model"
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "zebra.ipynb").write_text("{}")
+    assert "swordfish" in json.dumps(doctor_json("check", folder)["unread"])
+    report = markdown("check", folder)
+    assert ("swordfish" in report, "`zebra.ipynb`" in report.partition("Not examined")[2]) == (False, True)
 
 
 def test_an_unforeseen_error_is_as_discreet(monkeypatch):

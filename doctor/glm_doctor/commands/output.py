@@ -24,6 +24,7 @@ from ..redact import redact
 from ..render import report_lines
 from ..signatures import SIGNATURES
 from ..silence import silenced
+from ..verdict import unread_as_data
 
 JSON_FORMAT = 1
 ANY_PATH = click.Path(readable=False)  # for shell completion: what is wrong with a path, we say ourselves
@@ -93,7 +94,7 @@ class Output:
             ignored=report.ignored,
             fit=[*map(asdict, fits(report))],
             facts=facts,
-            **_log_data(report) | extra,
+            **{"unread": unread_as_data(report.unread, self.language), **_log_data(report), **extra},
         )
         if self.format == "markdown":
             from ..markdown import markdown_lines
@@ -135,9 +136,9 @@ def output_options(function: Callable[..., Any]) -> Callable[..., Any]:
         ("--lang", ["en", "zh"], "Language of the output.  [default: from the locale]"),
         ("--format", ["text", "json", "markdown"], "Form of the output.  [default: text]"),
     ):
-        function = click.option(name, type=click.Choice(choices), expose_value=False, callback=remember, help=help)(
-            function
-        )
+        function = click.option(
+            name, type=click.Choice(choices), is_eager=True, expose_value=False, callback=remember, help=help
+        )(function)
     return function
 
 
