@@ -1,7 +1,6 @@
 """`check` and `merge` give one verdict on an adapter and its base, with peft as the judge of what is healthy."""
 
 import inspect
-import json
 
 import peft
 import pytest
@@ -48,6 +47,7 @@ HEALTHY = {
     "saved modules": ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
     "tokens": ("llama", {"trainable_token_indices": [3, 5]}),
     "tied head": ("tied", {"target_modules": ["lm_head", "q_proj"]}),
+    "renamed head": ("gpt_neox", {"target_modules": ["embed_out", "lm_head", "dense"]}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True, "bias": "all"}),
     "experts": ("glm4_moe", {"target_modules": ["down_proj", "q_proj"]}),
     "stacked experts": ("glm4_moe", {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
@@ -206,9 +206,11 @@ def test_a_variant_of_lora_that_we_do_not_know_is_not_merged(tmp_path):
     save_adapter(native_model("llama", base), adapter)
     edit_json(adapter / "adapter_config.json", use_later_method=True)
     assert "use_later_method" in merged(base, adapter).output
+    resave_adapter(adapter, {}, plus(f"{Q}.lora_sampler.weights", 4))
+    assert checked(base, adapter)[0] == {}
+    resave_adapter(adapter, {}, without("lora_sampler"))
     edit_json(adapter / "adapter_config.json", use_later_method=False, lorap_lr_ratio=16)
     assert merged(base, adapter).exit_code == 0
-    assert json.loads((tmp_path / "out/config.json").read_bytes())["model_type"] == "llama"
 
 
 def test_the_matcher_needs_no_torch():

@@ -71,6 +71,8 @@ class BaseModel:
 
     def find(self, name: str) -> str | None:
         """A tensor's name in the checkpoint, from its name in training, which may be inside a class of the user's."""
+        if name == HEAD and "embed_out.weight" in self.shapes:  # transformers 5 renames GPT-NeoX's head as it loads
+            return "embed_out.weight"
         parts = name.split(".")
         inner = (".".join(parts[start:]) for start in range(1, len(parts) - 1))
         return self.names.find(name) or next((other for other in inner if other in self.shapes), None)

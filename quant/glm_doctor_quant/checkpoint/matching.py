@@ -131,7 +131,7 @@ class Match:
             return
         if found is None:
             is_own = any(str(own) in module for own in _listed(self.config.get("modules_to_save")))
-            self._has_no_place(base, name, is_own)
+            self._has_no_place(base, name, is_own or ".lora_" in name)  # variants of LoRA have tensors of their own
         elif (wanted := base.shapes[found]) and shape != wanted:
             if base.is_table(wanted) and shape and shape[1:] == wanted[1:]:
                 self._rows |= dict.fromkeys([HEAD, *base.tied] if found in (HEAD, *base.tied) else [found], shape[0])
