@@ -30,10 +30,10 @@ STATEMENTS = (
     f"model = {LOAD}\n<if A:|for _ in range(A):|while B and not note(A):>\n    model = model.{MOVE}; B = False<|\nelse:\n    model.{MOVE}>\nmodel()",
     f"model = {LOAD}\nif A: model = $AutoModel.from_pretrained('n')\nmodel.{MOVE}",
     f"def load(): return {LOAD}\nload().{MOVE}()\nload()()",
-    "args = $TrainingArguments('o', evaluation_strategy='no')\n<|if A: |def f(args): ><note(args.evaluation_strategy)|args.evaluation_strategy = 'steps'|note(getattr(args, 'evaluation_strategy', 0))|note(f'{args.evaluation_strategy}')>\nnote(args)",
+    "args = $TrainingArguments('o', evaluation_strategy='no')\n<|if A: |def f(args): ><note(args.evaluation_strategy)|args.evaluation_strategy = 'steps'|note(getattr(args, 'evaluation_strategy', 0))|note(f'{args.evaluation_strategy}')|setattr(args, 'evaluation_strategy', 'steps')>\nnote(args)",
     "args = $TrainingArguments('o', no_cuda=A)\ndef show(a): note(a.no_cuda)\n<show(args)|[show(x) for x in [args]]|show(args if A else type('Own', (), {'no_cuda': 5}))>",
     "$TrainingArguments('o', logging_dir='logs')\n$TrainingArguments('p')",
-    "t = $Trainer(tokenizer='t')\n<note(t.tokenizer)|note([t][0].tokenizer)|(lambda x: note(x.tokenizer))(t)>",
+    "t = $Trainer(tokenizer='t')\n<note(t.tokenizer)|t.tokenizer = 'u'; note(t)|note(getattr(t, 'tokenizer', 0))|note([t][0].tokenizer)|(lambda x: note(x.tokenizer))(t)>",
     "start_time = num_items_in_batch = 'own'\nclass Mine($Trainer):\n    def log(<self|me>, logs<|=(None)|: dict>): return <1|start_time>\n    def compute_loss(<self|me>, model, inputs):< return 2|\n        'Words.'\n        return <3|num_items_in_batch>>\n    def show(self):\n        class Inner:\n            tokenizer = 'inner'\n            def get(self): return self.tokenizer\n        return <self.tokenizer|Inner().get()>\nt = Mine(tokenizer='t'); t.train(); note(t.show())",
     "class Own:\n    def __init__(self, **options): note(options)\ndef build(<Trainer|TrainingArguments>=Own, Trainer_=0):\n    class Trainer(Own): pass\n    Trainer(tokenizer=1)\nbuild()",
     "from peft import PeftModel\nbase = $AutoModel.from_pretrained('m', device_map=<'auto'|'auto' if A else 'cuda:1'>)\n<base()|if B: base()>\nPeftModel.from_pretrained(base, 'a').merge_and_unload().save_pretrained('o')",
@@ -137,12 +137,10 @@ def verdict(text, context):
         if any(isinstance(event, Exception) for event in meant):
             continue  # it never worked on this path
         assert record(compiled(after), True, A=a, B=b) == meant, f"{text}\nbecame\n{after}"
-        # On the new libraries too, unless it stops at a fault that no finder saw.
-        now = record(compiled(after), False, A=a, B=b)
-        if is_clean and not any(isinstance(event, Exception) for event in now):
-            assert now == meant, f"{text}\nbecame\n{after}"
-        elif is_clean and after != text:
-            return "partly"
+        if is_clean and after != text:  # no fault is left, so nothing may be half renamed
+            now = record(compiled(after), False, A=a, B=b)
+            # A cast of a model that is quantized on some paths alone is not reported.
+            assert now == meant or "ValueError('not supported')" in map(repr, now), f"{text}\nbecame\n{after}"
     return "left" if after == text else "repaired" if is_clean else "partly"
 
 

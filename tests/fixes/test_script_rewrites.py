@@ -15,7 +15,8 @@ from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.probes.target import probe_target
 from glm_doctor_fixes.context import Context
-from glm_doctor_fixes.plan import plan_repairs
+from glm_doctor_fixes.folder import Folder
+from glm_doctor_fixes.plan import open_defects, plan_repairs
 from support.machines import card, machine
 from support.models import lay_out
 from support.native import native_model
@@ -183,6 +184,22 @@ def test_a_key_is_not_renamed_under_those_who_read_it(tmp_path, more, reader, is
     }
     context = Context(lay_out_libraries(tmp_path))
     assert bool(plan_repairs(files, unsafe=True, context=context).changes) == is_repaired
+
+
+@pytest.mark.parametrize(
+    ("rest", "other", "how"),
+    [
+        ("print(settings['no_cuda'], args.no_cuda)", "", {"safe"}),
+        ("replace(args, no_cuda=False)", "", {"by hand"}),
+        ("saved = args.to_dict()\nsaved.get('no_cuda')", "", {"by hand"}),
+        ("vars(args)['no_cuda']", "", {"by hand"}),
+        ("", "def show(args): print(args.no_cuda)", {"unsafe"}),
+    ],
+)
+def test_a_rename_is_whole_or_not_made(tmp_path, rest, other, how):
+    text = f"from transformers import *\nargs = TrainingArguments('o', no_cuda=True)\n{rest}\n"
+    folder = Folder({"a.py": text.encode(), "b.py": other.encode()}, Context(lay_out_libraries(tmp_path)))
+    assert {"by hand" if not d.edits else "safe" if d.safe else "unsafe" for _, d in open_defects(folder)} == how
 
 
 def test_an_old_trainer_subclass_keeps_the_scale_of_its_loss(script):

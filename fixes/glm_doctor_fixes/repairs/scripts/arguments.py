@@ -17,7 +17,7 @@ from ...folder import Folder
 from ...interfaces import fields, source_text
 from ...repair import Defect, Severity, repair, setting_defect
 from ...scopes import Item, index
-from ...source import MOST_FILES, Located, Source, calls, constant, keyword, last_name, nodes
+from ...source import MOST_FILES, Located, Source, constant, keyword, last_name, nodes
 from .edits import (
     BY_HAND,
     RENAME,
@@ -35,7 +35,7 @@ from .edits import (
     use,
     writing,
 )
-from .flow import library_class, only_value, options, owner_of, trace_values
+from .flow import library_class, member_uses, only_value, options, owner_of, trace_values
 from .guards import allows_for_versions
 
 ID = "trainer-api-changed"
@@ -171,14 +171,18 @@ def update_training_arguments(folder: Folder) -> Iterator[Defect]:
     release = Release(folder.installed.version("transformers"), known, "warmup_steps: float" in source)
     # A project can declare an argument itself.
     declared = {last_name(node.target) for script in folder.scripts for node in nodes(script.tree, ast.AnnAssign)}
+    # A file that is handed the arguments would go on reading the old name.
+    read_elsewhere = {
+        name for script in {*folder.scripts} - {*scripts} for name, *_ in _attributes(script) if name not in declared
+    }
     for script in scripts:
-        yield from _in_script(script, release, declared)
+        yield from _in_script(script, release, declared, read_elsewhere)
     if documents:
         extended, is_read = replace(release, names=known | declared), _read_by_name(folder)
         yield from (defect for document in documents for defect in _in_document(document, extended, is_read))
 
 
-def _in_script(script: Source, release: Release, declared: set[str]) -> Iterator[Defect]:
+def _in_script(script: Source, release: Release, declared: set[str], read_elsewhere: set[str]) -> Iterator[Defect]:
     makers = [call for call in nodes(script.tree, ast.Call) if _makes_arguments(script, call)]
     fickle = sorted(FICKLE - release.names)
     ratios = trace_values(script, filter(None, (keyword(call, "warmup_ratio") for call in makers)))
@@ -203,8 +207,8 @@ def _in_script(script: Source, release: Release, declared: set[str]) -> Iterator
             same = RENAMED.get(name) if name != "warmup_ratio" else None
             # With no keyword to go by, an assignment may be to an attribute of the script's own.
             is_ours = name in rewrites or isinstance(getattr(node, "ctx", None), ast.Load)
-            if is_certain and is_ours and same in release.names and isinstance(node, ast.Attribute):
-                rewrites[name][node] = rename_attribute(script, node, str(same))
+            if is_certain and is_ours and same in release.names:
+                rewrites[name][node] = rename_attribute(script, node, name, str(same))
             elif is_certain is not None or name in rewrites:
                 rewrites[name][node] = BY_HAND
     reads_steps = any(name == "warmup_steps" and is_certain is not None for name, _, is_certain in _attributes(script))
@@ -212,6 +216,7 @@ def _in_script(script: Source, release: Release, declared: set[str]) -> Iterator
         # `warmup_steps` changes its value with either warm-up repair.
         for place, rewrite in together(parts).items():
             rewrite = BY_HAND if reads_steps and name.startswith("warmup_") else rewrite
+            rewrite = Rewrite(rewrite.edits, rewrite.safe and name not in read_elsewhere)
             severity: Severity | None = None if isinstance(place, (ast.keyword, ast.Call)) else "warning"
             yield report(ID, script, place, rewrite, release.advice(name, bool(rewrite.edits)), severity)
 
@@ -265,23 +270,19 @@ def _makes_arguments(script: Source, node: object) -> bool:
 @lru_cache(maxsize=MOST_FILES)
 def _attributes(script: Source) -> list[tuple[str, ast.expr, bool | None]]:
     """The uses such as `args.no_cuda`, and whether each is of the library's arguments: surely, likely, or unknown."""
-    uses: dict[ast.expr, tuple[str, ast.expr]] = {
-        node: (node.attr, node.value) for node in nodes(script.tree, ast.Attribute) if FICKLE_WORD.fullmatch(node.attr)
-    }
-    for call in calls(script.tree, "getattr", "setattr"):
-        if len(call.args) > 1 and FICKLE_WORD.fullmatch(name := str(constant(call.args[1]))):
-            uses[call.args[1]] = name, call.args[0]
-    trace = trace_values(script, (owner for _, owner in uses.values()))
+    uses = member_uses(script, {*FICKLE, "warmup_steps"})
+    trace = trace_values(script, (owner for *_, owner in uses))
     possible, certain = trace.split(lambda end: _makes_arguments(script, end))
     _, parsed = trace.split(lambda end: isinstance(end, ast.Call) and last_name(end) in ("parse_args", "Namespace"))
     found: list[tuple[str, ast.expr, bool | None]] = []
-    for node, (name, owner) in uses.items():
+    for name, node, owner in uses:
         is_named_so = re.fullmatch(r"\w*train\w*_args", last_name(owner)) or (
             isinstance(owner, ast.Attribute) and owner.attr == "args" and "trainer" in last_name(owner.value)
         )
-        is_its_input = getattr(index(script).parents[node], "arg", None) == name
+        parent = index(script).parents[node]
+        is_its_input = isinstance(parent, ast.keyword) and parent.arg == name
         if owner in certain or (is_named_so and owner not in parsed and not is_its_input):
-            found.append((name, node, owner in certain and isinstance(node, ast.Attribute)))
+            found.append((name, node, owner in certain and isinstance(node, ast.Attribute) and node.value is owner))
         elif owner in possible or not (owner in parsed or is_its_input or name in options(script)):
             found.append((name, node, None))
     return found

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 
 from glm_doctor_quant.text import Text
 
@@ -24,7 +25,7 @@ from ...source import (
     last_name,
     nodes,
 )
-from .flow import Trace, is_unbound, only_value, sure_binding
+from .flow import MOST_ALIASES, Trace, is_unbound, only_value, sure_binding
 
 REST_OF_ITEM = re.compile(rb"(?:((?:\s|#[^\n]*\n)*)(,))?([ \t]*)(\r?\n)?")
 UP_TO_VALUE = re.compile(rb"\w+((?:[\s\\]|#[^\n]*\n)*=)")
@@ -131,11 +132,11 @@ def rename_keyword(script: Source, argument: ast.keyword, name: str) -> Edit:
     return Edit(start, start + len(str(argument.arg)), name)
 
 
-def rename_attribute(script: Source, node: ast.Attribute, name: str) -> Rewrite:
+def rename_attribute(script: Source, node: ast.expr, old: str, name: str) -> Rewrite:
     end = script.span(node)[1]
     # Before Python 3.12, `ast` misplaces what stands in an f-string of several lines.
-    is_there = script.utf8.endswith(f".{node.attr}".encode(), 0, end)
-    return Rewrite.of(Edit(end - len(node.attr), end, name)) if is_there else BY_HAND
+    is_there = isinstance(node, ast.Attribute) and script.utf8.endswith(f".{old}".encode(), 0, end)
+    return Rewrite.of(Edit(end - len(old), end, name)) if is_there else BY_HAND
 
 
 def choose_by(script: Source, switch: ast.keyword, name: str, on: str, off: str) -> list[Edit]:
@@ -210,10 +211,12 @@ def use(script: Source, path: str, place: ast.expr) -> tuple[str, list[Edit]] | 
     """
     names, (module, _, name) = index(script), path.rpartition(".")
     for source, tail in ((path, ""), (module if "." not in module else "", f".{name}")):
-        for local in [*names.imported_as.get(source, ())][:8]:
+        for local in islice(names.imported_as.get(source, ()), MOST_ALIASES):
             variable = names.lookup(local, place)
             if variable and variable.origin == source and variable.bindings[0].is_sure_at(place):
                 return local + tail, []
+    if names.stars == [f"{module}."] and not getattr(names.lookup(name, place), "bindings", None):
+        return name, []
     if not (anchor := _import_behind(script, place)):
         return None
     local = f"{name}_" if names.stars else name

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -46,6 +46,9 @@ def origin(script: Source, node: ast.expr) -> str:
         node = node.value
     if not isinstance(node, ast.Name):
         return ""
+    if is_unbound(script, node):  # a class can only have come with the one `import *`
+        stars = index(script).stars
+        return f"{stars[0]}{node.id}{tail}" if len(stars) == 1 and node.id[0].isupper() else ""
     binding = sure_binding(script, node)
     path = binding.origin if binding else index(script).variables[node].origin
     return path and path + tail
@@ -75,6 +78,31 @@ def call_of(script: Source, node: ast.AST) -> ast.Call | None:
     """The call of which `node` is the function."""
     parent = index(script).parents.get(node)
     return parent if isinstance(parent, ast.Call) and parent.func is node else None
+
+
+def member_uses(script: Source, names: Container[object]) -> list[tuple[str, ast.expr, ast.expr]]:
+    """Each use of a member of these names, with its owner: `x.name`, and the ways that spell it in a string."""
+    uses: list[tuple[Any, ast.expr, ast.expr]] = [
+        (node.attr, node, node.value) for node in nodes(script.tree, ast.Attribute)
+    ]
+    for call in calls(script.tree, "getattr", "setattr", "replace"):
+        if call.args:
+            uses += [(constant(name), name, call.args[0]) for name in call.args[1:2] if last_name(call) != "replace"]
+            uses += [(argument.arg, argument.value, call.args[0]) for argument in call.keywords]
+    keys = [(item.slice, item.value) for item in nodes(script.tree, ast.Subscript)]
+    keys += [(key, owner_of(call)) for call in calls(script.tree, "get", "pop") for key in call.args[:1]]
+    for key, table in keys:
+        if constant(key) in names and last_name(made := only_value(script, table)) in (
+            "to_dict",
+            "vars",
+            "asdict",
+            "__dict__",
+        ):
+            owner = (
+                next(iter(made.args), owner_of(made)) if isinstance(made, ast.Call) else getattr(made, "value", made)
+            )
+            uses.append((constant(key), key, owner))
+    return [use for use in uses if use[0] in names]
 
 
 def model_loads(script: Source) -> list[ast.Call]:

@@ -26,7 +26,7 @@ from .edits import (
     together,
     writing,
 )
-from .flow import library_class, only_value, owner_of, sure_binding, trace_values
+from .flow import library_class, member_uses, only_value, owner_of, sure_binding, trace_values
 from .guards import allows_for_versions
 
 ID = "trainer-api-changed"
@@ -136,32 +136,31 @@ def _rename(
             return _is_trainer(script, end.func) or _own_class(script, end.func) in subclasses
         return False
 
-    uses = [node for node in nodes(script.tree, ast.Attribute) if node.attr == old]
-    uses = [node for node in uses if not allows_for_versions(script, node)]
-    trace = trace_values(script, (use.value for use in uses if not names.class_of(use.value)))
+    owners = {node: owner for _, node, owner in member_uses(script, {old}) if not allows_for_versions(script, node)}
+    trace = trace_values(script, (owner for owner in owners.values() if not names.class_of(owner)))
     possible, certain = trace.split(makes_trainer)
-    certain.update(use.value for use in uses if names.class_of(use.value) in subclasses)
+    certain.update(owner for owner in owners.values() if names.class_of(owner) in subclasses)
     # What comes out of a list or from an unseen caller may be a Trainer too.
     is_unseen = any(
         not isinstance(end, ast.Call) and not (isinstance(end, Binding) and end.origin) for end in trace.ends
     )
-    uses = [use for use in uses if use.value in certain or use.value in possible or last_name(use.value) == "trainer"]
     is_member = any((names.scopes[cls], old) in names.named for cls in subclasses)
-    if is_member or any(isinstance(use.ctx, ast.Store) for use in uses):
-        uses = []  # the script keeps such an attribute itself
+    is_stored = any(isinstance(getattr(node, "ctx", None), ast.Store) for node in owners if owners[node] in certain)
+    if is_member or (is_stored and not given):
+        owners = {}  # the script keeps such an attribute itself
     rewrites: dict[Located, Rewrite] = {
         argument: writing(script, call, [new], rename_keyword(script, argument, new)) for call, argument in given
     }
-    for use in uses:
-        if use.value in certain:
-            rewrites[use] = rename_attribute(script, use, new)
-        elif given:
-            rewrites[use] = BY_HAND
-    for node, rewrite in together(rewrites).items():
+    for node, owner in owners.items():
+        if owner in certain:
+            rewrites[node] = rename_attribute(script, node, old, new)
+        elif given and (owner in possible or last_name(owner) == "trainer"):
+            rewrites[node] = BY_HAND
+    for place, rewrite in together(rewrites).items():
         advice = NO_KEYWORD.format(name=old)
         advice = advice if rewrite.edits else THEN.format(first=advice, second=RENAME.format(old=old, new=new))
-        rewrite = Rewrite(rewrite.edits, rewrite.safe and not (given and is_unseen))
-        yield report(ID, script, node, rewrite, advice, "warning" if isinstance(node, ast.Attribute) else None)
+        rewrite = Rewrite(rewrite.edits, rewrite.safe and not (given and (is_unseen or is_member)))
+        yield report(ID, script, place, rewrite, advice, None if isinstance(place, ast.keyword) else "warning")
 
 
 def _narrow_override(script: Source, override: ast.FunctionDef, passed: list[str]) -> Iterator[Defect]:
@@ -181,10 +180,10 @@ def _widen(script: Source, override: ast.FunctionDef, lacking: list[str]) -> Rew
     # That hook got a parameter in the middle, and an old override hands too few on.
     if override.name == "_maybe_log_save_evaluate" or override.decorator_list or signature.vararg or not signature.args:
         return BY_HAND
-    last = signature.args[-1]
-    start, end = script.span(signature.defaults[-1] if signature.defaults else last.annotation or cast(Any, last))
-    if signature.posonlyargs or (script.utf8.endswith(b"(", 0, start) and len(signature.args) > 1):
-        return BY_HAND  # brackets of its own end after it
+    start, end = script.span(cast(Any, signature.args[-1]))
+    end = script.span(signature.defaults[-1])[1] if signature.defaults else end
+    if signature.posonlyargs or script.utf8.count(b"(", start, end) != script.utf8.count(b")", start, end):
+        return BY_HAND  # the default's own brackets close after it
     taken = {*parameters(override), *(node.id for node in nodes(override, ast.Name))}
     spelled = [f"_{name}" if name in taken else name for name in lacking]
     if taken.intersection(spelled) or (override.name == "compute_loss" and spelled != lacking):
