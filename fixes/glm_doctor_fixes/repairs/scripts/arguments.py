@@ -253,7 +253,11 @@ def _into_environment(script: Source, call: ast.Call, argument: ast.keyword) -> 
     setting = insert_before(
         script, statement, f'{spelling[0]}.environ["TENSORBOARD_LOGGING_DIR"] = {script.segment(folder)}'
     )
-    return Rewrite.of(remove_keyword(script, argument), setting, *spelling[1], safe=not nodes(call, ast.NamedExpr))
+    # The process has one such variable, so a call that may run again must not name another folder then.
+    block = index(script).blocks[call]
+    runs_once = block.scope is index(script).module and not block.loop and not nodes(call, ast.NamedExpr)
+    safe = runs_once or isinstance(folder, ast.Constant)
+    return Rewrite.of(remove_keyword(script, argument), setting, *spelling[1], safe=safe)
 
 
 def _makes_arguments(script: Source, node: object) -> bool:

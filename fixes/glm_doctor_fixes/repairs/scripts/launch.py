@@ -15,7 +15,7 @@ from .flow import AUTOMATIC_MAPS, OUTSIDE, is_conditional, model_loads, trace_va
 
 LAUNCHER = re.compile(r"\b(?:torchrun|accelerate launch|deepspeed|torch\.distributed\.(?:launch|run))\s")
 SCRIPT = re.compile(r"(?<![\w.-])[\w.-]+\.py\b")
-ONE_PROCESS = re.compile(r"(?:nproc.per.node|num.processes|num.gpus)[ =]+1\b")
+ONE_PROCESS = re.compile(r"(?:nproc.per.node|num.processes|num.gpus)[ =]+1\b|(?:localhost:|VISIBLE_DEVICES=)\d\s")
 DISTRIBUTED = ("init_process_group", "DistributedDataParallel", "DDP", "init_distributed")
 NO_MAP = Text(
     'With DeepSpeed ZeRO-3 or FSDP, remove `device_map`. Else write `device_map={"": local_rank}`.',
