@@ -120,13 +120,13 @@ def test_training_arguments_keep_their_meaning(script, monkeypatch, strategy):
             no_cuda=True
         )
         import os
-        logs = vars(args).get("logging_dir") or os.environ["TENSORBOARD_LOGGING_DIR"]
+        logs = os.environ["TENSORBOARD_LOGGING_DIR"]
     """)
     after = run_after_fix(path, "trainer-api-changed")
     args = vars(after["args"])
     assert (args.get("eval_strategy") or args["evaluation_strategy"]) == "epoch"
     assert args.get("group_by_length") or args["train_sampling_strategy"] == "group_by_length"
-    assert (after["args"].get_warmup_steps(100), after["logs"]) == (25, "my logs")
+    assert (after["args"].get_warmup_steps(100), args.get("logging_dir") or after["logs"]) == (25, "my logs")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gbk", "utf-16"])
@@ -265,6 +265,7 @@ def test_a_cast_of_a_quantized_model_moves_into_the_load(script, use):
 @pytest.mark.parametrize("move", ["cuda()", "to('cuda:1')", "half()", "float()", "bfloat16()", "to(torch.bfloat16)"])
 def test_a_move_is_reported_only_if_the_library_refuses_it(script, monkeypatch, bits, move):
     model = transformers.PreTrainedModel(transformers.PretrainedConfig())  # marked as a load marks it
+    monkeypatch.setattr(transformers.PreTrainedModel, "device", "cuda")  # which an error message names
     model.is_quantized, model.quantization_method = True, "bitsandbytes"
     model.is_loaded_in_4bit, model.is_loaded_in_8bit = bits == 4, bits == 8
     is_refused = True
