@@ -1,6 +1,7 @@
 """A clean bill is earned: what counts as passed, and what the last line says was not examined."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -144,7 +145,7 @@ def test_the_last_line_names_what_was_not_examined(request, where, change, kind,
         assert (unread["kind"], unread["name"], unread["target"]) == (kind, name, str(folder))
         for options in (["--lang", "en"], ["--lang", "zh"], ["--format", "markdown"]):
             text = doctor(*command, folder, *options).stdout
-            last = text.splitlines()[-1]
+            last = re.sub("`…` stands for.*", "", text).rstrip().splitlines()[-1]  # Markdown may add that footnote
             assert last.startswith(("Errors: ", "错误 "))
             assert f"`{name}`" in last
             assert not any(words in text for words in ("nothing to repair", ": repaired.", "没有需要修复", "已修复。"))
@@ -179,3 +180,12 @@ def test_a_current_folder_that_is_no_target(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     assert "Not examined: the current folder" in doctor(*command).stdout.splitlines()[-1]
     assert [unread["kind"] for unread in doctor_json(*command)["unread"]] == ["no-target"]
+
+
+def test_a_rehearsal_names_the_wrong_tokenizer_and_what_it_did_not_run(glm):
+    edit_json(glm / "tokenizer_config.json", auto_map={"AutoTokenizer": ["tokenization_chatglm.Other", None]})
+    done = doctor("rehearse", glm, "--trust-remote-code")
+    errors = [line for line in done.stdout.splitlines() if line.startswith("error ")]
+    assert errors[0].startswith("error tokenizer-of-another-model")
+    assert "dynamic-module-cache-race" not in done.stdout
+    assert done.stdout.splitlines()[-1].endswith("(its real weights; the twin has random ones).")

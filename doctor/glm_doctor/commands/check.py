@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import click
 
@@ -15,7 +14,6 @@ from ..probes.interpreter import probe_interpreter
 from ..probes.target import NoModelError, probe_targets
 from ..silence import silenced
 from ..stack.advice import with_package_plan
-from ..verdict import unread_as_data
 from .output import ANY_PATH, Output, ignore_option, speaks
 
 targets_argument = click.argument("targets", nargs=-1, type=ANY_PATH, metavar="[TARGET]...")
@@ -64,7 +62,7 @@ def check(output: Output, targets: Sequence[str], deep: bool, timeout: float, py
     glm-doctor check THUDM/chatglm2-6b-int4
     glm-doctor check ./model train.py --python .venv/bin/python
     """
-    facts, extra = gather_facts(targets, python), dict[str, Any]()
+    facts, extra = gather_facts(targets, python), {}
     if deep:
         from ..deep import diagnose_deeply
         from ..probes.trials import run_trials
@@ -74,5 +72,4 @@ def check(output: Output, targets: Sequence[str], deep: bool, timeout: float, py
         extra["trials"] = {trial.module: trial.outcome for trial in trials}
     else:
         report = diagnose(facts, output.language)
-    extra["unread"] = unread_as_data(report.unread, output.language)
     return output.report(with_package_plan(silenced(report, output.ignore), output.language), verbose, **extra)

@@ -34,7 +34,6 @@ from ..silence import ignored_ids, silenced
 from ..stack.advice import with_package_plan
 from ..stack.commands import require_installer
 from ..stack.plan import plan_packages
-from ..verdict import unread_as_data
 from .check import gather_facts, python_option, targets_argument
 from .output import Output, ignore_option, speaks
 from .package_changes import change_packages, packages_as_data, preview_packages
@@ -145,7 +144,6 @@ def fix(
 
         report, extra["rehearsals"] = with_rehearsals(output, report)
     output.lines([" "])
-    extra["unread"] = unread_as_data(report.unread, output.language)
     return output.report(report, verbose, applied=True, **extra)
 
 
@@ -166,8 +164,7 @@ def _dry_run(
     change = plan_packages(facts, report.findings, unsafe=True)
     if output.format == "json":
         fixes, packages = _as_data(output, facts, plans, copies), packages_as_data(change, facts, applied=False)
-        unread = unread_as_data(report.unread, output.language)
-        return output.report(report, verbose, applied=False, fixes=fixes, packages=packages, unread=unread)
+        return output.report(report, verbose, applied=False, fixes=fixes, packages=packages)
     if not facts.targets and not change:
         output.say(NO_TARGET)
     # The diff and the package plan stand for the findings that they repair.

@@ -18,9 +18,10 @@ from ..findings import Finding, Report
 from ..markup import Public, plain
 from ..rehearsal.host import Stage, rehearse_model
 from ..signatures import SIGNATURES
+from ..signatures.files import TOKENIZER_OF_ANOTHER_MODEL
 from ..signatures.run.learning import STEP_FAILED, WRONG_RESULT
 from ..silence import silenced
-from ..verdict import not_examined, unread_as_data
+from ..verdict import not_examined
 from .check import gather_facts, python_option
 from .output import ANY_PATH, Output, ignore_option, speaks
 
@@ -58,8 +59,7 @@ def rehearse(output: Output, model: str, trust_remote_code: bool, python: str | 
     output.lines(_lines(output, target.name, stages))
     findings = _findings(output, target.name, stages, diagnose(facts, output.language))
     report = silenced(Report(findings, unread=[Unread("real-weights", target.name, target.name)]), output.ignore)
-    unread = unread_as_data(report.unread, output.language)
-    status = output.report(report, verbose=True, stages=_as_data(stages), unread=unread)
+    status = output.report(report, verbose=True, stages=_as_data(stages))
     output.lines(["", Public(_verdict(report, stages, output.language))])
     return status
 
@@ -102,8 +102,12 @@ def _findings(output: Output, name: str, stages: Sequence[Stage], checked: Repor
         confidence = "confirmed" if id in predicted else sources[0].confidence
         findings.append(replace(sources[-1], severity="error", confidence=confidence, evidence=evidence, target=name))
     unseen = [found for id, found in predicted.items() if found.severity == "error" and id not in seen]
-    # The twin has the model's config and tokenizer, and no stage can tell that those are wrong for the real weights.
-    causes = [found for found in unseen if found.area == "model" or seen.keys() & {*SIGNATURES[found.id].leads_to}]
+    # With random weights, no stage can tell that a tokenizer which loads is another model's.
+    causes = [
+        found
+        for found in unseen
+        if found.id == TOKENIZER_OF_ANOTHER_MODEL.id or seen.keys() & {*SIGNATURES[found.id].leads_to}
+    ]
     if seen.keys() & {STEP_FAILED.id, WRONG_RESULT.id}:  # which name no cause, so what `check` predicts may be it
         findings += [found for found in unseen if found not in causes]
     explained = {id for found in causes for id in SIGNATURES[found.id].leads_to}
