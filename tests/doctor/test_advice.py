@@ -11,7 +11,7 @@ import pytest
 from glm_doctor.diagnose import finding
 from glm_doctor.signatures import SIGNATURES
 from glm_doctor.signatures.signature import Sighting
-from glm_doctor_quant.text import verbatim
+from glm_doctor_quant.text import Text, verbatim
 from support.models import NAMES, edit, edit_json, lay_out, repair, snapshot
 from support.using import doctor, doctor_json
 
@@ -133,6 +133,24 @@ def test_a_command_has_only_the_flags_that_it_needs(tmp_path, monkeypatch):
     python = shlex.quote(sys.executable)
     assert [*advised(folder, "--python", sys.executable)] == [f"glm-doctor fix model --apply --python {python}"]
     assert advised(repair(folder)) == {}
+
+
+STILL_PROMISE_FIX = (
+    "tokenizer-right-padding-assert",
+    "decode-id-out-of-range",
+    "base-model-unfrozen",
+    "runaway-or-garbage-output",
+)
+
+
+@pytest.mark.parametrize("id", SIGNATURES)
+def test_no_fixed_words_promise_fix(id, request):
+    if id in STILL_PROMISE_FIX:
+        request.applymarker(pytest.mark.xfail(reason="its remedy still names fix"))
+    signature = SIGNATURES[id]
+    texts = [signature.message, signature.cause, signature.remedy_without_facts()]
+    texts += [clue.detail for clue in signature.log if isinstance(clue.detail, Text)]
+    assert not any(re.search(r"glm-doctor fix|`fix\b", text.en + text.zh) for text in texts)
 
 
 @pytest.mark.parametrize(
