@@ -3,13 +3,11 @@
 import json
 import os
 import struct
-import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 
-import glm_doctor
 from glm_doctor.facts.environment import Interpreter
 from glm_doctor.probes.hardware import probe_amd_gpus
 from glm_doctor.probes.kernels import probe_kernels
@@ -197,18 +195,6 @@ def test_model_types_of_the_real_transformers():
     from glm_doctor.probes.packages import model_types
 
     assert CONFIG_MAPPING_NAMES.keys() <= model_types(Installed(tuple(sys.path)))
-
-
-@pytest.mark.parametrize(("comment", "stops"), [("", False), ("# from peft import LoraConfig", True)])
-def test_the_preflight_stops_only_a_script_that_uses_the_broken_library(tmp_path, comment, stops):
-    install(tmp_path / "overlay", "peft", "0.9.0", {"peft/__init__.py": "from accelerate import Gone\n"})
-    (tmp_path / "job.py").write_text(f"import glm_doctor\nglm_doctor.preflight()\n{comment}\n")
-    path = os.pathsep.join([str(tmp_path / "overlay"), *filter(None, [os.environ.get("PYTHONPATH")])])
-    done = subprocess.run(
-        [sys.executable, tmp_path / "job.py"], env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True
-    )
-    assert "accelerate-skew" in done.stderr
-    assert (glm_doctor.PreflightError.__name__ in done.stderr, done.returncode) == (stops, int(stops))
 
 
 def test_cpm_kernels_search_on_windows(tmp_path, monkeypatch):

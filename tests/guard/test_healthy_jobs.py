@@ -240,6 +240,10 @@ def test_a_small_head_on_a_quantized_base(model_folder, tmp_path):
     assert learns(trainer(model, tmp_path), "lora_B")
 
 
+def test_full_fine_tuning_beside_lora(tmp_path):
+    assert learns(trainer(lora().requires_grad_(), tmp_path), "mlp")
+
+
 def test_a_head_added_after_the_device_map():
     model = native()
     model.hf_device_map = {"model": "cpu", "lm_head": "cpu"}

@@ -69,12 +69,19 @@ def test_everything_trainable_beside_an_adapter(model):
     model = add_lora(model)
     model.get_input_embeddings().requires_grad_()
     assert found(model, args=PLAIN) == {}
-    assert found(model.requires_grad_(), args=PLAIN) == {"base-model-unfrozen": "error"}
+    assert found(model.requires_grad_(), args=PLAIN) == {"base-model-unfrozen": "warning"}
+
+
+def test_a_base_that_the_loader_unfroze_beside_a_prefix(model_folder):
+    model = load(model_folder("glm2", without=("mend-p-tuning",)), pre_seq_len=4).requires_grad_()
+    assert found(model, args=PLAIN)["base-model-unfrozen"] == "error"
 
 
 def test_a_prefix_of_garbage(model_folder):
     model = load(model_folder("glm2"), pre_seq_len=4)
     assert found(model, batch=batch()) == {}
+    model.transformer.prefix_encoder.embedding.weight.data.zero_()
+    assert found(model, args=PLAIN) == {"prefix-uninitialised": "warning"}
     model.transformer.prefix_encoder.embedding.weight.data[0, 0] = 1e34
     assert found(model, args=PLAIN) == {"prefix-uninitialised": "error"}
 

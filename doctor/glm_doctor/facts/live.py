@@ -12,6 +12,8 @@ from typing import Any
 
 from glm_doctor_quant.text import Text
 
+from .unknown import UnknownError
+
 FIRST_WITH_BF16 = (8, 0)  # the compute capability of Ampere
 
 
@@ -35,8 +37,6 @@ class Probed:
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
         if isinstance(value, Unknown):
-            from ..signatures.signature import UnknownError  # that module imports this one
-
             raise UnknownError(value.why.en, value.why.zh)
         return value
 
@@ -88,8 +88,8 @@ class Values:
     zero_adapters: tuple[str, ...]  # loaded, and they add nothing, which suits a reference
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Tuning(Probed):
+@dataclass(frozen=True)
+class Tuning:
     """What is trained, and whether a gradient can reach it."""
 
     has_trainable: bool
@@ -101,7 +101,6 @@ class Tuning(Probed):
     experts_without_adapter: tuple[str, ...]
     checkpoints_reentrantly: bool  # around something trainable
     cut_off: tuple[str, ...]  # trainable, inside a checkpoint whose inputs need no gradient
-    garbage_prefix: tuple[str, ...]
 
 
 @dataclass(frozen=True)

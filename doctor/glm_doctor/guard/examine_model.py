@@ -46,6 +46,7 @@ def examine_model(subject: Subject, environment: Environment, repair: bool) -> t
             batches, dataset = trainer_batches(trainer), trainer.train_dataset
     repairable: Probes = {
         "job": lambda _: probe_job(parts, args, subject.batch, trainer, subject.is_unasked, subject.resumes),
+        "tuning": lambda _: probe_tuning(parts, args),
         "precision": lambda _: probe_precision(parts, environment, getattr(trainer, "optimizer", None)),
     }
     fixed: Probes = {
@@ -55,18 +56,13 @@ def examine_model(subject: Subject, environment: Environment, repair: bool) -> t
         "samples": lambda _: probe_samples(parts, batches, subject.tokenizer, dataset),
         "unrepaired_code": lambda _: unrepaired_code(parts),
     }
-    tuning: Probes = {
-        "tuning": lambda live: probe_tuning(
-            parts, args, live.values.garbage_prefix if live.knows("values") else vars(live)["values"]
-        )
-    }
-    live = _probed(LiveModel(), repairable | fixed | tuning, skipped)
+    live = _probed(LiveModel(), repairable | fixed, skipped)
     repaired: list[Finding] = []
     if repair:
         with faults_reported("repairs", skipped):
             repaired.extend(_repair(subject, parts, live))
     if repaired:
-        live = _probed(live, repairable | tuning, skipped)
+        live = _probed(live, repairable, skipped)
     files: dict[str, str] = {}
     if _has_other_ranks():
         with faults_reported("files", skipped):

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Literal, Union
 
 from glm_doctor_fixes.families import FAMILIES
-from glm_doctor_quant.text import DoctorError, Text, verbatim
+from glm_doctor_quant.text import Text, verbatim
 
 from ..facts.environment import Environment
 from ..facts.live import LiveModel
 from ..facts.target import Target
+from ..facts.unknown import UnknownError as UnknownError
 from ..findings import Severity
 
 Area = Literal["libraries", "gpu", "memory", "kernels", "model", "weights", "code", "run"]
@@ -47,10 +48,6 @@ class Sighting:
     evidence: Text
     advice: Text | None = None  # for this case; it goes before the signature's remedy
     repair: str | None = None  # the name of the repair that `fix` has for it
-
-
-class UnknownError(DoctorError):
-    """Raised by a test that lacks a fact. The check is then listed as skipped, not as passed."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from glm_doctor_quant.text import Text, verbatim
 
 from ..facts.environment import Environment
 from ..facts.target import Target
-from .listing import listed
+from .run.learning import unfilled_prefix, unfrozen_base
 from .signature import Clue, Sighting, Signature, UnknownError, clues
 
 TAKES_LABEL_COUNT = re.compile(rb"\*\*loss_kwargs|Unpack\[KwargsForCausalLM\]")
@@ -144,9 +144,7 @@ PREFIX_UNINITIALISED = Signature(
         "相信日志中的“newly initialized”，或调低学习率。",
     ),
     in_code="warning",
-    in_live_model=lambda model: listed(
-        "error" if model.job.trains else "warning", model.tuning.garbage_prefix, "holds garbage", "含有垃圾值"
-    ),
+    in_live_model=unfilled_prefix,
 )
 
 BASE_MODEL_UNFROZEN = Signature(
@@ -163,12 +161,7 @@ BASE_MODEL_UNFROZEN = Signature(
     ),
     wrong_remedy=Text("A larger GPU, for the memory that this takes.", "因为显存不够而换更大的 GPU。"),
     in_code="warning",
-    in_live_model=lambda model: listed(
-        "error" if model.job.trains else "warning",
-        model.tuning.unfrozen_base,
-        "trainable beside the adapter or prefix",
-        "与适配器或前缀一起处于可训练状态",
-    ),
+    in_live_model=unfrozen_base,
 )
 
 CLASSIFIER_HEAD_UNINITIALISED = Signature(

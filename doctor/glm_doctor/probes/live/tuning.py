@@ -14,7 +14,7 @@ from ...facts.live import Tuning
 from .parts import PREFIXES, Parts
 
 
-def probe_tuning(parts: Parts, args: Any, garbage_prefix: tuple[str, ...] = ()) -> Tuning:
+def probe_tuning(parts: Parts, args: Any) -> Tuning:
     has_prefix = any(part in name for name in parts.parameters for part in PREFIXES)
     lora = tuple(name for name in parts.trainable if "lora_" in name)
     reentrant = tuple(_reentrant_modules(parts, args))
@@ -32,7 +32,6 @@ def probe_tuning(parts: Parts, args: Any, garbage_prefix: tuple[str, ...] = ()) 
         experts_without_adapter=tuple(_experts_without_adapter(parts)) if lora else (),
         checkpoints_reentrantly=any(name.startswith(reentrant) for name in parts.trainable),
         cut_off=tuple(name for name in lora if name.startswith(cutting)) if is_cut else (),
-        garbage_prefix=garbage_prefix,
     )
 
 
