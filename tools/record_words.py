@@ -11,6 +11,7 @@ import os
 import re
 import signal
 import sysconfig
+import textwrap
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
@@ -55,7 +56,7 @@ def main() -> None:
             words.update(name for name, count in names.items() if count >= FILES_WITH_A_NAME[library])
     words.update(word for word, count in in_messages.items() if count >= FILES_WITH_A_WORD)
     kept = sorted(word for word in words if not word[0].isdigit())
-    LIBRARY_WORDS.write_text("\n".join(kept) + "\n", encoding="utf-8")
+    LIBRARY_WORDS.write_text(textwrap.fill(" ".join(kept), 120) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from importlib import import_module
 
 import click
 
-from .commands.output import output_options
+from .commands.output import Output, output_options
 from .markup import plain
 
 COMMANDS = ("check", "fix", "undo", "explain", "run", "rehearse", "merge", "quantize", "convert")
@@ -25,7 +25,8 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            vars(error)["message"] = plain(error.message)  # it quotes the arguments
+            output = Output("en", ctx.meta.get("glm_doctor.format", "text"))
+            vars(error)["message"] = output.printable([plain(error.message)])  # it quotes the arguments
             raise
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from .import_hook import when_imported
 
 if TYPE_CHECKING:
+    from .hf_model import quantize_model
     from .linear import QuantizedLinear
-    from .model import quantize_model
     from .packing import dequantize_weight, pack, quantize_weight, unpack
 
 __all__ = ["QuantizedLinear", "dequantize_weight", "pack", "quantize_model", "quantize_weight", "unpack"]
@@ -17,7 +17,7 @@ def __getattr__(name: str) -> Any:
     # Imported late, because the doctor reads this package where torch is absent or broken.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"QuantizedLinear": ".linear", "quantize_model": ".model"}.get(name, ".packing")
+    module = {"QuantizedLinear": ".linear", "quantize_model": ".hf_model"}.get(name, ".packing")
     return getattr(import_module(module, __name__), name)
 
 

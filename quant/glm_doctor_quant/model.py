@@ -29,12 +29,7 @@ def float_linears(model: nn.Module) -> list[str]:
 def quantize_model(
     model: Model, bits: int = 4, *, empty_init: bool = False, device: Any = None, skip: Collection[str] = ()
 ) -> Model:
-    """Quantize the linear layers of the model's blocks in place, each on its own device, and return the model.
-
-    Offloaded weights are read one layer at a time, and the model ends with nothing offloaded.
-    `empty_init` only builds the layers, for a checkpoint to be loaded into. `device` moves each finished layer.
-    `skip` names layers that stay as they are.
-    """
+    """Replace the linear layers of the blocks, in place. See docs/quantization.md for the options."""
     names = [name for name in float_linears(model) if name not in skip]
     owners = {} if empty_init else offload_owners(model)
     empty_init = empty_init or (not owners and all(parameter.is_meta for parameter in model.parameters()))

@@ -17,7 +17,7 @@ OBEYED = re.compile(r"[\x00-\x09\x0b-\x1f\u202e]")
     ("name", "text", "cause"),
     [
         ("long.py", "x = 1\n" * 100_001, "100,000 lines"),
-        ("deep.py", LOAD + ".half()" * 400, "nested too deeply|recursion"),
+        ("deep.py", LOAD + ".half()" * 5000, "nested too deeply|recursion"),
         ("data.json", "[" + "1," * 40_000 + "1]", "64 KiB"),
         ("deep.yaml", "[" * 20_000, "cannot be parsed"),
         ("tabs.yaml", "a:\n\tb: 1", "cannot be parsed"),

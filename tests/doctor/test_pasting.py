@@ -185,3 +185,8 @@ def test_an_unforeseen_error_is_as_discreet(monkeypatch):
     monkeypatch.setattr("glm_doctor.commands.explain.explain_log", lambda log, language: int(log))
     result = doctor("explain", "-", "--format", "markdown", input="swordfish")
     assert (result.exit_code, "ValueError" in result.output, "swordfish" in result.output) == (2, True, False)
+
+
+def test_a_usage_error_quotes_no_secret():
+    result = doctor("check", "--timeout", "Xq7LEAKz9", "--format", "markdown")
+    assert (result.exit_code, "--timeout" in result.output, "LEAK" in result.output) == (2, True, False)

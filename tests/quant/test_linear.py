@@ -10,8 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from glm_doctor_quant import QuantizedLinear, quantize_model
+from support.checkpoints import IDS, native_model
 from support.models import unpack_by_the_book
-from support.using import run_python
+from support.using import found, logits, run_python
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
@@ -184,3 +185,13 @@ def test_only_the_blocks_of_a_transformer_are_quantized():
     model = quantize_model(transformers.LlamaForCausalLM(config), 8)
     assert [name for name, module in model.named_modules() if isinstance(module, nn.Linear)] == ["lm_head"]
     assert model.config.quantization_bit == 8
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_native_model_that_was_quantized_in_memory_saves_and_loads(tmp_path, bits):
+    transformers = pytest.importorskip("transformers", minversion="4.38")
+    model = native_model("llama", tmp_path / "floats")
+    quantize_model(model, bits, skip=["model.layers.1.mlp.up_proj"]).save_pretrained(tmp_path / "saved")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(loaded, IDS), logits(model, IDS))
+    assert "error" not in found(tmp_path / "saved").values()

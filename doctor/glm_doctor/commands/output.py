@@ -46,13 +46,13 @@ class Output:
     arguments: tuple[str, ...] = ()  # of the command
 
     def lines(self, lines: Iterable[str]) -> None:
-        if self.format != "json" and (text := self._joined(lines)):
+        if self.format != "json" and (text := self.printable(lines)):
             echo(text, color=False if os.environ.get("NO_COLOR") else None)
 
     def error(self, message: str) -> None:
-        echo(f"glm-doctor: {self._joined([plain(message)])}", err=True)
+        echo(f"glm-doctor: {self.printable([plain(message)])}", err=True)
 
-    def _joined(self, lines: Iterable[str]) -> str:
+    def printable(self, lines: Iterable[str]) -> str:
         if self.format != "markdown":
             return "\n".join(lines)
         from ..pasting.sentences import public_sentence
@@ -70,7 +70,7 @@ class Output:
     def say(self, text: Text) -> None:
         words = text(self.language)
         if self.format == "markdown":
-            self.lines([Public(f"\n{code(self._joined([words]))}\n")])
+            self.lines([Public(f"\n{code(self.printable([words]))}\n")])
         else:
             self.lines([wrapped(plain(words), 0)])
 

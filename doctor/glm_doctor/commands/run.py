@@ -86,7 +86,7 @@ def _diagnose(output: Output, ending: Ending, pythons: list[str]) -> None:
     if b"glm_doctor.PreflightError: " in ending.log:  # which is a diagnosis already
         return
     report = explain_death(ending.status, ending.log, output.language)
-    if not (report.findings or report.unexplained):
+    if not (report.findings or report.unexplained or report.bystanders):
         return
     if report.findings and pythons:
         with suppress(DoctorError):
