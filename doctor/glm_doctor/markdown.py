@@ -46,7 +46,7 @@ def markdown_lines(report: Report, language: Language, file_names: Collection[st
     names |= tokens_of(item.name for item in report.unread if item.kind != "hub-code")  # which a config names
     lines = [*_report_lines(report, language, names)]
     if any(LEFT_OUT in line for line in lines):
-        lines += ["", MEANING.format(mark=LEFT_OUT)(language)]
+        lines = [MEANING.format(mark=LEFT_OUT)(language), "", *lines]
     return map(Public, lines)
 
 

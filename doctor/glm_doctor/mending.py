@@ -16,6 +16,7 @@ from glm_doctor_quant.text import DoctorError
 
 from .facts.target import Target
 from .probes.target import target_files
+from .probes.writable import copy_name
 
 
 def plan_target(target: Target, unsafe: bool = False, ignore: frozenset[str] = frozenset()) -> Plan:
@@ -41,9 +42,7 @@ def copy_destination(target: Target, plan: Plan, out: Path | None) -> Path | Non
         return None
     if out or not (target.cached or RENAME_KEYS in plan.repairs):
         return out
-    directory = Path(target.directory)
-    name = directory.parent.parent.name.rpartition("--")[2] if directory.parent.name == "snapshots" else directory.name
-    return Path(f"{name.replace('.', '_')}-fixed")
+    return copy_name(Path(target.directory))
 
 
 def write_copy(target: Target, plan: Plan, out: Path, progress: Progress) -> None:

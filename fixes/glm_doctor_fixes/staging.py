@@ -22,8 +22,8 @@ from .plan import plan_repairs
 LOCK_SECONDS = 120
 REPAIRED = Text("repaired {model} in memory: {summary} [{name}]", "已在内存中修复 {model}：{summary} [{name}]")
 NOT_STAGED = Text(
-    "could not repair {model} in memory ({error}), so its code loads as it is; run `glm-doctor fix --apply` on it",
-    "无法在内存中修复 {model}（{error}），将按原样加载；请对它运行 `glm-doctor fix --apply`",
+    "could not repair {model} in memory ({error}), so its code loads as it is; run `glm-doctor check` on it",
+    "无法在内存中修复 {model}（{error}），将按原样加载；请对它运行 `glm-doctor check`",
 )
 
 

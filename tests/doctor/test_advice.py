@@ -8,10 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from glm_doctor.diagnose import finding
 from glm_doctor.signatures import SIGNATURES
-from glm_doctor.signatures.signature import Sighting
-from glm_doctor_quant.text import Text, verbatim
+from glm_doctor_quant.text import Text
 from support.models import NAMES, edit, edit_json, lay_out, repair, snapshot
 from support.using import doctor, doctor_json
 
@@ -135,18 +133,8 @@ def test_a_command_has_only_the_flags_that_it_needs(tmp_path, monkeypatch):
     assert advised(repair(folder)) == {}
 
 
-STILL_PROMISE_FIX = (
-    "tokenizer-right-padding-assert",
-    "decode-id-out-of-range",
-    "base-model-unfrozen",
-    "runaway-or-garbage-output",
-)
-
-
 @pytest.mark.parametrize("id", SIGNATURES)
-def test_no_fixed_words_promise_fix(id, request):
-    if id in STILL_PROMISE_FIX:
-        request.applymarker(pytest.mark.xfail(reason="its remedy still names fix"))
+def test_no_fixed_words_promise_fix(id):
     signature = SIGNATURES[id]
     texts = [signature.message, signature.cause, signature.remedy_without_facts()]
     texts += [clue.detail for clue in signature.log if isinstance(clue.detail, Text)]
@@ -156,16 +144,23 @@ def test_no_fixed_words_promise_fix(id, request):
 @pytest.mark.parametrize(
     ("line", "frames", "name"),
     [
-        ("TypeError: ChatGLMTokenizer._pad() got an unexpected keyword argument", "", None),
-        ("TypeError: _pad() got an unexpected keyword argument", "", None),
-        ("TypeError: MossTokenizer._pad() got an unexpected keyword argument", "", "Moss"),
+        ("TypeError: ChatGLMTokenizer._pad() got an unexpected keyword argument 'padding_side'", "", None),
+        ("TypeError: _pad() got an unexpected keyword argument 'padding_side'", "", None),
+        ("TypeError: MossTokenizer._pad() got an unexpected keyword argument 'padding_side'", "", "Moss"),
         ("AttributeError: 'InternLM2Tokenizer' object has no attribute 'sp_model'", "", "InternLM2"),
-        ("TypeError: _pad()", 'File "C:\\transformers_modules\\Qwen-7B\\tokenization_qwen.py", line 3', "qwen"),
-        ("TypeError: _pad()", 'File "/transformers_modules/qwen/tokenization_chatglm.py", line 3', None),
+        (
+            "TypeError: _pad() got an unexpected keyword argument 'padding_side'",
+            'File "C:\\transformers_modules\\Qwen-7B\\tokenization_qwen.py", line 3',
+            "qwen",
+        ),
+        (
+            "TypeError: _pad() got an unexpected keyword argument 'padding_side'",
+            'File "/transformers_modules/qwen/tokenization_chatglm.py", line 3',
+            None,
+        ),
     ],
 )
 def test_a_log_of_another_makers_model(line, frames, name):
-    signature, seen = SIGNATURES["tokenizer-pad-padding-side-kwarg"], [Sighting("error", verbatim(line))]
-    remedy = finding(signature, seen, "en", "suspected", frames=frames).remedy
+    remedy = doctor_json("explain", "-", input=f"{frames}\n{line}")["findings"][0]["remedy"]
     assert remedy.startswith(f"glm-doctor has no repairs for {name}." if name else "`glm-doctor check FOLDER` tells")
     assert "transformers_version" in remedy

@@ -17,6 +17,7 @@ from .frames import users_frame
 from .text import LogText, Occurrence, squeeze
 
 QUOTED = 30  # letters, too many to agree by chance
+TRACEBACK_LENGTH, LINE_LENGTH = 10_000, 200
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def explain_log(log: str, language: Language) -> LogReport:
     ]
     by_signature.sort(key=lambda matches: matches[0].rank)
     by_signature = [matches for matches in by_signature if not _is_said_better(matches[0], by_signature)]
-    findings = _causes_first([_finding(matches, language) for matches in by_signature])
+    findings = _causes_first([_finding(matches, text, language) for matches in by_signature])
     causes = {found.id for found in findings if found.severity == "error"}
     unexplained = errors[0] if errors and not causes else None
     apart = {matches[0].signature.id for matches in by_signature if _stands_by(matches, unexplained)} - causes
@@ -126,11 +127,12 @@ def _is_said_better(match: Match, by_signature: list[list[Match]]) -> bool:
     )
 
 
-def _finding(matches: list[Match], language: Language) -> Finding:
+def _finding(matches: list[Match], text: LogText, language: Language) -> Finding:
     best = matches[0]
     sighting = Sighting("error" if best.is_fatal else "warning", verbatim(best.occurrence.quote))
     detail = next(filter(None, (match.detail for match in matches if match.is_past == best.is_past)), None)
-    return finding(best.signature, [replace(sighting, advice=detail)], language, "suspected")
+    frames = text.text[max(best.occurrence.start - TRACEBACK_LENGTH, 0) : best.occurrence.start + LINE_LENGTH]
+    return finding(best.signature, [replace(sighting, advice=detail)], language, "suspected", frames=frames)
 
 
 def _causes_first(findings: list[Finding]) -> list[Finding]:

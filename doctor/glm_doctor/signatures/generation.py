@@ -157,8 +157,8 @@ RUNAWAY_OUTPUT = Signature(
         "导出时丢失了停止 id：GLM-4 需要 `<|endoftext|>`、`<|user|>` 和 `<|observation|>` 三个。如果 id 无误，则是标签中没有结束符，或对话格式与训练时不同。",
     ),
     Text(
-        "Run `glm-doctor fix --apply` on the model's folder. End each training answer with the end token, and prompt with the format that you trained with.",
-        "对模型目录运行 `glm-doctor fix --apply`。每条训练答案都以结束符结尾，推理时使用与训练相同的格式。",
+        "Give `generate` every stop id of the model. End each training answer with the end token, and prompt with the format that you trained with.",
+        "把模型的全部停止 id 传给 `generate`。每条训练答案都以结束符结尾，推理时使用与训练相同的格式。",
     ),
     Text("A repetition penalty, or downloading the model again.", "加重复惩罚，或重新下载模型。"),
     in_code="warning",

@@ -151,8 +151,8 @@ RIGHT_PADDING = Signature(
         "ChatGLM 的 `_pad` 断言只能左侧填充，而训练脚本设置了右侧填充，或把它存进了目录的配置。",
     ),
     Text(
-        "Set `padding_side` to `left` in the script. For a saved folder, run `glm-doctor fix --apply` on it.",
-        "在脚本中把 `padding_side` 设为 `left`。对于保存出的目录，对它运行 `glm-doctor fix --apply`。",
+        "Set `padding_side` to `left` in the script. For a saved folder, set it in tokenizer_config.json.",
+        "在脚本中把 `padding_side` 设为 `left`。对于保存出的目录，在 tokenizer_config.json 中修改。",
     ),
     Text("Deleting the assertion: it still pads on the left.", "删掉断言：它仍然在左侧填充。"),
     log=(
@@ -171,8 +171,8 @@ DECODE_ID_OUT_OF_RANGE = Signature(
         "输出层的行数多于词表，采样可能选中多出的行；或标签中含有 -100；或分词器来自其他版本。",
     ),
     Text(
-        "Run `glm-doctor fix --apply` on the model's folder, and replace -100 with the pad id before decoding. If it happens often, the output is garbage: check the chat format and the precision.",
-        "对模型目录运行 `glm-doctor fix --apply`，并在解码前把 -100 换成 pad id。如果频繁出现，说明输出本身是乱码：请检查对话格式和精度。",
+        "Before decoding, replace -100 with the pad id, and leave out ids beyond the vocabulary. If it happens often, the output is garbage: check the chat format and the precision.",
+        "解码前把 -100 换成 pad id，并去掉超出词表的 id。如果频繁出现，说明输出本身是乱码：请检查对话格式和精度。",
     ),
     Text("Changing the ids in config.json.", "修改 config.json 中的 id。"),
     log=(Clue("piece id is out of range"), Clue("out of range integral type conversion attempted", also=("decode",))),

@@ -156,8 +156,8 @@ BASE_MODEL_UNFROZEN = Signature(
         "P-tuning 时，加载器会替换掉模型构造函数已冻结的参数。LoRA 时，是脚本重新打开了它们的梯度，或添加适配器时没有冻结它们。",
     ),
     Text(
-        "For P-tuning, run `glm-doctor fix --apply` on the model's folder, or call `glm_doctor.preflight()` before loading it. For LoRA, freeze the base model before adding the adapter, and remove any later `requires_grad_()` on the whole model.",
-        "P-tuning：对模型目录运行 `glm-doctor fix --apply`，或在加载模型之前调用 `glm_doctor.preflight()`。LoRA：先冻结基座模型再添加适配器，并删掉之后对整个模型调用的 `requires_grad_()`。",
+        "For P-tuning, freeze every parameter outside `prefix_encoder` after loading. For LoRA, freeze the base model before adding the adapter, and remove any later `requires_grad_()` on the whole model.",
+        "P-tuning：加载后冻结 `prefix_encoder` 之外的所有参数。LoRA：先冻结基座模型再添加适配器，并删掉之后对整个模型调用的 `requires_grad_()`。",
     ),
     wrong_remedy=Text("A larger GPU, for the memory that this takes.", "因为显存不够而换更大的 GPU。"),
     in_code="warning",

@@ -57,9 +57,9 @@ CHAT_SAMPLING = {"do_sample": True, "temperature": 0.8, "top_p": 0.8, "max_lengt
 REMOTE_FILES = (".py", "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 FIRST_GENERATION = Text(
     "ChatGLM-6B has 2-D positions, attention in both directions over the prompt, LayerNorm and scaled residuals, "
-    "none of which the native GLM has. Repair it with `glm-doctor fix` instead",
+    "none of which the native GLM has. Keep its own code; `glm-doctor check` tells what that needs",
     "ChatGLM-6B 使用二维位置编码、提示部分的双向注意力、LayerNorm 和带缩放的残差，原生 GLM 均不支持。"
-    "请改用 `glm-doctor fix` 修复",
+    "请继续使用它自带的代码，`glm-doctor check` 会说明需要做什么",
 )
 DEQUANTIZED = Text(
     "The int{bits} weights are stored in float32, which holds them exactly. --dtype float16 takes half the disk.",
