@@ -41,9 +41,9 @@ def test_a_repaired_model(model_folder, environment, expected):
 
 def test_a_model_that_needs_fix_first(tmp_path):
     folder = lay_out("glm2-int4", tmp_path / "model")
-    assert_says(machine(FAST), probe_target(str(folder)), ("the model's own code", "fix --apply"))
+    assert_says(machine(FAST), probe_target(str(folder)), ("the model's own code", "repaired and up to date"))
     (repair(folder) / "glm_doctor_fast.py").unlink()
-    assert_says(machine(FAST), probe_target(str(folder)), ("an earlier repair's layers", "fix --apply"))
+    assert_says(machine(FAST), probe_target(str(folder)), ("an earlier repair's layers", "repaired and up to date"))
 
 
 def test_nothing_is_said_of_other_models(model_folder):
