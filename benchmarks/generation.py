@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from glm_doctor_fixes.apply.journal import apply_plan
 from glm_doctor_fixes.folder import read_files
-from glm_doctor_fixes.journal import apply_plan
 from glm_doctor_fixes.plan import plan_repairs
 
 NEW_TOKENS, ROUNDS = 16, 5

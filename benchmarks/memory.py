@@ -18,7 +18,7 @@ from pathlib import Path
 from processes import measure
 
 from glm_doctor.fit import TOKENS, estimate_need
-from glm_doctor.probes.target import probe_target
+from glm_doctor.probes.target.probe import probe_target
 
 BUILD = """
 import sys, torch, transformers

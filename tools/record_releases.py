@@ -1,4 +1,4 @@
-"""Write glm_doctor/stack/releases.json, the releases that a package plan chooses from.
+"""Write glm_doctor/knowledge/releases.json, the releases that a package plan chooses from.
 
     python tools/record_releases.py FOLDER
 
@@ -15,9 +15,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from glm_doctor.probes.packages import model_types
-from glm_doctor.stack.releases import PLANNED, RECORDED
-from glm_doctor_fixes.installed import Installed, canonical
+from glm_doctor.knowledge.releases import PLANNED, RECORDED
+from glm_doctor.probes.environment.packages import model_types
+from glm_doctor_fixes.libraries.installed import Installed, canonical
 
 
 def describe(folder):

@@ -1,4 +1,4 @@
-"""Write glm_doctor/pasting/library_words.txt, which a Markdown report may quote besides glm-doctor's own words.
+"""Write glm_doctor/report/pasting/library_words.txt, which a Markdown report may quote besides glm-doctor's own words.
 
     python tools/record_words.py
 
@@ -16,7 +16,7 @@ from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
-from glm_doctor.pasting.vocabulary import LIBRARY_WORDS, WORD, is_identifier
+from glm_doctor.report.pasting.vocabulary import LIBRARY_WORDS, WORD, is_identifier
 
 LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub", "safetensors", "numpy")
 RAISE = re.compile(r"""(?:raise [\w.]+|\.error)\(\s*((?:f?(?:"[^"\n]*"|'[^'\n]*')\s*)+)""")

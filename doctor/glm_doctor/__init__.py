@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from glm_doctor_quant.text import DoctorError
+from glm_doctor_quant.common.text import DoctorError
 
 if TYPE_CHECKING:
     from .checkpoints import convert, merge, quantize

@@ -13,19 +13,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Union
 
+from glm_doctor_fixes.apply.new_folder import new_folder, require_new
 from glm_doctor_fixes.folder import SETTINGS_FILES
-from glm_doctor_fixes.new_folder import new_folder, require_new
 from glm_doctor_fixes.plan import plan_repairs
-from glm_doctor_quant.checkpoint.settings import read_settings
-from glm_doctor_quant.checkpoint.shards import ADAPTER_FILES, MODEL_FILES, weight_files
-from glm_doctor_quant.checkpoint.stored_config import config_files
-from glm_doctor_quant.text import DoctorError, Text
+from glm_doctor_quant.checkpoint.files.settings import read_settings
+from glm_doctor_quant.checkpoint.files.shards import ADAPTER_FILES, MODEL_FILES, weight_files
+from glm_doctor_quant.checkpoint.files.stored_config import config_files
+from glm_doctor_quant.common.text import DoctorError, Text
 
-from .probes.caches import find_cached
+from .probes.target.caches import find_cached
 from .shell import user_path
 
 if TYPE_CHECKING:
-    from glm_doctor_quant.checkpoint.reader import Checkpoint
+    from glm_doctor_quant.checkpoint.files.reader import Checkpoint
 
 Place = Union[str, Path]
 Progress = Callable[[Text, int, int], object]  # the stage, and how much of how much is done
@@ -74,9 +74,9 @@ def merge(
     """Write `base` with the LoRA `adapter` in its weights to the new folder `out`."""
     out, (base, adapter) = _places(out, base, adapter)
     with _libraries():
-        from glm_doctor_quant.checkpoint.adapter import read_adapter
-        from glm_doctor_quant.checkpoint.merged_model import merged_model
-        from glm_doctor_quant.checkpoint.reader import read_model
+        from glm_doctor_quant.checkpoint.adapter.reader import read_adapter
+        from glm_doctor_quant.checkpoint.files.reader import read_model
+        from glm_doctor_quant.checkpoint.merging.model import merged_model
 
         model, survival = merged_model(read_model(base), read_adapter(adapter), bits, dtype)
         model = _repaired(model)
@@ -97,9 +97,9 @@ def quantize(
     """Write `model` in int4 or int8 to the new folder `out`. With a `calibration` text file, this runs the model."""
     out, (folder,) = _places(out, model)
     with _libraries():
-        from glm_doctor_quant.checkpoint.calibration import calibrate, read_calibration_text
-        from glm_doctor_quant.checkpoint.quantize import quantize_checkpoint, require_floats
-        from glm_doctor_quant.checkpoint.reader import read_model
+        from glm_doctor_quant.checkpoint.files.reader import read_model
+        from glm_doctor_quant.checkpoint.quantizing.calibration import calibrate, read_calibration_text
+        from glm_doctor_quant.checkpoint.quantizing.model import quantize_checkpoint, require_floats
 
         floats = require_floats(read_model(_without_an_adapter(folder)))
         target = _repaired(quantize_checkpoint(floats, bits))
@@ -129,8 +129,8 @@ def convert(
     """Write `model`, or a LoRA adapter, for transformers' native GLM. `base` is an adapter's converted model."""
     out, (folder, *bases) = _places(out, model, *filter(None, [base]))
     with _libraries():
-        from glm_doctor_quant.checkpoint.native import native_model
-        from glm_doctor_quant.checkpoint.reader import read_model
+        from glm_doctor_quant.checkpoint.converting.model import native_model
+        from glm_doctor_quant.checkpoint.files.reader import read_model
 
         is_adapter = (folder / "adapter_config.json").is_file() and not weight_files(folder, MODEL_FILES)
         if (dtype if is_adapter else base) is not None:
@@ -145,10 +145,10 @@ def convert(
 
 
 def _convert_adapter(folder: Path, base: Path | None, out: Path, progress: Progress) -> Written:
-    from glm_doctor_quant.checkpoint.adapter import read_adapter
-    from glm_doctor_quant.checkpoint.adapter_settings import CONFIG
-    from glm_doctor_quant.checkpoint.native_adapter import native_adapter
-    from glm_doctor_quant.checkpoint.writer import json_bytes, write_files
+    from glm_doctor_quant.checkpoint.adapter.reader import read_adapter
+    from glm_doctor_quant.checkpoint.adapter.settings import CONFIG
+    from glm_doctor_quant.checkpoint.converting.adapter import native_adapter
+    from glm_doctor_quant.checkpoint.files.writer import json_bytes, write_files
 
     adapter = read_adapter(folder)
     sizes = base or _find(str(adapter.config.get("base_model_name_or_path")))
@@ -212,8 +212,8 @@ def _libraries() -> Iterator[None]:
 
 def _repaired(model: Checkpoint) -> Checkpoint:
     """With its code repaired. A model that transformers 4 saved has only a Hub id, whose code may be in the cache."""
-    from glm_doctor_quant.checkpoint.quantized_config import has_own_code
-    from glm_doctor_quant.checkpoint.writer import json_bytes
+    from glm_doctor_quant.checkpoint.files.quantized_config import has_own_code
+    from glm_doctor_quant.checkpoint.files.writer import json_bytes
 
     repositories = re.findall(r'"([\w.-]+/[\w.-]+)--', json.dumps(model.config.get("auto_map")))
     cached = {
@@ -243,7 +243,7 @@ def _size(model: Checkpoint) -> int:
 
 
 def _write(model: Checkpoint, draft: Path, out: Path, progress: Progress) -> Written:
-    from glm_doctor_quant.checkpoint.writer import write_model_weights
+    from glm_doctor_quant.checkpoint.files.writer import write_model_weights
 
     write_model_weights(draft, model.weights, partial(progress, WRITING))
     _write_files(model, draft)
@@ -251,7 +251,7 @@ def _write(model: Checkpoint, draft: Path, out: Path, progress: Progress) -> Wri
 
 
 def _write_files(model: Checkpoint, folder: Path) -> None:
-    from glm_doctor_quant.checkpoint.writer import json_bytes
+    from glm_doctor_quant.checkpoint.files.writer import json_bytes
 
     # config.json last: it is what makes a folder a model.
     configs = {name: json_bytes(config) for name, config in config_files(model.config).items()}

@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 
 from .commands.output import Output, output_options
-from .markup import plain
+from .report.markup import plain
 
 COMMANDS = ("check", "fix", "undo", "explain", "run", "rehearse", "merge", "quantize", "convert")
 

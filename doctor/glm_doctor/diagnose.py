@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Union
 
-from glm_doctor_quant.text import Language, Text, verbatim
+from glm_doctor_quant.common.text import Language, Text, verbatim
 
-from .advice import run_fix, why_not_fix
 from .facts import Facts
 from .facts.target import CodeDefect, Target
 from .findings import SEVERITIES, Confidence, Finding, Report
+from .fix_command import run_fix, why_not_fix
 from .signatures import SIGNATURES
 from .signatures.inputs import NO_TARGET, OF_FINDERS, Need, needs_in_code, needs_in_environment, needs_in_target
 from .signatures.signature import Sighting, Signature, UnknownError

@@ -4,7 +4,7 @@ import locale
 import os
 from contextlib import suppress
 
-from glm_doctor_quant.text import Language
+from glm_doctor_quant.common.text import Language
 
 
 def default_language() -> Language:

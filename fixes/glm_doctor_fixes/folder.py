@@ -9,13 +9,14 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from glm_doctor_quant.common.families import FAMILIES, Family
+
 from .context import NO_CONTEXT, Context
-from .document import SUFFIXES, Document
-from .families import FAMILIES, Family
+from .editing.document import SUFFIXES, Document
+from .editing.source import MOST_FILES, Source, constant, last_name, mentions, method, nodes
 from .generations import model_generations, tokenizer_generations
-from .installed import Installed
-from .releases import is_among
-from .source import MOST_FILES, Source, constant, last_name, mentions, method, nodes
+from .libraries.installed import Installed
+from .libraries.versions import is_among
 
 SETTINGS_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "adapter_config.json")
 HELPER_PREFIX = "glm_doctor_"

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .families import BAICHUAN, Family
-from .source import Source, constant, mentions, method, nodes
+from glm_doctor_quant.common.families import BAICHUAN, Family
+
+from .editing.source import Source, constant, mentions, method, nodes
 
 GLM_1, GLM_2, GLM_3, GLM_4, BAICHUANS = "ChatGLM-6B", "ChatGLM2", "ChatGLM3", "GLM-4", "Baichuan"
 # What the model's `chat` calls, and only its own generation's tokenizer has.

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from glm_doctor_quant.text import DoctorError
+from glm_doctor_quant.common.text import DoctorError
 
 from .context import NO_CONTEXT, Context
-from .document import Document
+from .editing.document import Document
+from .editing.source import Edit, Source
 from .folder import Folder, relative_imports
 from .registry import REPAIRS
 from .repair import Defect, Repair, Wire
-from .source import Edit, Source
 from .wiring import block_edit, block_lines, helper_file, is_wired, with_dependencies
 
 MOST_PASSES = 10

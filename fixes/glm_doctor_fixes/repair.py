@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
-from .document import Document, Entry
+from .editing.document import Document, Entry
+from .editing.source import Edit, Located, Source
 from .folder import Folder
-from .source import Edit, Located, Source
 
 Severity = Literal["error", "warning", "info"]
 

@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 
 import glm_doctor_quant
-from glm_doctor_quant.text import DoctorError
+from glm_doctor_quant.common.text import DoctorError
 
+from .editing.source import Edit, Source
 from .folder import HELPER_PREFIX
 from .repair import Wire
-from .source import Edit, Source
 
 FORMAT = 1
 BEGIN = f"# >>> glm-doctor repairs, format {FORMAT}. `glm-doctor fix` rewrites this block."

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from glm_doctor.checkpoints import quantize
-from glm_doctor_quant.checkpoint.headers import read_header
+from glm_doctor_quant.checkpoint.files.headers import read_header
 from support.checkpoints import IDS, edit_json, native_model, resave_adapter, save_adapter
 from support.using import assert_close, doctor, doctor_json, installed, logits, run_python
 
@@ -214,4 +214,4 @@ def test_a_variant_of_lora_that_we_do_not_know_is_not_merged(tmp_path):
 
 
 def test_the_matcher_needs_no_torch():
-    run_python("import glm_doctor_quant.checkpoint.matching\nassert 'torch' not in sys.modules")
+    run_python("import glm_doctor_quant.checkpoint.adapter.matching\nassert 'torch' not in sys.modules")

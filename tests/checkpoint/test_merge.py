@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from glm_doctor.checkpoints import merge
 from glm_doctor_quant import dequantize_weight, quantize_weight
-from glm_doctor_quant.checkpoint import weight, writer
+from glm_doctor_quant.checkpoint.files import weight, writer
 from support.checkpoints import IDS, edit_json, native_model, resave_adapter, save_adapter
 from support.models import lay_out, snapshot
 from support.using import assert_close, doctor, doctor_json, installed, load, logits, prompt

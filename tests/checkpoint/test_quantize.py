@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from glm_doctor.checkpoints import merge, quantize
 from glm_doctor_quant import dequantize_weight, quantize_weight
-from glm_doctor_quant.checkpoint import calibration
-from glm_doctor_quant.checkpoint.gptq import Inputs, gptq
+from glm_doctor_quant.checkpoint.quantizing import calibration
+from glm_doctor_quant.checkpoint.quantizing.gptq import Inputs, gptq
 from support.checkpoints import IDS, edit_json, native_model, save_adapter
 from support.models import lay_out, reference_logits, snapshot, unpack_by_the_book, weights
 from support.using import assert_close, doctor, doctor_json, load, logits, prompt, run_python, train

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from glm_doctor.checkpoints import merge
-from glm_doctor_quant.text import DoctorError
+from glm_doctor_quant.common.text import DoctorError
 from support.checkpoints import edit_json, native_model, save_adapter
 from support.models import lay_out, snapshot
 from support.using import doctor, run_python

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from glm_doctor.signatures import SIGNATURES
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 from support.models import NAMES, edit, edit_json, lay_out, repair, snapshot
 from support.using import doctor, doctor_json
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from glm_doctor.probes import trials
-from glm_doctor.probes.interpreter import this_interpreter
+from glm_doctor.deep import run as trials
+from glm_doctor.probes.environment.interpreter import this_interpreter
 from support.sites import TORCH, install, isolated_venv
 
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 from glm_doctor.facts.environment import Interpreter
-from glm_doctor.probes.hardware import probe_amd_gpus
-from glm_doctor.probes.kernels import probe_kernels
-from glm_doctor_fixes.installed import Installed
+from glm_doctor.probes.environment.hardware import probe_amd_gpus
+from glm_doctor.probes.environment.kernels import probe_kernels
+from glm_doctor_fixes.libraries.installed import Installed
 from support.sites import install, isolated_venv
 from support.using import doctor
 
@@ -192,7 +192,7 @@ def test_model_types(env, tmp_path, model_type, severity):
 def test_model_types_of_the_real_transformers():
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-    from glm_doctor.probes.packages import model_types
+    from glm_doctor.probes.environment.packages import model_types
 
     assert CONFIG_MAPPING_NAMES.keys() <= model_types(Installed(tuple(sys.path)))
 
@@ -234,6 +234,6 @@ def test_amd_cards(tmp_path, monkeypatch):
     for node, target in enumerate((0, 90010, 110000)):
         (tmp_path / str(node)).mkdir()
         (tmp_path / f"{node}/properties").write_text(f"simd_count 4\ngfx_target_version {target}\n")
-    monkeypatch.setattr("glm_doctor.probes.hardware.AMD_NODES", tmp_path)
-    monkeypatch.setattr("glm_doctor.probes.hardware.WSL_GPU", tmp_path / "absent")
+    monkeypatch.setattr("glm_doctor.probes.environment.hardware.AMD_NODES", tmp_path)
+    monkeypatch.setattr("glm_doctor.probes.environment.hardware.WSL_GPU", tmp_path / "absent")
     assert probe_amd_gpus() == ("gfx90a", "gfx1100")

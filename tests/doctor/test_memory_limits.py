@@ -1,7 +1,7 @@
 import pytest
 
 from glm_doctor.facts.environment import Memory
-from glm_doctor.probes.hardware import probe_memory
+from glm_doctor.probes.environment.hardware import probe_memory
 
 V2 = {"memory.max": "9000", "memory.current": "7000", "memory.stat": "anon 3000\nactive_file 1500\ninactive_file 2500"}
 V1 = {
@@ -24,6 +24,6 @@ def test_a_cgroup_limits_memory(tmp_path, monkeypatch, own, files, available):
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr("glm_doctor.probes.hardware.CGROUPS", tmp_path)
-    monkeypatch.setattr("glm_doctor.probes.hardware.OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("glm_doctor.probes.environment.hardware.CGROUPS", tmp_path)
+    monkeypatch.setattr("glm_doctor.probes.environment.hardware.OWN_CGROUPS", tmp_path / "own")
     assert probe_memory() == Memory(9000, available)

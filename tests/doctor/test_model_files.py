@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from glm_doctor.probes.target import probe_target
+from glm_doctor.probes.target.probe import probe_target
 from support.models import edit_json, lay_out, repair, weights
 from support.native import native_model
 from support.using import assert_close, doctor, doctor_json, found, installed, load, load_tokenizer, logits, prompt

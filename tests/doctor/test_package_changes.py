@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from glm_doctor.stack import records
+from glm_doctor.packages import records
 from support.models import lay_out, snapshot
 from support.sites import TORCH, build_wheel, install, isolated_venv
 from support.using import doctor

@@ -8,8 +8,8 @@ import uuid
 
 import pytest
 
-from glm_doctor.pasting.code import notebook_line_shape, shape
-from glm_doctor.pasting.sentences import public_sentence
+from glm_doctor.report.pasting.code import notebook_line_shape, shape
+from glm_doctor.report.pasting.sentences import public_sentence
 from glm_doctor.signatures import SIGNATURES
 from glm_doctor.signatures.signature import GAP
 from support.models import lay_out

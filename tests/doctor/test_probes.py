@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 
 from glm_doctor.facts.environment import Gpu, Interpreter, Nvidia
-from glm_doctor.probes.hardware import probe_nvidia
-from glm_doctor.probes.interpreter import probe_interpreter, this_interpreter
-from glm_doctor.probes.kernels import probe_kernels
-from glm_doctor.probes.packages import probe_torch, probe_versions
-from glm_doctor_fixes.installed import Installed
-from glm_doctor_quant.checkpoint.headers import read_header
+from glm_doctor.probes.environment.hardware import probe_nvidia
+from glm_doctor.probes.environment.interpreter import probe_interpreter, this_interpreter
+from glm_doctor.probes.environment.kernels import probe_kernels
+from glm_doctor.probes.environment.packages import probe_torch, probe_versions
+from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_quant.checkpoint.files.headers import read_header
 from support.models import edit, lay_out
 from support.using import found
 

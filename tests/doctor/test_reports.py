@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from glm_doctor.cli import main
-from glm_doctor.redact import redact
+from glm_doctor.report.pasting.redact import redact
 from support.models import lay_out
 from support.using import doctor, doctor_json, found
 

@@ -7,7 +7,7 @@ import pytest
 from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.facts.environment import Nvidia
-from glm_doctor.probes.target import probe_target
+from glm_doctor.probes.target.probe import probe_target
 from glm_doctor.signatures import SIGNATURES
 from support.machines import CPU_BUILD, CU121, card, machine
 from support.models import edit, lay_out

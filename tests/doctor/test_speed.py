@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from glm_doctor.probes.target import probe_target
-from glm_doctor.signatures.speed import QUANTIZED_KERNEL_PATH
+from glm_doctor.probes.target.probe import probe_target
+from glm_doctor.signatures.model.speed import QUANTIZED_KERNEL_PATH
 from support.machines import card, machine
 from support.models import lay_out, repair
 

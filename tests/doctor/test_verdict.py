@@ -9,7 +9,7 @@ import pytest
 from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.facts.environment import Nvidia
-from glm_doctor.probes.target import probe_targets
+from glm_doctor.probes.target.probe import probe_targets
 from glm_doctor.signatures import SIGNATURES, inputs
 from support.machines import card, machine
 from support.models import edit, edit_json, lay_out, repair

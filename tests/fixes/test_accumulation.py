@@ -11,8 +11,8 @@ import transformers
 
 from glm_doctor.facts.environment import Environment, Interpreter, Kernels, Nvidia
 from glm_doctor.facts.target import Target
+from glm_doctor.signatures.model.training import TRAINER_SUMS_GRADIENTS
 from glm_doctor.signatures.signature import UnknownError
-from glm_doctor.signatures.training import TRAINER_SUMS_GRADIENTS
 from support.journeys import assert_accumulation_changes_nothing, one_step
 from support.using import assert_close, installed, load, prompt
 

@@ -10,11 +10,11 @@ import pytest
 
 from glm_doctor.signatures import SIGNATURES
 from glm_doctor_fixes import repairs
+from glm_doctor_fixes.apply.journal import DIRECTORY, apply_plan, undo
+from glm_doctor_fixes.apply.staging import stage_remote_code
 from glm_doctor_fixes.folder import HELPER_PREFIX, SETTINGS_FILES, Folder, read_files
-from glm_doctor_fixes.journal import DIRECTORY, apply_plan, undo
 from glm_doctor_fixes.plan import open_defects, plan_repairs
 from glm_doctor_fixes.registry import REPAIRS
-from glm_doctor_fixes.staging import stage_remote_code
 from support import scripts
 from support.models import edit, lay_out, snapshot
 from support.using import bitsandbytes_runs_on_cpu, doctor, doctor_json

@@ -8,10 +8,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glm_doctor_fixes.document import Document
+from glm_doctor_fixes.editing.document import Document
+from glm_doctor_fixes.editing.source import Source
 from glm_doctor_fixes.repairs.scripts.edits import add_keywords, remove_keyword, rename_keyword, use
 from glm_doctor_fixes.repairs.scripts.imports import _import_text
-from glm_doctor_fixes.source import Source
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 GAPS = st.sampled_from(["", " ", "\n    ", "  # 注释, (a) b=1\n    ", "\n\n\t"])

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from glm_doctor_fixes.installed import Installed
+from glm_doctor_fixes.libraries.installed import Installed
 from support.sites import install
 
 MODULE = '''"""An example:

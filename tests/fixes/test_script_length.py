@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from glm_doctor.probes.code import bits_loaded
-from glm_doctor.probes.surroundings import cuda_calls, with_surroundings
+from glm_doctor.probes.target.code import bits_loaded
+from glm_doctor.probes.target.surroundings import cuda_calls, with_surroundings
 from glm_doctor_fixes.context import Context
 from glm_doctor_fixes.folder import Folder
 from glm_doctor_fixes.plan import open_defects, plan_repairs

@@ -13,7 +13,7 @@ import yaml
 
 from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
-from glm_doctor.probes.target import probe_target
+from glm_doctor.probes.target.probe import probe_target
 from glm_doctor_fixes.context import Context
 from glm_doctor_fixes.folder import Folder
 from glm_doctor_fixes.plan import open_defects, plan_repairs

@@ -4,7 +4,7 @@ from glm_doctor_fixes.folder import Folder
 from glm_doctor_fixes.plan import open_defects, plan_repairs
 from glm_doctor_fixes.repairs.scripts import autocast
 from glm_doctor_fixes.repairs.scripts.edits import Rewrite
-from glm_doctor_quant.text import DoctorError
+from glm_doctor_quant.common.text import DoctorError
 from support.scripts import AUTOCAST_TRAINER
 from support.using import doctor, doctor_json
 

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from glm_doctor.signatures.run.distributed import disagreements
+from glm_doctor.signatures.live.distributed import disagreements
 from support.models import edit, lay_out
 from support.training import native, on_two_ranks
 from support.using import installed

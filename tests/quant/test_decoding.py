@@ -1,6 +1,6 @@
 import pytest
 
-from glm_doctor_quant.decoding import decode
+from glm_doctor_quant.common.decoding import decode
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])

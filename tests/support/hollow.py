@@ -3,8 +3,8 @@
 import json
 import math
 
-from glm_doctor_quant.checkpoint.headers import safetensors_header
-from glm_doctor_quant.checkpoint.tensors import ITEM_BYTES
+from glm_doctor_quant.checkpoint.files.headers import safetensors_header
+from glm_doctor_quant.checkpoint.files.tensors import ITEM_BYTES
 
 CHATGLM2_BLOCK = {
     "self_attention.query_key_value": (4608, 4096),

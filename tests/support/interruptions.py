@@ -12,11 +12,11 @@ from itertools import count
 from pathlib import Path
 
 from glm_doctor.checkpoints import merge
-from glm_doctor_fixes import journal
+from glm_doctor_fixes.apply import journal
 from glm_doctor_fixes.folder import read_files
 from glm_doctor_fixes.plan import plan_repairs
-from glm_doctor_quant.checkpoint import writer
-from glm_doctor_quant.text import DoctorError
+from glm_doctor_quant.checkpoint.files import writer
+from glm_doctor_quant.common.text import DoctorError
 
 from .models import snapshot
 

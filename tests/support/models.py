@@ -11,8 +11,8 @@ from pathlib import Path
 import sentencepiece
 import torch
 
+from glm_doctor_fixes.apply.journal import apply_plan
 from glm_doctor_fixes.folder import read_files
-from glm_doctor_fixes.journal import apply_plan
 from glm_doctor_fixes.plan import plan_repairs
 from glm_doctor_fixes.registry import REPAIRS
 

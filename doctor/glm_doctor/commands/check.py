@@ -9,11 +9,11 @@ import click
 from ..diagnose import diagnose
 from ..facts import Facts
 from ..facts.unread import Unread
-from ..probes.environment import probe_environment
-from ..probes.interpreter import probe_interpreter
-from ..probes.target import NoModelError, probe_targets
-from ..silence import silenced
-from ..stack.advice import with_package_plan
+from ..ignore import silenced
+from ..packages.advice import with_package_plan
+from ..probes.environment.interpreter import probe_interpreter
+from ..probes.environment.probe import probe_environment
+from ..probes.target.probe import NoModelError, probe_targets
 from .output import ANY_PATH, Output, ignore_option, speaks
 
 targets_argument = click.argument("targets", nargs=-1, type=ANY_PATH, metavar="[TARGET]...")
@@ -64,8 +64,8 @@ def check(output: Output, targets: Sequence[str], deep: bool, timeout: float, py
     """
     facts, extra = gather_facts(targets, python), {}
     if deep:
-        from ..deep import diagnose_deeply
-        from ..probes.trials import run_trials
+        from ..deep.findings import diagnose_deeply
+        from ..deep.run import run_trials
 
         trials = run_trials(facts.environment.python, timeout)
         report = diagnose_deeply(facts, trials, output.language)

@@ -10,21 +10,21 @@ from typing import Any
 
 import click
 
-from glm_doctor_quant.text import DoctorError, Language
+from glm_doctor_quant.common.text import DoctorError, Language
 
 from ..diagnose import diagnose
 from ..facts import Facts
 from ..findings import Report
+from ..ignore import close_id
 from ..logs import confirm, explain_log, read_log
-from ..markdown import unexplained_lines
-from ..markup import Public
-from ..pages import page_lines, reference_lines
-from ..probes.environment import probe_environment
-from ..probes.interpreter import probe_interpreter
+from ..packages.advice import with_package_plan
+from ..probes.environment.interpreter import probe_interpreter
+from ..probes.environment.probe import probe_environment
+from ..report.markdown import unexplained_lines
+from ..report.markup import Public
+from ..report.pages import page_lines, reference_lines
 from ..signatures import SIGNATURES
 from ..signatures.signature import Signature
-from ..silence import close_id
-from ..stack.advice import with_package_plan
 from .check import gather_facts, python_option
 from .output import ANY_PATH, Output, ignore_option, speaks
 

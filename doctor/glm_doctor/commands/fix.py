@@ -9,32 +9,32 @@ from typing import Any
 
 import click
 
-from glm_doctor_fixes import journal
-from glm_doctor_fixes.files import exclusive, require_writable
+from glm_doctor_fixes.apply import journal
+from glm_doctor_fixes.apply.atomic import exclusive, require_writable
+from glm_doctor_fixes.apply.local_copy import COPY_WEIGHTS, replace_links, require_room_for_copies
+from glm_doctor_fixes.apply.new_folder import require_new
 from glm_doctor_fixes.folder import HELPER_PREFIX
-from glm_doctor_fixes.local_copy import COPY_WEIGHTS, replace_links, require_room_for_copies
-from glm_doctor_fixes.new_folder import require_new
 from glm_doctor_fixes.plan import Plan
-from glm_doctor_quant.text import DoctorError, Text
+from glm_doctor_quant.common.text import DoctorError, Text
 
 from ..diagnose import diagnose
-from ..diff import diff_lines, unified_diff
 from ..facts import Facts
 from ..facts.target import Target
 from ..findings import Finding, Report
-from ..markup import Public, wrapped
-from ..mending import copy_destination, plan_target, write_copy
-from ..probes.environment import probe_environment
-from ..probes.target import probe_targets
-from ..render import totals_line
+from ..ignore import ignored_ids, silenced
+from ..packages.advice import with_package_plan
+from ..packages.installer import require_installer
+from ..packages.plan import plan_packages
+from ..probes.environment.probe import probe_environment
+from ..probes.target.probe import probe_targets
+from ..report.diff import diff_lines, unified_diff
+from ..report.markup import Public, wrapped
+from ..report.text import totals_line
 from ..shell import shell_word
-from ..signatures.files import REFRESH
+from ..signatures.model.files import REFRESH
 from ..signatures.signature import some
-from ..silence import ignored_ids, silenced
-from ..stack.advice import with_package_plan
-from ..stack.commands import require_installer
-from ..stack.plan import plan_packages
 from .check import gather_facts, python_option, targets_argument
+from .fix_plan import copy_destination, plan_target, write_copy
 from .output import Output, ignore_option, speaks
 from .package_changes import change_packages, packages_as_data, preview_packages
 from .progress import progress_of

@@ -13,18 +13,18 @@ from typing import Any
 
 import click
 
-from glm_doctor_quant.text import DoctorError, Language, Text
+from glm_doctor_quant.common.text import DoctorError, Language, Text
 
 from ..findings import Report
-from ..fit_table import fits
+from ..ignore import silenced
 from ..language import default_language
-from ..log_report import LogReport
-from ..markup import Public, code, plain, wrapped
-from ..redact import redact
-from ..render import report_lines
+from ..logs.result import LogReport
+from ..report.fit_table import fits
+from ..report.markup import Public, code, plain, wrapped
+from ..report.pasting.redact import redact
+from ..report.text import report_lines
+from ..report.unread import unread_as_data
 from ..signatures import SIGNATURES
-from ..silence import silenced
-from ..verdict import unread_as_data
 
 JSON_FORMAT = 1
 ANY_PATH = click.Path(readable=False)  # for shell completion: what is wrong with a path, we say ourselves
@@ -55,7 +55,7 @@ class Output:
     def printable(self, lines: Iterable[str]) -> str:
         if self.format != "markdown":
             return "\n".join(lines)
-        from ..pasting.sentences import public_sentence
+        from ..report.pasting.sentences import public_sentence
 
         names = self._file_names()
         return "\n".join(
@@ -63,7 +63,7 @@ class Output:
         )
 
     def _file_names(self) -> set[str]:
-        from ..pasting.vocabulary import file_names
+        from ..report.pasting.vocabulary import file_names
 
         return file_names(self.arguments)
 
@@ -97,7 +97,7 @@ class Output:
             **{"unread": unread_as_data(report.unread, self.language), **_log_data(report), **extra},
         )
         if self.format == "markdown":
-            from ..markdown import markdown_lines
+            from ..report.markdown import markdown_lines
 
             self.lines(markdown_lines(report, self.language, self._file_names()))
         else:

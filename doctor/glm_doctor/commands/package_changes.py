@@ -6,15 +6,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_fixes import journal
-from glm_doctor_quant.text import Text
+from glm_doctor_fixes.apply import journal
+from glm_doctor_quant.common.text import Text
 
 from ..facts import Facts
 from ..facts.target import Target
-from ..markup import plain
+from ..packages.plan import PackagePlan
+from ..packages.records import Place, apply_packages
+from ..report.markup import plain
 from ..shell import shell_command, shell_word, user_path
-from ..stack.plan import PackagePlan
-from ..stack.records import Place, apply_packages
 from .output import Output
 
 PLANNED = Text("Packages: these changes would repair {ids}.", "软件包：以下改动可以解决 {ids}。")

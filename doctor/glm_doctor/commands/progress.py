@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from .output import Output, echo
 

@@ -10,18 +10,18 @@ from typing import Any
 
 import click
 
-from glm_doctor_quant.text import DoctorError, Language, Text
+from glm_doctor_quant.common.text import DoctorError, Language, Text
 
 from ..diagnose import diagnose
 from ..facts.unread import Unread
 from ..findings import Finding, Report
-from ..markup import Public, plain
+from ..ignore import silenced
 from ..rehearsal.host import Stage, rehearse_model
+from ..report.markup import Public, plain
+from ..report.unread import not_examined
 from ..signatures import SIGNATURES
-from ..signatures.files import TOKENIZER_OF_ANOTHER_MODEL
-from ..signatures.run.learning import STEP_FAILED, WRONG_RESULT
-from ..silence import silenced
-from ..verdict import not_examined
+from ..signatures.live.learning import STEP_FAILED, WRONG_RESULT
+from ..signatures.model.files import TOKENIZER_OF_ANOTHER_MODEL
 from .check import gather_facts, python_option
 from .output import ANY_PATH, Output, ignore_option, speaks
 

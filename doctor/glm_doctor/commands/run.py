@@ -13,18 +13,18 @@ from pathlib import Path
 
 import click
 
-from glm_doctor_quant.text import DoctorError, Text
+from glm_doctor_quant.common.text import DoctorError, Text
 
 from ..diagnose import diagnose
 from ..facts import Facts
-from ..launch.death import explain_death
-from ..launch.lending import lending_environment
+from ..ignore import ignored_ids
+from ..launch.exit_status import explain_death
 from ..launch.process import Ending, end_like, run_through
+from ..launch.python_path import lending_environment
 from ..logs import confirm
-from ..markdown import unexplained_lines
-from ..probes.environment import probe_environment
-from ..probes.interpreter import probe_interpreter
-from ..silence import ignored_ids
+from ..probes.environment.interpreter import probe_interpreter
+from ..probes.environment.probe import probe_environment
+from ..report.markdown import unexplained_lines
 from .output import ANY_PATH, Output, ignore_option, speaks
 
 FAILED = Text("glm-doctor: the command failed.", "glm-doctor：命令执行失败。")

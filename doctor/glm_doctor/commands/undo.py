@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from glm_doctor_fixes import journal
-from glm_doctor_fixes.files import exclusive
-from glm_doctor_quant.text import DoctorError, Text
+from glm_doctor_fixes.apply import journal
+from glm_doctor_fixes.apply.atomic import exclusive
+from glm_doctor_quant.common.text import DoctorError, Text
 
-from ..markup import plain
-from ..probes.interpreter import probe_interpreter
+from ..packages.records import Record, recorded, undo_commands, undo_packages
+from ..probes.environment.interpreter import probe_interpreter
+from ..report.markup import plain
 from ..shell import shell_command, user_path
-from ..stack.records import Record, recorded, undo_commands, undo_packages
 from .output import ANY_PATH, Output, speaks
 
 UNDONE = Text("{name}: restored to how it was before the last fix.", "{name}：已恢复到上一次修复之前的状态。")

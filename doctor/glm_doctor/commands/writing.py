@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 import click
 
-from glm_doctor_quant.checkpoint.tensors import FLOAT_DTYPES
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.checkpoint.files.tensors import FLOAT_DTYPES
+from glm_doctor_quant.common.text import Text
 
 from ..checkpoints import Written
 from .output import ANY_PATH, Output

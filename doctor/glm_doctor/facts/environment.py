@@ -8,7 +8,7 @@ from functools import cache
 from itertools import takewhile
 from typing import Literal
 
-from glm_doctor_fixes.releases import is_among as _is_among
+from glm_doctor_fixes.libraries.versions import is_among as _is_among
 
 from .packages import Installation
 

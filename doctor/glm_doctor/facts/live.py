@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from .unknown import UnknownError
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from glm_doctor_fixes.context import NO_CONTEXT, Context
 from glm_doctor_fixes.repair import Severity
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from .unread import Unread
 from .weights import Adapter, Weights

@@ -1,6 +1,6 @@
 """How a missing fact reaches the report."""
 
-from glm_doctor_quant.text import DoctorError
+from glm_doctor_quant.common.text import DoctorError
 
 
 class UnknownError(DoctorError):

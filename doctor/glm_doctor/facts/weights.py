@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from glm_doctor_quant.checkpoint.matching import Fault
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.checkpoint.adapter.matching import Fault
+from glm_doctor_quant.common.text import Text
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from .hooks import install_hooks
-from .voice import PreflightError, faults_reported
+from .messages import PreflightError, faults_reported
 
 if TYPE_CHECKING:
     from ..findings import Report

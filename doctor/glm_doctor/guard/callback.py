@@ -15,11 +15,11 @@ from transformers import TrainerCallback
 from ..probes.live.lookups import failed_lookup
 from ..probes.live.samples import table_rows
 from ..probes.live.tuning import saves_empty_adapter
-from ..signatures.run.adapters import STATE_DICT_REPLACED, WEIGHTS_EMPTY
-from ..signatures.run.data import ID_OUT_OF_RANGE, looked_up
+from ..signatures.live.adapters import STATE_DICT_REPLACED, WEIGHTS_EMPTY
+from ..signatures.live.data import ID_OUT_OF_RANGE, looked_up
 from ..signatures.signature import Sighting
 from .losses import Seen
-from .voice import faults_reported, ignored
+from .messages import faults_reported, ignored
 from .watcher import RunWatcher, empty_adapters
 
 

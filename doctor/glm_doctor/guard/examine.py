@@ -8,10 +8,10 @@ from typing import Any
 from ..diagnose import diagnose
 from ..facts import Facts
 from ..findings import Finding, Report
-from ..probes.environment import probe_environment
-from ..probes.interpreter import this_interpreter
+from ..probes.environment.interpreter import this_interpreter
+from ..probes.environment.probe import probe_environment
 from ..probes.live.identity import library_versions
-from .voice import faults_reported, language
+from .messages import faults_reported, language
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import distributed
 
-from glm_doctor_fixes.live.training import keep_in_fp32, make_output_need_gradient, stop_finding_unused_parameters
+from glm_doctor_fixes.patches.training import keep_in_fp32, make_output_need_gradient, stop_finding_unused_parameters
 from glm_doctor_fixes.runtime.norms import cast_at_boundary
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from ..diagnose import diagnose, finding
 from ..facts import Facts
@@ -31,8 +31,8 @@ from ..probes.live.values import probe_values
 from ..signatures import SIGNATURES
 from ..signatures.signature import Sighting, some
 from .examine import Subject, as_warning, with_findings
-from .trying import with_trial
-from .voice import REPAIRED, faults_reported, language, say_once_a_job
+from .messages import REPAIRED, faults_reported, language, say_once_a_job
+from .trial_batch import with_trial
 
 Probes = dict[str, Callable[[LiveModel], Any]]
 

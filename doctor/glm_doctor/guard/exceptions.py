@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from glm_doctor_quant.text import Language, verbatim
+from glm_doctor_quant.common.text import Language, verbatim
 
 from ..diagnose import finding
 from ..findings import Finding
-from ..signatures.run.learning import STEP_FAILED
+from ..signatures.live.learning import STEP_FAILED
 from ..signatures.signature import Sighting
 
 FRAME = re.compile(r'File "(?:[^"\n]*[/\\])?([^"/\\\n]+)", line (\d+), in (\S+)')

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from glm_doctor_quant.common.text import Text
 from glm_doctor_quant.import_hook import when_imported
-from glm_doctor_quant.text import Text
 
-from .voice import REPAIRED, faults_reported, ignored, is_first_rank, language, say_findings, say_once_a_job
+from .messages import REPAIRED, faults_reported, ignored, is_first_rank, language, say_findings, say_once_a_job
 
 KEPT_CLASS = Text(
     "bitsandbytes layers keep their class and `quant_state` on the meta device; "
@@ -41,30 +41,30 @@ def _say_repaired(id: str, what: Text) -> None:
 
 
 def _stage_code(dynamic_modules: Any) -> None:
-    from glm_doctor_fixes.staging import stage_remote_code
+    from glm_doctor_fixes.apply.staging import stage_remote_code
 
     stage_remote_code(dynamic_modules, cache(say_once_a_job))
 
 
 def _keep_packed_classes(bitsandbytes: Any) -> None:
-    from glm_doctor_fixes.live.packed_moves import keep_class_across_devices
+    from glm_doctor_fixes.patches.packed_moves import keep_class_across_devices
 
     keep_class_across_devices(bitsandbytes, partial(_say_repaired, "params4bit-rewrapped", KEPT_CLASS))
 
 
 def _watch_autocast(torch: Any) -> None:
-    from glm_doctor_fixes.live.autocast_cache import drop_casts_after_each_step
+    from glm_doctor_fixes.patches.autocast_cache import drop_casts_after_each_step
 
     drop_casts_after_each_step(partial(_say_repaired, "whole-loop-autocast", DROPPED_CASTS))
 
 
 def _watch_adapters(peft: Any) -> None:
-    from glm_doctor_fixes.live.loaded_adapters import watch_loads, zero_adapters
+    from glm_doctor_fixes.patches.loaded_adapters import watch_loads, zero_adapters
 
     @faults_reported("peft")
     def warn_of_no_op(model: Any, adapter: str) -> None:
         from ..diagnose import finding
-        from ..signatures.run.adapters import LOADS_AS_NO_OP, loaded_as_zero
+        from ..signatures.live.adapters import LOADS_AS_NO_OP, loaded_as_zero
 
         if is_first_rank() and adapter in zero_adapters(model) and LOADS_AS_NO_OP.id not in ignored():
             say_findings([finding(LOADS_AS_NO_OP, loaded_as_zero([adapter], "warning"), language(), "confirmed")])

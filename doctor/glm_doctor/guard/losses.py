@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from ..probes.live.parts import Parts
 from ..probes.live.samples import IGNORED_LABEL
 from ..probes.live.values import spoiled
 from ..signatures.listing import error_if, listed
-from ..signatures.run.data import LABELS_ALL_MASKED
-from ..signatures.run.precision import NON_FINITE
+from ..signatures.live.data import LABELS_ALL_MASKED
+from ..signatures.live.precision import NON_FINITE
 from ..signatures.signature import Sighting, Signature
 
 Seen = tuple[Signature, Sighting]

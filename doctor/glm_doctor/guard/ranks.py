@@ -17,9 +17,9 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
-from .voice import say
+from .messages import say
 
 DEFAULT_SECONDS = 60
 ABSENT = Text(

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from glm_doctor_fixes.live import autocast_cache
-from glm_doctor_quant.text import Text
+from glm_doctor_fixes.patches import autocast_cache
+from glm_doctor_quant.common.text import Text
 
 from ..probes.live.parts import Parts
-from ..signatures.run.precision import WHOLE_LOOP_AUTOCAST
+from ..signatures.live.precision import WHOLE_LOOP_AUTOCAST
 from ..signatures.signature import Sighting
 from .losses import Seen
 

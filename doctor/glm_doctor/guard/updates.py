@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from ..findings import Severity
 from ..probes.live.parts import Parts, local_values
 from ..probes.live.tuning import probe_tuning
 from ..probes.live.values import is_finite
 from ..signatures.listing import error_if
-from ..signatures.run.learning import NO_GRADIENT_PATH, WEIGHTS_NOT_CHANGING
+from ..signatures.live.learning import NO_GRADIENT_PATH, WEIGHTS_NOT_CHANGING
 from ..signatures.signature import Sighting, some
 from .losses import Seen
 

@@ -6,16 +6,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from ..diagnose import finding
 from ..findings import SEVERITIES, Finding, Report
-from ..signatures.run.distributed import RANKS_DISAGREE, disagreements, ranks_named
-from ..stack.advice import with_package_plan
+from ..packages.advice import with_package_plan
+from ..signatures.live.distributed import RANKS_DISAGREE, disagreements, ranks_named
 from .examine import Subject, as_warning, examine, with_findings
 from .imports import imports_would_fail
+from .messages import (
+    PreflightError,
+    faults_reported,
+    ignored,
+    is_first_rank,
+    language,
+    reported_elsewhere,
+    say_findings,
+)
 from .ranks import Meeting, job_store
-from .voice import PreflightError, faults_reported, ignored, is_first_rank, language, reported_elsewhere, say_findings
 
 NOT_COMPARED = Text("not every rank reached the pre-flight", "并非所有进程都到达了预检")
 

@@ -9,21 +9,29 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_quant.checkpoint.headers import DamagedError, read_header
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.checkpoint.files.headers import DamagedError, read_header
+from glm_doctor_quant.common.text import Text
 
 from ..diagnose import finding
 from ..findings import Finding, Report
 from ..probes.live.parts import Parts
 from ..signatures.listing import error_if
-from ..signatures.run.adapters import WEIGHTS_EMPTY
-from ..signatures.run.distributed import ranks_named
+from ..signatures.live.adapters import WEIGHTS_EMPTY
+from ..signatures.live.distributed import ranks_named
 from ..signatures.signature import Sighting
 from .losses import Losses, Seen
+from .messages import (
+    PreflightError,
+    faults_reported,
+    ignored,
+    language,
+    reported_elsewhere,
+    say_findings,
+    say_once_a_job,
+)
 from .ranks import StopOrder, job_store
 from .stale_casts import StaleCasts
 from .updates import Skips, Updates
-from .voice import PreflightError, faults_reported, ignored, language, reported_elsewhere, say_findings, say_once_a_job
 
 AT_STEP = Text("step {step}: {what}", "第 {step} 步：{what}")
 UNSEEN = Text(

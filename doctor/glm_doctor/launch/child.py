@@ -12,7 +12,7 @@ from typing import Any
 
 from ..guard import install_repairs
 from ..guard.hooks import on_import
-from ..guard.voice import faults_reported, ignored, language, say_findings, settings
+from ..guard.messages import faults_reported, ignored, language, say_findings, settings
 
 
 def guard_this_process() -> None:
@@ -40,7 +40,7 @@ def _log_environment() -> None:
     """It stops nothing, since this process may never use what is broken."""
     from ..guard.examine import Subject, examine
     from ..guard.verdict import without
-    from ..stack.advice import with_package_plan
+    from ..packages.advice import with_package_plan
 
     report = without(examine(Subject(), repair=False).report, ignored())
     say_findings(with_package_plan(report, language()).findings)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ..log_report import Frame
 from .frames import FRAME, dumped_frames, frames_in
 from .lines import is_notice, line_before, line_start
+from .result import Frame
 from .text import SOURCE_LINE
 
 NAME = r"[A-Z][A-Za-z0-9]{0,60}(?:Error|Exception|Interrupt)"

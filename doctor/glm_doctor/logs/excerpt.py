@@ -6,7 +6,7 @@ import re
 from collections import defaultdict, deque
 from typing import IO
 
-from glm_doctor_quant.decoding import decode
+from glm_doctor_quant.common.decoding import decode
 
 from ..signatures import SIGNATURES
 from .text import anchor, squeeze

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from glm_doctor_quant.text import Language, Text, verbatim
+from glm_doctor_quant.common.text import Language, Text, verbatim
 
 from ..diagnose import finding
 from ..findings import Finding, Report
-from ..log_report import FailedLine, LogReport
 from ..signatures import SIGNATURES
 from ..signatures.signature import Clue, Sighting, Signature
 from .ending import Ending
 from .errors import LoggedError
 from .frames import users_frame
+from .result import FailedLine, LogReport
 from .text import LogText, Occurrence, squeeze
 
 QUOTED = 30  # letters, too many to agree by chance

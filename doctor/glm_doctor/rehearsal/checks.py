@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,7 +9,7 @@ import traceback
 from dataclasses import asdict
 from pathlib import Path
 
-from glm_doctor_quant.text import DoctorError, Language, Text
+from glm_doctor_quant.common.text import DoctorError, Language, Text
 
 from .checks import NotTestableError, WrongResultError
 from .outcome import STAGES, Outcome
@@ -19,8 +19,8 @@ NOT_LOADED = Text("the model does not load", "模型无法加载")
 
 def main(language: Language, trust_remote_code: bool) -> None:
     gc.disable()  # collecting takes a fifth of the time that the libraries need to import
-    from .bench import Bench
     from .stages import BY_NAME
+    from .twin_model import Bench
 
     bench, loads = Bench(Path("twin").absolute(), trust_remote_code), True
     for name in STAGES:

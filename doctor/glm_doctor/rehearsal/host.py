@@ -10,19 +10,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from glm_doctor_quant.text import DoctorError, Language, Text, verbatim
+from glm_doctor_quant.common.text import DoctorError, Language, Text, verbatim
 
 from ..diagnose import finding
 from ..facts.environment import Interpreter
 from ..findings import Finding
 from ..guard.exceptions import explain_exception
-from ..launch.death import explain_death
-from ..launch.lending import lending_environment
+from ..launch.exit_status import explain_death
+from ..launch.python_path import lending_environment
 from ..signatures import SIGNATURES
-from ..signatures.run.learning import STEP_FAILED, WRONG_RESULT
+from ..signatures.live.learning import STEP_FAILED, WRONG_RESULT
 from ..signatures.signature import Sighting
 from .outcome import STAGES, Outcome, Status
-from .twin import lay_out_twin
+from .twin_folder import lay_out_twin
 
 SECONDS = 300
 HUNG = Text("no answer in {seconds} s", "{seconds} 秒内没有响应")

@@ -12,10 +12,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
-from .bench import TEXTS, Bench, import_peft
 from .checks import TOLERANCE, NotTestableError, difference, expect, expect_close
+from .twin_model import TEXTS, Bench, import_peft
 
 NEW_TOKENS = 5
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}

@@ -1,16 +1,15 @@
 """Every signature, in the order in which a job meets them, so that a report has its root cause first."""
 
-from . import (
+from . import environment, scripts
+from . import live as run
+from .model import (
     adapters,
     copies,
-    environment,
     files,
     generation,
     loading,
     memory,
     quantization,
-    run,
-    scripts,
     speed,
     tokenizer,
     training,

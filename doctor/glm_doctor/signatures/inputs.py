@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from ..facts.environment import Environment
 from ..facts.target import Target

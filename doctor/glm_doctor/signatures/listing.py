@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from ..facts.live import LiveModel
 from ..findings import Severity

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from glm_doctor_fixes.repairs.scripts.arguments import FICKLE, RENAMED
 from glm_doctor_fixes.repairs.scripts.imports import RENAMED as RENAMED_IMPORTS
-from glm_doctor_quant.text import Text, verbatim
+from glm_doctor_quant.common.text import Text, verbatim
 
 from ..facts.environment import Environment
 from ..facts.target import Target

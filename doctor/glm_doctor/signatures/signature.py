@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Union
 
-from glm_doctor_fixes.families import FAMILIES
-from glm_doctor_quant.text import Text, verbatim
+from glm_doctor_quant.common.families import FAMILIES
+from glm_doctor_quant.common.text import Text, verbatim
 
 from ..facts.environment import Environment
 from ..facts.live import LiveModel

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from glm_doctor_quant.checkpoint.adapter_settings import CONFIG
-from glm_doctor_quant.checkpoint.quantized_config import FORMAT
-from glm_doctor_quant.checkpoint.stored_config import IMPORT_LOCK, loads_codes_as_weights, with_lock
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.checkpoint.adapter.settings import CONFIG
+from glm_doctor_quant.checkpoint.files.quantized_config import FORMAT
+from glm_doctor_quant.checkpoint.files.stored_config import IMPORT_LOCK, loads_codes_as_weights, with_lock
+from glm_doctor_quant.common.text import Text
 
 from ..folder import Folder
-from ..interfaces import fields, source_text
+from ..libraries.interfaces import fields, source_text
 from ..repair import Defect, repair, setting_defect
 
 # Settings that do not change what a saved adapter computes, or only do when another one is switched on.

@@ -6,7 +6,7 @@ import codecs
 import re
 from collections.abc import Iterator
 
-from glm_doctor_quant.decoding import decode
+from glm_doctor_quant.common.decoding import decode
 
 from ..folder import SETTINGS_FILES, Folder
 from ..repair import Defect, call, defect, repair

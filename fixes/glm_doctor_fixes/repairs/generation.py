@@ -6,9 +6,9 @@ import ast
 import re
 from collections.abc import Iterator
 
+from ..editing.source import calls, constant, keyword, last_name, mentions, nodes
 from ..folder import Folder
 from ..repair import Defect, Wire, call, defect, repair
-from ..source import calls, constant, keyword, last_name, mentions, nodes
 from .scripts.edits import remove_item
 
 PRIVATE_SAMPLING_HELPERS = ("_get_logits_warper", "_get_logits_processor", "_get_stopping_criteria")

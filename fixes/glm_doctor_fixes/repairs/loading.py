@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from ..editing.source import calls, mentions, nodes
 from ..folder import Folder, declared_model_type
 from ..repair import Defect, call, defect, repair
-from ..source import calls, mentions, nodes
 
 NEEDS_NEWER = "remote-code-needs-newer-transformers"
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from ..families import BAICHUAN
+from glm_doctor_quant.common.families import BAICHUAN
+
+from ..editing.source import Located, Source, calls, constant, last_name, mentions, nodes
 from ..folder import Folder, ModelCode, relative_imports
 from ..repair import Defect, Wire, call, defect, repair
-from ..source import Located, Source, calls, constant, last_name, mentions, nodes
 
 FILE = "quantization.py"
 REPLACEMENT = b'"""The quantized layers of this model, supplied by glm-doctor: plain torch, on any device."""\n'

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
-from ..document import Document, Entry
+from ..editing.document import Document, Entry
 from ..folder import Folder
 from ..repair import Defect, Severity, repair, setting_defect
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from ..families import BAICHUAN, CHATGLM
+from glm_doctor_quant.common.families import BAICHUAN, CHATGLM
+
+from ..editing.source import Edit, calls, constant, defaults, last_name, mentions, methods, nodes, parameters
 from ..folder import Class, Folder
 from ..repair import Defect, call, defect, repair
-from ..source import Edit, calls, constant, defaults, last_name, mentions, methods, nodes, parameters
 
 READ_BY_BASE_CONSTRUCTOR = ("get_vocab", "vocab_size", "_convert_token_to_id", "_convert_id_to_token")
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "mask_token", "sep_token", "cls_token")

@@ -6,9 +6,9 @@ import ast
 import re
 from collections.abc import Iterator
 
+from ..editing.source import Edit, assigned, calls, constant, keyword, last_name, mentions, method, nodes, parameters
 from ..folder import Folder
 from ..repair import Defect, call, defect, repair
-from ..source import Edit, assigned, calls, constant, keyword, last_name, mentions, method, nodes, parameters
 
 
 @repair(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from glm_doctor_fixes.live.loaded_adapters import lost_adapters, was_loaded, zero_adapters
+from glm_doctor_fixes.patches.loaded_adapters import lost_adapters, was_loaded, zero_adapters
 
 from ...facts.live import Job, Values, unknown
 from .parts import FLOATS, Parts, is_packed, local_values

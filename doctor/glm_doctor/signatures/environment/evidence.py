@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
-from glm_doctor_quant.text import Text, verbatim
+from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
 from ...facts.packages import BrokenImport, Unmet
 from ...findings import Severity
-from ...stack.rules import FEATURES, broken_rules
+from ...knowledge.rules import FEATURES, broken_rules
 from ..signature import Sighting
 
 LACKS_NAME = Text(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from glm_doctor_quant.text import Text, verbatim
+from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import FIRST_WITH, Environment
 from ...facts.target import Target

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from glm_doctor_quant.text import Text, verbatim
+from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
 from ...facts.target import Target
-from ...stack.releases import first_release_with, newest
+from ...knowledge.releases import first_release_with, newest
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
 from .evidence import by_rules, stated
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from glm_doctor_quant.text import Text, verbatim
+from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
 from ...facts.target import Target
-from ...probes.packages import COMPANIONS, LIBRARIES, TOKENIZER_LIBRARIES
-from ...probes.shadows import STANDARD, THIRD_PARTY
+from ...probes.environment.packages import COMPANIONS, LIBRARIES, TOKENIZER_LIBRARIES
+from ...probes.environment.shadows import STANDARD, THIRD_PARTY
 from ..signature import Clue, Sighting, Signature, clues
 from .evidence import by_rules, if_used
 

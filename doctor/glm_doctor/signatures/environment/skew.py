@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from glm_doctor_quant.text import Text, verbatim
+from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
 from ...facts.target import Target
-from ...stack.rules import broken_rules
+from ...knowledge.rules import broken_rules
 from ..signature import Clue, Sighting, Signature, clues
 from .evidence import by_rules, stated
 from .packages import MASKS

@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
-from ...document import Document, UnparsableError
+from ...editing.document import Document, UnparsableError
+from ...editing.scopes import Item, index
+from ...editing.source import MOST_FILES, Located, Source, constant, keyword, last_name, nodes
 from ...folder import Folder
-from ...interfaces import fields, source_text
+from ...libraries.interfaces import fields, source_text
 from ...repair import Defect, Severity, repair, setting_defect
-from ...scopes import Item, index
-from ...source import MOST_FILES, Located, Source, constant, keyword, last_name, nodes
 from .edits import (
     BY_HAND,
     RENAME,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
+from ...editing.source import Source, calls, constant, keyword, last_name, nodes
 from ...folder import Folder
-from ...interfaces import source_text
+from ...libraries.interfaces import source_text
 from ...repair import Defect, repair
-from ...source import Source, calls, constant, keyword, last_name, nodes
 from .edits import BY_HAND, Rewrite, add_keywords, report, words, writing
 from .flow import is_unbound, only_value, origin, owner_of, running
 

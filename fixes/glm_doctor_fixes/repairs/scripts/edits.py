@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
-from ...repair import Defect, Severity, defect
-from ...scopes import index
-from ...source import (
+from ...editing.scopes import index
+from ...editing.source import (
     MOST_FILES,
     MOST_SEARCHES,
     REST_OF_LINE,
@@ -25,6 +24,7 @@ from ...source import (
     last_name,
     nodes,
 )
+from ...repair import Defect, Severity, defect
 from .flow import MOST_ALIASES, Trace, is_unbound, only_value, sure_binding
 
 REST_OF_ITEM = re.compile(rb"(?:((?:\s|#[^\n]*\n)*)(,))?([ \t]*)(\r?\n)?")

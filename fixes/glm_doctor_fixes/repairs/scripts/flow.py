@@ -11,8 +11,8 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from ...scopes import Binding, Item, UpTo, Variable, index, is_none
-from ...source import MOST_FILES, Source, calls, constant, defaults, keyword, last_name, nodes
+from ...editing.scopes import Binding, Item, UpTo, Variable, index, is_none
+from ...editing.source import MOST_FILES, Source, calls, constant, defaults, keyword, last_name, nodes
 
 AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 BITSANDBYTES_SWITCHES = ("load_in_4bit", "load_in_8bit")

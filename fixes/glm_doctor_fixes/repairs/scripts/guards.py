@@ -6,8 +6,8 @@ import ast
 import re
 from functools import lru_cache
 
-from ...scopes import Block, index
-from ...source import MOST_FILES, Source, last_name, nodes
+from ...editing.scopes import Block, index
+from ...editing.source import MOST_FILES, Source, last_name, nodes
 from .flow import Trace, sources
 
 ASKS_THE_LIBRARY = re.compile(

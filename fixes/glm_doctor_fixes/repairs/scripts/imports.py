@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
+from ...editing.scopes import Variable, index
+from ...editing.source import Edit, Source, keyword, nodes
 from ...folder import Folder
-from ...installed import Installed
+from ...libraries.installed import Installed
 from ...repair import Defect, repair
-from ...scopes import Variable, index
-from ...source import Edit, Source, keyword, nodes
 from .edits import BY_HAND, THEN, Rewrite, add_keywords, remove_item, report, spread_names, use
 from .flow import call_of, origin
 from .guards import allows_for_versions

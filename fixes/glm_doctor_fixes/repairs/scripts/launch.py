@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
+from ...editing.source import Edit, calls, constant, keyword
 from ...folder import Folder
 from ...repair import Defect, repair
-from ...source import Edit, calls, constant, keyword
 from .edits import BY_HAND, Rewrite, report, use
 from .flow import AUTOMATIC_MAPS, OUTSIDE, is_conditional, model_loads, trace_values, trains
 

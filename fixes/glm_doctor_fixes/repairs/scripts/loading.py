@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
+from ...editing.scopes import is_none
+from ...editing.source import Located, Source, constant, keyword
 from ...folder import Folder
-from ...interfaces import class_body, method_body, source_text
+from ...libraries.interfaces import class_body, method_body, source_text
 from ...repair import Defect, repair
-from ...scopes import is_none
-from ...source import Located, Source, constant, keyword
 from .edits import (
     BY_HAND,
     RENAME,

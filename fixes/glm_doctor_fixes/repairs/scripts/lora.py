@@ -7,14 +7,14 @@ import json
 import re
 from collections.abc import Iterator
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from ...context import KnownModel
+from ...editing.scopes import index
+from ...editing.source import Source, calls, constant, keyword, nodes
 from ...folder import Folder
-from ...interfaces import source_text
+from ...libraries.interfaces import source_text
 from ...repair import Defect, repair
-from ...scopes import index
-from ...source import Source, calls, constant, keyword, nodes
 from .edits import BY_HAND, Rewrite, add_keywords, remove_statement, report
 from .flow import is_conditional, library_class, only_value, running, trains
 from .paths import scripts_of_the_model

@@ -6,12 +6,12 @@ import ast
 import re
 from collections.abc import Iterator
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from ...context import KnownModel
+from ...editing.source import Source, calls, constant, last_name, nodes
 from ...folder import Folder
 from ...repair import Defect, Severity, defect, repair
-from ...source import Source, calls, constant, last_name, nodes
 from .flow import is_conditional, library_class, model_loads, owner_of
 from .guards import allows_for_versions
 from .paths import scripts_of_the_model

@@ -7,12 +7,12 @@ import json
 from collections.abc import Hashable, Iterator
 from functools import lru_cache, partial
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
+from ...editing.scopes import index
+from ...editing.source import MOST_SEARCHES, Source, calls, constant, keyword, last_name, nodes
 from ...folder import Folder
 from ...repair import Defect, defect, repair
-from ...scopes import index
-from ...source import MOST_SEARCHES, Source, calls, constant, keyword, last_name, nodes
 from .edits import BY_HAND, Rewrite, is_inert, report, words
 from .flow import (
     AUTOMATIC_MAPS,

@@ -6,12 +6,12 @@ import ast
 from collections.abc import Iterator
 from functools import lru_cache
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
 from ...context import KnownModel
+from ...editing.source import MOST_FILES, Source, calls, constant, last_name, nodes
 from ...folder import Folder
 from ...repair import Defect, defect, repair
-from ...source import MOST_FILES, Source, calls, constant, last_name, nodes
 from .flow import model_loads, only_value, owner_of, trace_values
 
 LONGEST_PATH = 4096

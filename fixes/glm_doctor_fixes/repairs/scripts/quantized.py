@@ -6,13 +6,13 @@ import ast
 from collections.abc import Hashable, Iterator
 from functools import partial
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
+from ...editing.scopes import index, is_none
+from ...editing.source import Edit, Located, Source, calls, constant, keyword, last_name, mentions, nodes
 from ...folder import Folder
-from ...interfaces import class_body, method_body, source_text
+from ...libraries.interfaces import class_body, method_body, source_text
 from ...repair import Defect, defect, repair
-from ...scopes import index, is_none
-from ...source import Edit, Located, Source, calls, constant, keyword, last_name, mentions, nodes
 from .edits import BY_HAND, Rewrite, add_keywords, is_inert, remove_statement, report, together, use, writing
 from .flow import (
     BITSANDBYTES_SWITCHES,

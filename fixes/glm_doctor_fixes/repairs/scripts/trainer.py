@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, cast
 
-from glm_doctor_quant.text import Text
+from glm_doctor_quant.common.text import Text
 
+from ...editing.scopes import Binding, index
+from ...editing.source import MOST_SEARCHES, Edit, Located, Source, calls, last_name, method, methods, nodes, parameters
 from ...folder import Folder
-from ...interfaces import class_body, method_parameters, source_text
+from ...libraries.interfaces import class_body, method_parameters, source_text
 from ...repair import Defect, repair
-from ...scopes import Binding, index
-from ...source import MOST_SEARCHES, Edit, Located, Source, calls, last_name, method, methods, nodes, parameters
 from .edits import (
     BY_HAND,
     RENAME,

@@ -1,0 +1,1 @@
+"""`check --deep`: import each library and run a kernel, in child processes."""

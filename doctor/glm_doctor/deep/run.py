@@ -1,0 +1,91 @@
+"""Import each library in a child process, so that a crash or a hang is only a result."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from glm_doctor_fixes.libraries.installed import Installed
+
+from ..facts.environment import Interpreter
+
+SCRIPT = Path(__file__).with_name("child.py")
+# Each wave waits for the one before, so that a failure is laid at its own door.
+NEED_NO_TORCH = (
+    "numpy",
+    "tokenizers",
+    "safetensors",
+    "sentencepiece",
+    "tiktoken",
+    "huggingface_hub",
+    "torch",
+    "cpm_kernels",
+)
+NEED_TORCH = ("torchvision", "torchao", "flash_attn", "bitsandbytes", "accelerate", "icetk", "transformers")
+NEED_TRANSFORMERS = ("transformers.modeling_utils", "peft", "transformers.trainer")
+AT_ONCE = 4
+GRACE_SECONDS = 5
+LONGEST_OUTPUT = 200_000
+
+
+@dataclass(frozen=True)
+class Trial:
+    module: str
+    outcome: Literal["ok", "raised", "crashed", "hung"]
+    stage: str  # "import" or "kernel"
+    ending: str = ""  # the signal, or the exit status
+    output: str = ""
+
+
+def run_trials(python: Interpreter, seconds: float) -> list[Trial]:
+    installed, trials = Installed(python.path), list[Trial]()
+    with ThreadPoolExecutor(min(AT_ONCE, os.cpu_count() or 1)) as pool:
+        waves: Sequence[tuple[str, Sequence[str]]] = (
+            ("", NEED_NO_TORCH),
+            ("torch", NEED_TORCH),
+            ("transformers", NEED_TRANSFORMERS),
+        )
+        for needed, modules in waves:
+            if needed and not any(t.module == needed and (t.outcome == "ok" or t.stage == "kernel") for t in trials):
+                break
+            trials += pool.map(lambda module: _run(python, module, seconds), filter(installed.source, modules))
+    return trials
+
+
+def _run(python: Interpreter, module: str, seconds: float) -> Trial:
+    """In an empty folder, so that no file of the user's or a model's is imported."""
+    path = os.pathsep.join(
+        str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
+    )
+    variables = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+        progress, status = Path(scratch, "progress"), None
+        progress.write_text("import")
+        with suppress(subprocess.TimeoutExpired):  # the child normally ends itself, after saying where it stands
+            status = subprocess.run(
+                [python.executable, str(SCRIPT), module, str(progress), str(seconds)],
+                cwd=scratch,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                timeout=seconds + GRACE_SECONDS,
+                check=False,
+            ).returncode
+        log.seek(max(log.seek(0, os.SEEK_END) - LONGEST_OUTPUT, 0))
+        stage, output = progress.read_text(), log.read().decode(errors="replace")
+    if stage == "done":
+        return Trial(module, "ok", stage)
+    if status is None or "Timeout (" in output:
+        return Trial(module, "hung", stage, f"{seconds:g} s", output)
+    if status == 1 and "Traceback (most recent call last)" in output:
+        return Trial(module, "raised", stage, output=output)
+    return Trial(module, "crashed", stage, signal.Signals(-status).name if status < 0 else f"exit {status:#x}", output)

@@ -1,0 +1,1 @@
+"""Tables of what we know about the libraries and their releases."""

@@ -1,0 +1,28 @@
+"""What a report of a log holds besides its findings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..findings import Report
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int | None
+    function: str | None
+    code: str
+
+
+@dataclass(frozen=True)
+class FailedLine:
+    error: str
+    frame: Frame | None  # the user's own last one
+
+
+@dataclass(frozen=True)
+class LogReport(Report):
+    failure: list[FailedLine] = field(default_factory=list)  # what ended the program, cause first
+    survived: FailedLine | None = None  # in a log with no failure, the last exception
+    last_line: str | None = None  # of a log that shows neither an error nor a good end

@@ -1,0 +1,132 @@
+"""What the findings ask of the packages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..facts import Facts
+from ..facts.environment import Environment, is_among
+from ..facts.packages import BrokenImport
+from ..facts.target import Target
+from ..findings import Finding
+from ..knowledge.releases import PLANNED, first_release_with, newest, number, releases
+from ..knowledge.rules import broken_rules
+from ..signatures.environment.evidence import broken_imports, unmet_requirements
+from ..signatures.environment.kernels import wanted_binary
+from ..signatures.environment.packages import DISTRIBUTIONS, absent_imports
+from ..signatures.environment.skew import torchvision_is_of_another_build
+from .solver import Constraint, Versions
+
+LEFT_TO_THE_INSTALLER = ("torch", "numpy", "setuptools")  # when they are absent
+
+
+@dataclass(frozen=True)
+class Install:
+    """Of a package that no rule speaks of, which the installer can choose by itself."""
+
+    name: str
+    releases: str = ""
+    again: bool = False  # over the same release
+
+
+def within(package: str, releases: str) -> Constraint:
+    return Constraint((package,), lambda versions: is_among(versions[package], releases))
+
+
+def goals(finding: Finding, facts: Facts) -> Iterator[Constraint | Install]:
+    """Only names from our own tables and the installed metadata get here: none from a model, a script or a log."""
+    environment, id = facts.environment, finding.id
+    for rule in broken_rules(environment, id):
+        if not rule.is_tolerable:
+            yield Constraint(tuple(rule.releases), lambda versions, rule=rule: not rule.holds(versions))  # type: ignore[misc]
+    for broken in broken_imports(environment, id):
+        yield from _for_import(broken, environment)
+    for unmet in unmet_requirements(environment, id):
+        if unmet.needs not in PLANNED or (unmet.found is None and unmet.needs in LEFT_TO_THE_INSTALLER):
+            yield Install(unmet.needs, "" if unmet.needs in PLANNED else unmet.releases)
+    if id in ("package-files-damaged", "package-built-for-another-python"):
+        yield from (Install(d.distribution, f"=={d.version}", again=True) for d in environment.installation.damaged)
+    if id == "library-missing":
+        yield from (_present(name) for name in ("torch", "transformers") if not environment.has(name))
+    if id == "torch-load-cve-gate":  # going back to a transformers without the gate would leave the hole open
+        yield within("torch", ">=2.6")
+    if id == "torchvision-mismatch" and torchvision_is_of_another_build(environment):
+        yield within("torchvision", "absent")
+    if id == "bnb-native-library-missing" and not environment.kernels.bitsandbytes_override:
+        yield covers_the_gpu(environment)
+    for target in facts.targets:
+        if target.name == finding.target:
+            yield from _for_target(id, target, environment)
+
+
+def _present(module: str) -> Constraint | Install:
+    return (
+        within(module, "")
+        if module in ("transformers", "accelerate", "peft", "bitsandbytes")
+        else Install(DISTRIBUTIONS[module])
+    )
+
+
+def _for_import(broken: BrokenImport, environment: Environment) -> Iterator[Constraint | Install]:
+    pair = broken.library, broken.provider
+    if broken.library == broken.provider:
+        yield Install(broken.library, f"=={environment.packages.get(broken.library)}", again=True)
+    elif broken.provider in DISTRIBUTIONS and not environment.has(broken.provider):
+        yield _present(broken.provider)
+    elif broken.provider != "pkg_resources":
+        now = [environment.packages.get(name) for name in pair]
+
+        def is_parted(versions: Versions) -> bool:
+            """No table vouches for a release that is newer than the table."""
+            unknown = any((last := newest(name)) and number(versions.get(name)) > number(last) for name in pair)
+            return [versions.get(name) for name in pair] != now and not unknown
+
+        yield Constraint(pair, is_parted)
+
+
+def _for_target(id: str, target: Target, environment: Environment) -> Iterator[Constraint | Install]:
+    if id == "model-type-unknown" and (first := first_release_with(target.model_type or "")):
+        yield within("transformers", f">={first}")
+    if id == "library-missing":
+        yield from (_present(name) for name in absent_imports(environment, target) if name in DISTRIBUTIONS)
+    for requirement in target.wants if id == "adapter-config-unknown-key" else ():
+        yield within("peft", requirement.removeprefix("peft"))
+    if id == "bnb-reported-unavailable":
+        yield from (_present(name) for name in ("bitsandbytes", "accelerate") if not environment.has(name))
+
+
+def covers_the_gpu(environment: Environment) -> Constraint:
+    """That bitsandbytes has a binary for torch's CUDA."""
+    known, wanted = releases("bitsandbytes", environment.python.version), wanted_binary(environment)
+    floor = ">=0.43" if environment.python.platform == "win32" else ""
+
+    def is_met(versions: Versions) -> bool:
+        version = versions["bitsandbytes"]
+        if version == environment.packages.get("bitsandbytes") or version not in known:
+            return False
+        binaries = known[version].get("binaries", "").split()
+        neighbour = is_among(version, ">=0.50") and any(name[:-1] == wanted[:-1] for name in binaries)
+        return is_among(version, floor) and (wanted in binaries or neighbour)
+
+    return Constraint(("bitsandbytes",), is_met)
+
+
+def what_works_now(facts: Facts) -> Iterator[Constraint]:
+    """That transformers stays where the targets' models load."""
+    environment = facts.environment
+    for target in facts.targets:
+        if environment.installation.model_types.get(target.model_type or ""):
+            yield within(
+                "transformers",
+                f">={first_release_with(target.model_type or '') or environment.packages['transformers']}",
+            )
+        if target.weights and any(file.endswith(".bin") for file in target.weights.files):
+            yield Constraint(
+                ("transformers", "torch"),
+                lambda v: not (is_among(v["transformers"], ">=4.52") and is_among(v["torch"], "<2.6")),
+            )
+        if (target.unrecognised or target.code_elsewhere) and environment.has("transformers"):
+            yield within("transformers", f"<={number(environment.packages['transformers'])}")
+        for releases_ in sorted({defect.transformers for defect in target.defects if defect.transformers}):
+            yield Constraint(("transformers",), lambda v, bites=releases_: not is_among(v["transformers"], bites))  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""Look at the machine and the user's Python, without importing a library."""

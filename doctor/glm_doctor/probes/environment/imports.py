@@ -1,0 +1,119 @@
+"""Follow the libraries' imports through their installed source, to find those that would fail."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+
+from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_fixes.libraries.outline import absolute
+
+from ...facts.packages import BrokenImport, Imports
+
+# What loading any model imports, then what only some jobs do.
+ENTRY_POINTS = (
+    "transformers",
+    "transformers.modeling_utils",
+    "transformers.generation.utils",
+    "accelerate",
+    "peft",
+    "bitsandbytes",
+    "transformers.trainer",
+)
+NAMES_CHECKED = {"torch", "transformers", "accelerate", "peft", "huggingface_hub", "bitsandbytes", "torchao"}
+MODULES_CHECKED = {*NAMES_CHECKED, "triton", "safetensors", "tokenizers", "pkg_resources", "scipy"}
+HEAD_BYTES = 8192
+DEFINITION = re.compile(rb"\n(?:def |class |@)")
+STATEMENT = r"(?:from ([\w.]+) import (\([^)]*|[^\n]*)|import ([\w.]+))"
+# An unindented import, or the block under `if is_library_available():`.
+TOP_LEVEL = re.compile(rf"\n(?:{STATEMENT}|if is_(\w+)_available\(\):((?:\n+ [^\n]*)*))")
+IN_BLOCK = re.compile(rf"\n    {STATEMENT}")
+COMMENT_OR_ALIAS = re.compile(r"#[^\n]*| as \w+")
+GUARD_NAMES = {"bnb": "bitsandbytes"}
+
+
+def probe_imports(installed: Installed, is_available: Callable[[str, str], bool]) -> Imports:
+    """`is_available(importer, library)` is what the importer's own `is_library_available()` would say."""
+    walk = Walk(installed, is_available)
+    for entry_point in ENTRY_POINTS:
+        if installed.find(entry_point):
+            walk.visit(entry_point, entry_point)
+    return Imports(tuple(walk.broken), tuple(sorted(walk.pairs)))
+
+
+class Walk:
+    """Each library is followed within itself. Where it imports from another, the name is only looked up."""
+
+    def __init__(self, installed: Installed, is_available: Callable[[str, str], bool]) -> None:
+        self.installed, self.is_available = installed, is_available
+        self.visited: set[str] = {""}
+        self.broken: list[BrokenImport] = []
+        self.pairs: set[tuple[str, str]] = set()
+        self._answers: dict[tuple[str, str], bool | None] = {}
+
+    def visit(self, module: str, entry_point: str) -> None:
+        if module in self.visited:
+            return
+        self.visit(module.rpartition(".")[0], entry_point)
+        found = self.installed.find(module)
+        if module in self.visited or not (found and found.file and found.file.endswith(".py")):
+            return
+        self.visited.add(module)
+        library = module.partition(".")[0]
+        for spelling, names in self._imports(found.file, library):
+            imported = absolute(spelling, module, found.file)
+            provider = imported.partition(".")[0]
+            if provider not in MODULES_CHECKED:
+                continue
+            if self._has(imported, "") is False:
+                self.broken.append(BrokenImport(entry_point, module, imported, None))
+            elif provider == library:
+                self.visit(imported, entry_point)
+                for submodule in self._submodules(imported, names):
+                    self.visit(submodule, entry_point)
+            else:
+                self.pairs.add((library, provider))
+                for name in _split(names) if provider in NAMES_CHECKED else ():
+                    if self._has(imported, name) is False:
+                        self.broken.append(BrokenImport(entry_point, module, imported, name))
+
+    def _imports(self, file: str, library: str) -> Iterator[tuple[str, str]]:
+        head = _head(file)
+        for match in TOP_LEVEL.finditer(head):
+            if head.count('"""', 0, match.start()) % 2:  # an example in a docstring
+                continue
+            source, names, plain, guard, block = match.groups("")
+            if not guard:
+                yield source or plain, names
+            elif self.is_available(library, GUARD_NAMES.get(guard, guard)):
+                yield from ((source or plain, names) for source, names, plain in IN_BLOCK.findall(block))
+
+    def _submodules(self, package: str, names: str) -> list[str]:
+        found = self.installed.find(package)
+        files = self.installed.listing(found.folders[0]) if found and found.folders else None
+        return (
+            [f"{package}.{name}" for name in _split(names) if name in files or f"{name}.py" in files] if files else []
+        )
+
+    def _has(self, module: str, name: str) -> bool | None:
+        if (module, name) not in self._answers:
+            answer = self.installed.has_name(module, name) if name else self.installed.has_module(module)
+            self._answers[module, name] = answer
+        return self._answers[module, name]
+
+
+def _head(file: str) -> str:
+    """The file up to its first definition."""
+    try:
+        with open(file, "rb", buffering=0) as stream:  # noqa: PTH123 - Path objects cost too much here
+            data = b"\n" + stream.read(HEAD_BYTES)
+            if not (definition := DEFINITION.search(data)):
+                data += stream.read()
+                definition = DEFINITION.search(data)
+    except OSError:
+        return ""
+    return data[: definition.start() if definition else None].decode("latin-1").replace("\r", "")
+
+
+def _split(names: str) -> list[str]:
+    return re.findall(r"\w+", COMMENT_OR_ALIAS.sub("", names))

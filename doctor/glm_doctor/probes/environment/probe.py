@@ -1,0 +1,90 @@
+"""Everything about the machine and the user's Python."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from glm_doctor_fixes.libraries.installed import Installed
+
+from ...facts.environment import Environment, Interpreter, is_among
+from ...facts.packages import Installation
+from ...facts.target import Target
+from ...knowledge.rules import FEATURES, FLOORS
+from .hardware import probe_amd_gpus, probe_memory, probe_nvidia
+from .imports import probe_imports
+from .integrity import probe_damage
+from .kernels import probe_kernels
+from .packages import model_types, probe_torch, probe_versions, read_if_possible
+from .requirements import probe_unmet
+from .shadows import STANDARD, THIRD_PARTY, probe_duplicates, probe_shadows
+
+
+def probe_environment(python: Interpreter, targets: Sequence[Target] = ()) -> Environment:
+    installed = Installed(python.path)
+    packages, torch = probe_versions(installed), probe_torch(installed)
+    installation = Installation(
+        imports=probe_imports(installed, partial(_is_available, packages)),
+        unmet=probe_unmet(python, installed),
+        damaged=probe_damage(python, installed, torch),
+        duplicates=probe_duplicates(python, installed),
+        pure_python_protobuf=os.environ.get("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION") == "python",
+    )
+    return Environment(
+        python,
+        packages,
+        torch,
+        probe_nvidia(),
+        probe_memory(),
+        probe_kernels(python, installed),
+        _in_this_process(installation, installed) if python.is_running else _for(targets, installation, installed),
+        probe_amd_gpus(),
+        _features_used() if python.is_running else None,
+    )
+
+
+def _is_available(packages: Mapping[str, str], importer: str, library: str) -> bool:
+    if importer != "transformers":
+        return library in packages and library in ("bitsandbytes", "transformers")
+    floors = [
+        floor for since, floor in FLOORS.get(library, {}).items() if is_among(packages.get(importer), f">={since}")
+    ]
+    is_tested_by_version = library in ("torch", "accelerate", "peft", "safetensors", "tokenizers")
+    return is_tested_by_version and is_among(packages.get(library), f">={floors[-1]}" if floors else "")
+
+
+def _for(targets: Sequence[Target], installation: Installation, installed: Installed) -> Installation:
+    folders = [target.directory for target in targets if target.kind in ("script", "scripts")] or [str(Path.cwd())]
+    asked = {target.model_type for target in targets if target.model_type}
+    known = model_types(installed) if asked else set()
+    imported = sorted({name for target in targets for name in target.imports})
+    return replace(
+        installation,
+        shadows=probe_shadows(installed, folders, (*THIRD_PARTY, *STANDARD)),
+        model_types={name: name in known for name in sorted(asked)} if known else {},
+        absent_modules=tuple(name for name in imported if installed.has_module(name) is False),
+    )
+
+
+def _in_this_process(installation: Installation, installed: Installed) -> Installation:
+    """What is already imported has not failed, whatever its files look like."""
+    loaded = {*sys.modules, *(name for name in installed.distributions if "nvidia_" in name and "torch" in sys.modules)}
+    broken = tuple(found for found in installation.imports.broken if found.importer not in loaded)
+    return replace(
+        installation,
+        imports=replace(installation.imports, broken=broken),
+        damaged=tuple(found for found in installation.damaged if found.distribution not in loaded),
+        shadows=probe_shadows(installed, [str(Path.cwd())] * ("" in sys.path), THIRD_PARTY),
+    )
+
+
+def _features_used() -> tuple[str, ...] | None:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    if script is None and "IPython" not in sys.modules:
+        return None
+    text = read_if_possible(Path(script)) if script else ""
+    return tuple(feature for feature, words in FEATURES.items() if any(word in text for word in words))

@@ -1,0 +1,1 @@
+"""Look at what the user named: a model, an adapter or a script."""

@@ -1,0 +1,95 @@
+"""Hold an adapter's tensors against its config and its base model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from glm_doctor_quant.checkpoint.adapter.base_model import BaseModel, Shape
+from glm_doctor_quant.checkpoint.adapter.keys import split_key
+from glm_doctor_quant.checkpoint.adapter.matching import Match, other_generation, unmatched_targets
+from glm_doctor_quant.checkpoint.adapter.settings import is_lora
+from glm_doctor_quant.common.text import DoctorError, Text
+
+from ...facts.weights import Adapter
+from .model_folder import ModelFolder
+from .weights import Checkpoint
+
+PACKED_WEIGHTS = ("qweight", "weight_packed", "W_q", "_data")  # what GPTQ, AWQ and others have in place of `weight`
+NO_BASE = Text("the base model was not found; name it beside the adapter", "找不到基座模型；请把它与适配器一起指定")
+BASE_NOT_WHOLE = Text("the base model's weights are missing or damaged", "基座模型的权重缺失或已损坏")
+NOT_WHOLE = Text("the adapter's config or weights are missing or damaged", "适配器的配置或权重缺失或已损坏")
+NOT_LORA = Text("only LoRA's tensors are compared with the base model", "只有 LoRA 的张量会与基座模型比对")
+
+
+def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> Adapter:
+    """`named` is the model that the user named beside it."""
+    adapter, config = place.checkpoint, place.adapter_config
+    folder = named or _recorded_base(place)
+    base = _base_model(folder) if folder and folder.checkpoint.is_whole else None
+    facts = Adapter(
+        has_config=bool(config),
+        empty=tuple(_empty(adapter, config)),
+        not_finite=tuple(name for name in adapter.tensors if not adapter.is_finite(name)),
+        is_untrained=_is_untrained(adapter),
+        faults=tuple(other_generation(config, base)) if base else (),
+    )
+    if not config or not adapter.is_whole or facts.empty:
+        return replace(facts, not_compared=NOT_WHOLE)
+    if not is_lora(config):
+        return replace(facts, not_compared=NOT_LORA)
+    match = Match(config, {key: info.shape for key, info in adapter.tensors.items()}, base)
+    renames = {key: new for key, new in match.peft_keys.items() if new != key}
+    lora = [key for key in renames if split_key(key).part.startswith("lora_")]
+    named_keys = [key for key in lora if key.replace(f".{split_key(key).adapter}", "") == renames[key]]
+    can_rename = lora and len({*match.peft_keys.values()}) == len(match.peft_keys)
+    undecided = next((fault.text for fault in match.faults if fault.kind == "undecided"), None)
+    return replace(
+        facts,
+        not_compared=undecided if base else BASE_NOT_WHOLE if folder else NO_BASE,
+        faults=tuple(dict.fromkeys(match.faults)),
+        resized=tuple(match.resized),
+        misnamed=tuple(sorted({*lora} - {*named_keys})),
+        still_named=tuple(named_keys),
+        renames=renames if can_rename and all(fault.kind != "unloaded" for fault in match.faults) else {},
+        unmatched_targets=tuple(unmatched_targets(config, base)) if base and match.faults else (),
+    )
+
+
+def _recorded_base(place: ModelFolder) -> ModelFolder | None:
+    recorded = place.adapter_config.get("base_model_name_or_path")
+    try:
+        return ModelFolder.find(recorded, *list(place.directory.parents)[:2]) if recorded else None
+    except DoctorError:  # its own check says what is wrong with it
+        return None
+
+
+def _base_model(folder: ModelFolder) -> BaseModel:
+    tensors, bits = folder.checkpoint.tensors, folder.checkpoint.code_bits
+    shapes: dict[str, Shape] = {}
+    packed = []
+    for name, info in tensors.items():
+        module, _, part = name.rpartition(".")
+        if part in PACKED_WEIGHTS or (part == "weight" and info.dtype in ("uint8", "int32", "uint32")):
+            shapes[f"{module}.weight"] = ()
+        elif part == "weight" and info.dtype == "int8" and len(info.shape) == 2:
+            shapes[name] = (info.shape[0], info.shape[1] * 8 // bits) if bits else ()
+            packed.append(name)
+        else:
+            shapes[name] = info.shape
+    return BaseModel(folder.name, folder.directory, folder.config, shapes, packed)
+
+
+def _empty(adapter: Checkpoint, config: dict[str, Any]) -> list[str]:
+    """AdaLoRA prunes some layers to rank 0. What ZeRO-3 leaves of a tensor has no second dimension."""
+    empty = {name: info for name, info in adapter.tensors.items() if not info.bytes}
+    if config.get("peft_type") == "ADALORA" and len(empty) < len(adapter.tensors):
+        return [name for name, info in empty.items() if len(info.shape) < 2]
+    return list(empty)
+
+
+def _is_untrained(adapter: Checkpoint) -> bool:
+    """One factor of each product starts at zero."""
+    parts = {name: split_key(name).part for name, info in adapter.tensors.items() if info.bytes}
+    zeros = [name for name, part in parts.items() if part in ("lora_B", "lora_embedding_A")]
+    return bool(zeros) and all((data := adapter.sample_of(name)) and not data.strip(b"\0") for name in zeros)

@@ -1,0 +1,85 @@
+"""A folder that a target is or refers to. Each part is read once, and only if it is asked for."""
+
+from __future__ import annotations
+
+import ast
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from glm_doctor_fixes.context import KnownModel
+from glm_doctor_fixes.editing.source import Source, nodes
+from glm_doctor_fixes.folder import Folder, read_files
+from glm_doctor_quant.checkpoint.files.settings import read_settings, setting
+
+from ...shell import user_path
+from .caches import find_cached
+from .vocabulary import marker_ids
+from .weights import Checkpoint
+
+
+class ModelFolder:
+    def __init__(self, name: str, directory: Path) -> None:
+        self.name, self.directory = name, directory
+
+    @classmethod
+    def find(cls, name: str, *beside: Path) -> ModelFolder | None:
+        """The model that a script or an adapter in one of these folders means by `name`."""
+        directory = existing_path(name, *beside) or find_cached(name)
+        return folder if directory and (folder := cls(name, directory)).is_model else None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_settings(self.directory / "config.json")
+
+    @cached_property
+    def adapter_config(self) -> dict[str, Any]:
+        return read_settings(self.directory / "adapter_config.json")
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.directory, self.config)
+
+    @property
+    def is_model(self) -> bool:
+        return bool(self.config.keys() & {"model_type", "auto_map", "architectures"})
+
+    @property
+    def bitsandbytes_bits(self) -> int:
+        quantization = self.setting("quantization_config", dict) or {}
+        return 4 if quantization.get("load_in_4bit") else 8 if quantization.get("load_in_8bit") else 0
+
+    def setting(self, name: str, kind: type) -> Any:
+        return setting(self.config, name, kind, self.directory / "config.json")
+
+    @cached_property
+    def known(self) -> KnownModel:
+        folder, auto_map = Folder(read_files(self.directory)), self.setting("auto_map", dict)
+        return KnownModel(
+            self.name,
+            self.setting("model_type", str),
+            self.checkpoint.layers if self.checkpoint.is_whole else (),
+            bool(self.bitsandbytes_bits),
+            auto_classes=tuple(auto_map) if auto_map else None,
+            marker_ids=tuple(marker_ids(self.config).values()) if folder.model_code else None,
+            pre_seq_len=self.setting("pre_seq_len", int),
+            members=_members([code.source for code in folder.model_code]),
+            tokenizer_members=_members([tokenizer.source for tokenizer in folder.tokenizers]),
+            pads_only_left=folder.pads_only_left,
+        )
+
+
+def existing_path(name: str, *beside: Path) -> Path | None:
+    """`name` from the working folder, or from one of the others. A script may name anything."""
+    try:
+        return next((path.absolute() for root in (Path(), *beside) if (path := root / user_path(name)).exists()), None)
+    except (OSError, ValueError):
+        return None
+
+
+def _members(sources: list[Source]) -> tuple[str, ...] | None:
+    names = {function.name for source in sources for function in nodes(source.tree, ast.FunctionDef)}
+    names |= {
+        node.attr for source in sources for node in nodes(source.tree, ast.Attribute) if isinstance(node.ctx, ast.Store)
+    }
+    return tuple(sorted(names)) if sources else None

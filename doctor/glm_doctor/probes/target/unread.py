@@ -1,0 +1,118 @@
+"""Find what a folder holds that glm-doctor does not examine, so that the verdict can say so."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from glm_doctor_fixes.editing.document import SUFFIXES
+from glm_doctor_fixes.folder import SETTINGS_FILES
+from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
+
+from ...facts.target import Target
+from ...facts.unread import Kind, Unread
+
+LARGEST_ARGUMENTS_FILE = 64 << 10  # larger JSON beside a script is mostly data
+SEARCHED_BYTES = 256 << 10  # of such a file, for the names of training arguments
+MOST_ENTRIES = 2000  # of one subfolder, which may hold a million pictures
+SHELL_SCRIPTS = (".sh", ".bash", ".bat", ".cmd", ".ps1", ".slurm", ".sbatch")
+WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".ggml", ".onnx", ".h5", ".msgpack", ".distcp")
+WORTH_READING = (".py", ".ipynb", *SHELL_SCRIPTS, *WEIGHTS, ".yaml", ".yml", "config.json")
+# What Trainer and the tokenizers save beside the weights: neither weights nor arguments.
+BY_PRODUCT = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state|tokenizer|vocab|added_tokens)"
+    r"[\w-]*\.(pth?|bin|json)|.*\.index\.json|.*_results\.json"
+)
+# transformers loads the safetensors files, and never this second copy of the same weights.
+SPARE_PICKLE = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
+
+
+def unread_parts(target: Target, read: Collection[str], other_targets: Collection[Path]) -> tuple[Unread, ...]:
+    """`read` names the files that the finders were given. `other_targets` are examined by themselves."""
+    parts = [*_unread_code(target), *_unread_weights(target)]
+    if not target.script:
+        weights = target.weights.files if target.weights else ()
+        directory = Path(target.directory).resolve()
+        for path in sorted(directory.iterdir()):
+            if path.name not in read and path.name not in weights and path not in other_targets:
+                kind = _kind(path, target, other_targets)
+                if kind:
+                    parts.append((kind, f"{path.name}/" if kind == "subfolder" else path.name))
+    return tuple(Unread(kind, name, target.name) for kind, name in parts)
+
+
+def _unread_code(target: Target) -> Iterator[tuple[Kind, str]]:
+    yield from (("unknown-code", name) for name in (*target.unrecognised, *target.unknown_classes))
+    yield from (("hub-code", name) for name in target.code_elsewhere)
+    yield from (("broken-code", name) for name in target.unreadable)
+    yield from (("unparsable", name) for name in target.passed_over)
+
+
+def _unread_weights(target: Target) -> Iterator[tuple[Kind, str]]:
+    if target.weights:
+        yield from (("weights-absent", name) for name in target.weights.absent)
+        yield from (("weights-damaged", name) for name in target.weights.damaged)
+    elif target.kind in ("model", "adapter"):
+        yield "weights-absent", "model.safetensors" if target.kind == "model" else "adapter_model.safetensors"
+
+
+def _kind(path: Path, target: Target, other_targets: Collection[Path]) -> Kind | None:
+    suffix = path.suffix.lower()
+    if path.name.startswith("."):
+        return None
+    if path.is_dir():
+        return "subfolder" if _may_hold_work(path, other_targets) else None
+    if BY_PRODUCT.fullmatch(path.name) or path.name in SETTINGS_FILES or not path.is_file():
+        return None
+    if suffix == ".ipynb":
+        return "notebook"
+    if suffix in SHELL_SCRIPTS:
+        return "shell-script"
+    if suffix in WEIGHTS:
+        is_spare = SPARE_PICKLE.fullmatch(path.name) and target.weights and target.weights.files[0].startswith("model")
+        return None if is_spare else "weights-format"
+    if suffix not in SUFFIXES:
+        return None
+    is_large = path.stat().st_size > LARGEST_ARGUMENTS_FILE
+    if (is_large or target.kind == "model") and _names_arguments(path):
+        return "large-arguments" if is_large else "arguments-beside-model"
+    return None
+
+
+def _names_arguments(path: Path) -> bool:
+    """Whether its start or its end does."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(SEARCHED_BYTES)
+            file.seek(max(path.stat().st_size - SEARCHED_BYTES, len(start)))
+            return may_hold_arguments(start + file.read())
+    except OSError:
+        return True
+
+
+def _may_hold_work(folder: Path, other_targets: Collection[Path]) -> bool:
+    """Code, arguments or weights. A folder that cannot be searched to its end may hold them."""
+    waiting, left = [folder], MOST_ENTRIES
+    while waiting:
+        current = waiting.pop()
+        if current in other_targets or _is_not_the_users(current):
+            continue
+        try:
+            with os.scandir(current) as listing:
+                entries = list(islice(listing, left))
+        except OSError:
+            return True
+        left -= len(entries)
+        named = (Path(entry) for entry in entries if entry.name.lower().endswith(WORTH_READING))
+        if not left or any(path not in other_targets for path in named):
+            return True
+        waiting += [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return False
+
+
+def _is_not_the_users(folder: Path) -> bool:
+    is_environment = any(os.path.lexists(folder / name) for name in ("pyvenv.cfg", "conda-meta"))
+    return is_environment or folder.name.startswith(".") or folder.name in ("__pycache__", "node_modules", "wandb")

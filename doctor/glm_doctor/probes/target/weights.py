@@ -1,0 +1,256 @@
+"""Sum up a folder's weights from their headers, and hold them against its config."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from glm_doctor_quant.checkpoint.adapter.base_model import is_plain_decoder
+from glm_doctor_quant.checkpoint.adapter.keys import PEFT_PREFIX
+from glm_doctor_quant.checkpoint.files.headers import DamagedError, TensorInfo, read_bytes, read_header
+from glm_doctor_quant.checkpoint.files.settings import setting
+from glm_doctor_quant.checkpoint.files.shards import weight_files
+from glm_doctor_quant.checkpoint.files.stored_config import has_scaled_positions
+from glm_doctor_quant.checkpoint.files.tensors import ITEM_BYTES
+from glm_doctor_quant.common.text import Text
+
+from ...facts.weights import Prefix, Size, Weights
+
+NUMBER = re.compile(r"\.\d+(?=\.)")
+EMBEDDINGS = ("embed_tokens.weight", "word_embeddings.weight", "wte.weight")
+FUSED_ATTENTION = ("query_key_value.weight", "W_pack.weight")
+BLOCK_LISTS = (".layers", ".h", ".blocks")
+SAMPLED_BYTES = 4 << 20  # of a tensor: training spreads a NaN through all of it
+# For the top byte of a float: whether its exponent is all ones, or for 32 and bf16, at most one short of that.
+OVERFLOW_MASKS = {"float32": 0x7F, "bfloat16": 0x7F, "float16": 0x7C}
+SIZES = ("hidden_size", "num_layers", "num_hidden_layers", "num_attention_heads", "multi_query_group_num")
+NO_SIZE = Text(
+    "config.json has {setting}={value}, which is no size", "config.json 中 {setting}={value}，这不是有效的大小"
+)
+NO_INDEX = Text("a shard whose index file is absent", "这是分片，但对应的索引文件不存在")
+DIFFERS = Text(
+    "{name} is {shape}, but config.json has {setting}={value}",
+    "{name} 的形状是 {shape}，而 config.json 中 {setting}={value}",
+)
+TOO_FEW = Text(
+    "the weights have {count} layers, but config.json has {value}",
+    "权重中有 {count} 层，而 config.json 声明了 {value} 层",
+)
+NOT_PACKED = Text(
+    "{name} is {dtype}, but config.json has quantization_bit={bits}",
+    "{name} 是 {dtype}，而 config.json 中 quantization_bit={bits}",
+)
+
+
+class Checkpoint:
+    """The headers of a folder's weights."""
+
+    def __init__(self, directory: Path, config: dict[str, Any]) -> None:
+        self.directory, self.config = directory, config
+        self.files = weight_files(directory)
+        self.absent = tuple(name for name in self.files if not (directory / name).is_file())
+        self.headers: dict[str, dict[str, TensorInfo]] = {}
+        self.damaged: dict[str, Text] = {}
+        for name in (name for name in self.files if name not in self.absent):
+            try:
+                self.headers[name] = read_header(directory / name)
+            except DamagedError as error:
+                self.damaged[name] = error.text
+        if not self.files and config:
+            self.files = tuple(sorted(path.name for path in directory.glob("*model-0*1-of-0*")))
+            self.damaged = dict.fromkeys(self.files, NO_INDEX)
+        self.tensors = {name: info for header in self.headers.values() for name, info in header.items()}
+        self.is_whole = bool(self.tensors) and not self.absent and not self.damaged
+
+    @cached_property
+    def patterns(self) -> list[str]:
+        """Each tensor's name with its numbers as 0, which takes thousands of names down to a few."""
+        return NUMBER.sub(".0", "\0".join(self.tensors)).split("\0") if self.tensors else []
+
+    @cached_property
+    def samples(self) -> dict[str, tuple[str, TensorInfo]]:
+        return dict(zip(self.patterns, self.tensors.items()))
+
+    @cached_property
+    def layers(self) -> tuple[str, ...]:
+        """The modules that have a matrix."""
+        return tuple(
+            dict.fromkeys(
+                pattern.rpartition(".")[0] for pattern, (_, info) in self.samples.items() if len(info.shape) > 1
+            )
+        )
+
+    @cached_property
+    def embeddings(self) -> tuple[str, TensorInfo] | None:
+        found = [
+            sample for pattern, sample in self.samples.items() if pattern.endswith(EMBEDDINGS) and ".0." not in pattern
+        ]
+        return found[0] if len(found) == 1 and len(found[0][1].shape) == 2 else None
+
+    @cached_property
+    def packed_bits(self) -> int:
+        """4 or 8 if the weights are in ChatGLM's packed format."""
+        _, hidden = self.setting("hidden_size")
+        for name, info in self.tensors.items() if any(pattern.endswith("_scale") for pattern in self.samples) else ():
+            if info.dtype == "int8" and name.endswith(FUSED_ATTENTION) and f"{name}_scale" in self.tensors:
+                width = hidden or (self.embeddings[1].shape[1] if self.embeddings else 0)
+                return {width: 8, width // 2: 4}.get(info.shape[-1], 0)
+        return 0
+
+    @property
+    def code_bits(self) -> int:
+        """The bits of each code in the int8 tensors, or 0 if that is not known."""
+        settings = self.config.get("quantization_config")
+        settings = settings if isinstance(settings, dict) else {}
+        stated = 8 if settings.get("load_in_8bit") else settings.get("bits", self.config.get("quantization_bit"))
+        return self.packed_bits or (int(stated) if stated in (4, 8) else 0)
+
+    def setting(self, *names: str) -> tuple[str, int]:
+        """The first of these that the config has as a number."""
+        return next(((name, self.config[name]) for name in names if _is_size(self.config.get(name))), ("", 0))
+
+    def sample_of(self, name: str) -> bytes:
+        """The tensor's first elements, in whatever order they are stored."""
+        file = next(file for file, header in self.headers.items() if name in header)
+        info = self.tensors[name]
+        if info.offset is None or (info.strides and 0 in info.strides):
+            return b""
+        return read_bytes(self.directory / file, info._replace(bytes=min(info.bytes, SAMPLED_BYTES), strides=None))
+
+    def is_finite(self, name: str) -> bool:
+        dtype = self.tensors[name].dtype
+        if dtype not in OVERFLOW_MASKS:
+            return True
+        mask, step = OVERFLOW_MASKS[dtype], ITEM_BYTES[dtype]
+        top_bytes = self.sample_of(name)[step - 1 :: step]
+        return not any(byte in top_bytes for byte in range(mask, 256) if byte & mask == mask)
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 < value < 2**40
+
+
+def probe_weights(checkpoint: Checkpoint) -> Weights | None:
+    if not checkpoint.files:
+        return None
+    sizes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        sizes[tensor.dtype] += tensor.bytes
+    prefix = _prefix(checkpoint)
+    has_peft_names = any(pattern.startswith(PEFT_PREFIX) or ".lora_" in pattern for pattern in checkpoint.samples)
+    is_model = checkpoint.is_whole and not has_peft_names and not (prefix and prefix.is_alone)
+    return Weights(
+        checkpoint.files,
+        len(checkpoint.tensors),
+        dict(sizes.most_common()),
+        checkpoint.absent,
+        checkpoint.damaged,
+        tuple(_mismatches(checkpoint)) if is_model and is_plain_decoder(checkpoint.config) else (),
+        has_peft_names,
+        _size(checkpoint) if is_model else None,
+        prefix,
+        has_scaled_positions(checkpoint.config),
+    )
+
+
+def _mismatches(checkpoint: Checkpoint) -> Iterator[Text]:
+    config = checkpoint.config
+    if checkpoint.embeddings is None or "quantization_config" in config:  # other formats pack in their own ways
+        return
+    name, table = checkpoint.embeddings
+    shape = "x".join(map(str, table.shape))
+    is_chatglm = config.get("model_type") in ("chatglm", None)
+    key, rows = (
+        checkpoint.setting("padded_vocab_size", "vocab_size") if is_chatglm else checkpoint.setting("vocab_size")
+    )
+    # Some models keep a few rows beyond their vocabulary, for images or padding; these families keep none.
+    is_exact = re.match("chatglm|glm|baichuan|llama|qwen|mistral|gpt2", str(config.get("model_type") or "chatglm"))
+    for size in SIZES if is_exact else ():
+        if not _is_size(value := config.get(size, 1)):
+            yield NO_SIZE.format(setting=size, value=json.dumps(value)[:40])
+    if rows and (table.shape[0] != rows if is_exact else table.shape[0] < rows):
+        yield DIFFERS.format(name=name, shape=shape, setting=key, value=rows)
+    key, hidden = checkpoint.setting("hidden_size", "n_embd")
+    if is_exact and hidden and table.shape[1] != hidden and table.dtype != "int8":
+        yield DIFFERS.format(name=name, shape=shape, setting=key, value=hidden)
+    _, wanted = checkpoint.setting(
+        *["num_layers"] * (config.get("model_type") == "chatglm"), "num_hidden_layers", "n_layer"
+    )
+    if is_exact and 0 < (count := _layer_count(checkpoint)) < wanted:  # more is no fault: GLM-4.5 keeps a draft layer
+        yield TOO_FEW.format(count=count, value=wanted)
+    _, bits = checkpoint.setting("quantization_bit")
+    if (
+        bits
+        and not any(pattern.endswith("_scale") for pattern in checkpoint.samples)
+        and not config.get("float_layers")
+    ):
+        for name, info in (
+            sample for pattern, sample in checkpoint.samples.items() if pattern.endswith(FUSED_ATTENTION)
+        ):
+            yield NOT_PACKED.format(name=name, dtype=info.dtype, bits=bits)
+
+
+def _layer_count(checkpoint: Checkpoint) -> int:
+    counts = Counter(checkpoint.patterns)
+    in_blocks = (pattern for pattern in counts if f".{pattern}".partition(".0.")[0].endswith(BLOCK_LISTS))
+    return max((counts[pattern] for pattern in in_blocks if pattern.count(".0.") == 1), default=0)
+
+
+def _size(checkpoint: Checkpoint) -> Size | None:
+    layers = _layer_count(checkpoint)
+    if checkpoint.embeddings is None or not layers:
+        return None
+    quantization = setting(checkpoint.config, "quantization_config", dict, checkpoint.directory / "config.json") or {}
+    stated = 4 if quantization.get("load_in_4bit") else quantization.get("bits")
+    bits = checkpoint.packed_bits or (stated if type(stated) is int and 0 < stated <= 8 else 8 if quantization else 0)
+    matrices = [
+        info
+        for pattern, info in zip(checkpoint.patterns, checkpoint.tensors.values())
+        if ".0." in pattern and len(info.shape) > 1
+    ]
+    if not matrices:
+        return None
+    largest = max(matrices, key=lambda info: info.bytes)
+    bits = bits or 8 * ITEM_BYTES.get(largest.dtype, 2)
+    vocabulary, hidden = checkpoint.embeddings[1].shape
+    others = (info for pattern, info in checkpoint.samples.items() if ".0." not in pattern)
+    return Size(
+        block_weights=sum(info.bytes for info in matrices) * 8 // bits,
+        other_weights=sum(math.prod(info.shape) for _, info in others),
+        largest_matrix=largest.bytes * 8 // bits,
+        layers=layers,
+        hidden=hidden,
+        widest=min(largest.bytes * 8 // bits // max(hidden, 1), 8 * hidden),
+        heads=checkpoint.setting("num_attention_heads", "n_head")[1] or hidden // 128,
+        vocabulary=vocabulary,
+        bits=bits,
+    )
+
+
+def _prefix(checkpoint: Checkpoint) -> Prefix | None:
+    table = next(
+        (
+            sample
+            for pattern, sample in checkpoint.samples.items()
+            if pattern.endswith("prefix_encoder.embedding.weight")
+        ),
+        None,
+    )
+    if table is None or not table[1].shape:
+        return None
+    length = table[1].shape[0]
+    has_projection = any("prefix_encoder.trans." in pattern for pattern in checkpoint.samples)
+    stated = checkpoint.config.get("pre_seq_len"), bool(checkpoint.config.get("prefix_projection"))
+    return Prefix(
+        length,
+        has_projection,
+        is_alone=all("prefix_encoder." in pattern for pattern in checkpoint.samples),
+        contradicts_config=bool(checkpoint.config) and stated != (length, has_projection),
+        is_finite=checkpoint.is_finite(table[0]),
+    )

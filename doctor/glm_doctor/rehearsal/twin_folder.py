@@ -1,0 +1,46 @@
+"""Lay out a model's own code, tokenizer and config, with the config shrunk. The child draws the weights."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from glm_doctor_quant.common.decoding import decode
+from glm_doctor_quant.common.families import shrunk
+from glm_doctor_quant.common.text import DoctorError
+
+COPIED = (".py", ".json", ".model", ".txt", ".tiktoken", ".jinja", ".c")
+LARGEST_FILE = 64 << 20
+
+
+def lay_out_twin(model: Path, twin: Path, trust_remote_code: bool) -> None:
+    config = _settings(model / "config.json")
+    tokenizer = _settings(model / "tokenizer_config.json") if (model / "tokenizer_config.json").is_file() else {}
+    if not trust_remote_code and ("auto_map" in config or "auto_map" in tokenizer):
+        raise DoctorError(
+            f"{model} has its own code, and a rehearsal runs it; add --trust-remote-code if you trust it",
+            f"{model} 带有自己的代码，演练会运行这些代码；如果信任它，请加上 --trust-remote-code",
+        )
+    if "vision_config" in config or (config.get("is_encoder_decoder") and "auto_map" not in config):
+        raise DoctorError(f"{model} is not a text-only causal language model", f"{model} 不是纯文本的因果语言模型")
+    twin.mkdir()
+    for path in model.iterdir():
+        is_wanted = (
+            path.suffix in COPIED and not path.name.endswith(".index.json") and path.name != "adapter_config.json"
+        )
+        if is_wanted and path.is_file() and path.stat().st_size <= LARGEST_FILE:
+            shutil.copyfile(path, twin / path.name)
+    (twin / "config.json").write_text(json.dumps(shrunk(config), indent=2))
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise DoctorError(
+            f"{path.parent} has no config.json to build a twin from", f"{path.parent} 中没有 config.json，无法构建副本"
+        )
+    try:
+        return dict(json.loads(decode(path.read_bytes())).items())
+    except (ValueError, AttributeError) as error:
+        raise DoctorError(f"{path} is not a JSON object: {error}", f"{path} 不是 JSON 对象：{error}") from None

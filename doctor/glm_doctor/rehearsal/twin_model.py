@@ -1,0 +1,148 @@
+"""The twin in the child: its drawn weights, and what a user does with a model, in plain library calls."""
+
+from __future__ import annotations
+
+import gc
+import json
+from contextlib import suppress
+from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from glm_doctor_quant.common.families import LORA_TARGETS
+from glm_doctor_quant.common.text import DoctorError
+
+from .checks import NotTestableError, expect
+
+TEXTS = ["the quick brown fox jumps over the lazy dog", "my box"]
+MOST_PARAMETERS = 60_000_000
+STEPS = 6
+
+
+class Bench:
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        self.folder, self.trust = folder, {"trust_remote_code": trust_remote_code}
+        self.settings = json.loads((folder / "config.json").read_text())
+        self.device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        own = self.settings.get("auto_map", {})
+        self.auto = (
+            transformers.AutoModel
+            if "AutoModel" in own and "AutoModelForCausalLM" not in own
+            else transformers.AutoModelForCausalLM
+        )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not any(self.folder.glob("tokenizer*")) and not any(self.folder.glob("vocab*")):
+            raise NotTestableError("the folder has no tokenizer", "目录中没有分词器")
+        return self.load_tokenizer(self.folder)
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """A prompt and a few tokens after it. A broken tokenizer must hide no fault of the model's."""
+        marks = [self.settings[f"{name}_token_id"] for name in ("gmask", "bos") if "gmask_token_id" in self.settings]
+        prompt = [*range(11, 19), *marks]
+        with suppress(Exception):
+            prompt = list(self.tokenizer(TEXTS[0])["input_ids"])
+        return torch.tensor([[*prompt, 21, 22, 23, 24]], device=self.device)
+
+    def load_tokenizer(self, folder: Path) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(str(folder), **self.trust)
+
+    def config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(str(self.folder), **self.trust)
+
+    def load_as_saved(self, folder: Path | None = None, **options: Any) -> Any:
+        gc.collect()
+        torch.manual_seed(0)
+        return self.auto.from_pretrained(str(folder or self.folder), **self.trust, **options)
+
+    def load(self, folder: Path | None = None, **options: Any) -> Any:
+        return self.load_as_saved(folder, **options).float().to(self.device).eval()
+
+    def logits(self, model: Any, ids: Tensor | None = None) -> Tensor:
+        with torch.no_grad():
+            return model.eval()(input_ids=self.ids if ids is None else ids).logits.float()
+
+    def write_weights(self) -> dict[str, Tensor]:
+        """Draw the twin's weights, and write them with none of the code that is on trial."""
+        from safetensors.torch import save_file
+
+        model = self._built()
+        generator = torch.Generator().manual_seed(0)
+        for name, weight in model.named_parameters():
+            weight.data = _drawn(name, weight, self.settings.get("quantization_bit") or 8, generator).to(weight.dtype)
+        if model.config.tie_word_embeddings and (head := model.get_output_embeddings()) is not None:
+            head.weight.data = model.get_input_embeddings().weight.data  # as loading will, if building has not
+        state = {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
+        save_file(state, str(self.folder / "model.safetensors"), metadata={"format": "pt"})
+        return state
+
+    def with_lora(self, model: Any) -> Any:
+        peft = import_peft()
+        leaves = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+        known = {name.rpartition(".")[2] for name, _ in model.named_modules()} & {*LORA_TARGETS}
+        targets = sorted(known or leaves - {"lm_head"})
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, lora_dropout=0.0, target_modules=targets)
+        return peft.get_peft_model(model, config)
+
+    def train(self, model: Any) -> list[float]:
+        """The loss before and after a few steps, each without dropout. It must fall."""
+
+        def loss() -> Tensor:
+            return model(input_ids=self.ids, labels=self.ids).loss
+
+        def settled_loss() -> float:
+            with torch.no_grad():
+                model.eval()
+                return float(loss())
+
+        before, weights = settled_loss(), [weight for weight in model.parameters() if weight.requires_grad]
+        optimizer = torch.optim.Adam(weights, lr=2e-2)
+        model.train()
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+        after = settled_loss()
+        losses = f"{before:.3f} -> {after:.3f}"
+        expect(after < before, f"the loss does not fall: {losses}", f"loss 没有下降：{losses}")
+        return [before, after]
+
+    def _built(self) -> Any:
+        sizes: dict[tuple[int, str], int] = {}
+
+        def count(module: nn.Module, name: str, weight: Tensor) -> None:
+            sizes[id(module), name] = weight.numel()
+            if sum(sizes.values()) > MOST_PARAMETERS:  # before anything is written to its memory
+                raise DoctorError(
+                    f"cannot shrink this config: its twin would have over {MOST_PARAMETERS:,} parameters",
+                    f"无法缩小该配置：副本的参数量会超过 {MOST_PARAMETERS:,}",
+                )
+
+        with nn.modules.module.register_module_parameter_registration_hook(count):
+            return self.auto.from_config(self.config(), **self.trust)
+
+
+def import_peft() -> Any:
+    if not find_spec("peft"):
+        raise NotTestableError("peft is not installed", "未安装 peft")
+    return import_module("peft")
+
+
+def _drawn(name: str, weight: Tensor, bits: int, generator: torch.Generator) -> Tensor:
+    """Values at which every part of the model matters to its output, and that 16 bits hold exactly."""
+    if not weight.is_floating_point():
+        return torch.randint(-128, 128, weight.shape, generator=generator)
+    if name.endswith("weight_scale"):
+        return torch.full(weight.shape, 2.0 ** -(bits + 1))
+    values = torch.randn(weight.shape, generator=generator).mul_(16).round_().div_(16)
+    if weight.dim() == 1:
+        return values / 8 + (not name.endswith("bias"))
+    return values / 8

@@ -1,0 +1,1 @@
+"""Reports for people: as text, and as Markdown for pasting in public."""

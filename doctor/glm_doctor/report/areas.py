@@ -1,0 +1,141 @@
+"""The top of a report: one line of facts for each area."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from glm_doctor_quant.common.text import Text, verbatim
+
+from ..facts import Facts
+from ..facts.environment import FIRST_WITH, Environment
+from ..facts.target import Target
+from ..probes.environment.packages import LIBRARIES
+from ..signatures.signature import gibibytes, some
+
+LABELS = {
+    "python": verbatim("Python"),
+    "libraries": Text("Libraries", "库"),
+    "gpu": verbatim("GPU"),
+    "memory": Text("Memory", "内存"),
+    "kernels": Text("Kernels", "内核"),
+    "model": Text("Target", "目标"),
+    "weights": Text("Weights", "权重"),
+    "code": Text("Code", "代码"),
+}
+KINDS = {
+    "model": Text("model", "模型"),
+    "adapter": Text("adapter", "适配器"),
+    "code": Text("model code", "模型代码"),
+    "scripts": Text("scripts", "脚本目录"),
+    "script": Text("script", "脚本"),
+}
+NOT_READ = Text("not examined: {names}", "未检查：{names}")
+NONE, UNKNOWN = Text("none", "无"), Text("unknown", "未知")
+
+
+@dataclass(frozen=True)
+class AreaLine:
+    area: str
+    words: Text
+    status: Literal["ok", "unknown", "absent"] = "ok"  # absent: there is nothing to examine
+    target: str | None = None
+
+
+def area_lines(facts: Facts) -> Iterator[AreaLine]:
+    environment = facts.environment
+    yield AreaLine("python", verbatim(f"{environment.python.version}, {environment.python.executable}"))
+    versions = {**environment.packages, **({"torch": environment.torch.version} if environment.torch else {})}
+    installed = ", ".join(f"{name} {versions[name]}" for name in LIBRARIES if name in versions)
+    has_core = environment.has("torch") and environment.has("transformers")
+    yield AreaLine("libraries", verbatim(installed) if installed else NONE, "ok" if has_core else "unknown")
+    has_rocm = bool(environment.torch and environment.torch.hip and environment.amd_gpus)
+    if environment.can_use_cuda or environment.can_use_mps or has_rocm:
+        yield AreaLine("gpu", _gpus(environment))
+    else:
+        has_none = environment.is_cpu_only and not (environment.nvidia.gpus or environment.amd_gpus)
+        yield AreaLine("gpu", _gpus(environment), "absent" if has_none else "unknown")
+    if memory := environment.memory:
+        words = Text("{free} free of {total}", "可用 {free}，共 {total}")
+        yield AreaLine(
+            "memory", words.format(free=gibibytes(memory.available_bytes), total=gibibytes(memory.total_bytes))
+        )
+    else:
+        yield AreaLine("memory", UNKNOWN, "unknown")
+    has_kernels = environment.has("cpm_kernels") or environment.kernels.bitsandbytes_binaries
+    yield AreaLine("kernels", _kernels(environment), "ok" if has_kernels and environment.can_use_cuda else "absent")
+    for target in facts.targets:
+        yield from _target_lines(target)
+    if facts.unread:
+        yield AreaLine("model", NONE, "unknown")
+
+
+def _gpus(environment: Environment) -> Text:
+    nvidia, torch = environment.nvidia, environment.torch
+    if environment.can_use_mps:
+        return Text("Apple GPU (MPS)", "Apple GPU（MPS）")
+    if torch and torch.hip:
+        amd = UNKNOWN if environment.amd_gpus is None else ", ".join(environment.amd_gpus) or NONE
+        return verbatim("ROCm {hip}: {amd}").format(hip=torch.hip, amd=amd)
+    if nvidia.error:
+        return verbatim("{unknown} ({error})").format(unknown=UNKNOWN, error=nvidia.error)
+    if not nvidia.gpus:
+        unused = Text("; AMD {amd}, which needs a ROCm build of torch", "；AMD {amd}，需要 ROCm 版的 torch")
+        amd = unused.format(amd=", ".join(environment.amd_gpus)) if environment.amd_gpus else ""
+        return Text("no NVIDIA GPU{amd}", "没有 NVIDIA GPU{amd}").format(amd=amd)
+    cards = ", ".join(
+        f"{gpu.name} ({gibibytes(gpu.total_bytes)})" if gpu.total_bytes else gpu.name for gpu in nvidia.gpus
+    )
+    visible = "" if nvidia.visible is None else f"; CUDA_VISIBLE_DEVICES={nvidia.visible}"
+    return Text("{cards}; driver {driver}{visible}{support}", "{cards}；驱动 {driver}{visible}{support}").format(
+        cards=cards, driver=nvidia.driver, visible=visible, support=_support(environment)
+    )
+
+
+def _support(environment: Environment) -> Text:
+    if not environment.capabilities:
+        return verbatim("")
+    lacking = [name for name, first in FIRST_WITH.items() if min(environment.capabilities) < first]
+    words = (
+        Text("; too old for {names}", "；不支持 {names}") if lacking else Text("; fit for {names}", "；支持 {names}")
+    )
+    return words.format(names=", ".join(lacking or FIRST_WITH))
+
+
+def _kernels(environment: Environment) -> Text:
+    binaries = environment.kernels.bitsandbytes_binaries or ()
+    cuda = sorted(int(name[4:]) for name in binaries if name.startswith("cuda") and name[4:].isdigit())
+    covered = f"CUDA {cuda[0] / 10}-{cuda[-1] / 10}" if cuda else ", ".join(binaries)
+    return Text(
+        "cpm_kernels: {cpm}; bitsandbytes binaries: {bnb}", "cpm_kernels：{cpm}；bitsandbytes 二进制库：{bnb}"
+    ).format(cpm=environment.packages.get("cpm_kernels", NONE), bnb=covered or NONE)
+
+
+def _target_lines(target: Target) -> Iterator[AreaLine]:
+    bits = f"int{target.quantization_bit}" if target.quantization_bit else "bitsandbytes" * target.is_bitsandbytes
+    details = "".join(f", {detail}" for detail in (target.model_type, target.dtype, bits, target.base_model) if detail)
+    words = verbatim("{name} ({kind}{details})").format(name=target.name, kind=KINDS[target.kind], details=details)
+    yield AreaLine("model", words, target=target.name)
+    unread_weights = [item.name for item in target.unread if item.is_weights]
+    if (weights := target.weights) and weights.tensors:
+        size = gibibytes(sum(weights.bytes_by_dtype.values()))
+        words = Text("{tensors} tensors, {size} ({dtypes})", "{tensors} 个张量，{size}（{dtypes}）")
+        words = words.format(tensors=weights.tensors, size=size, dtypes=", ".join(weights.bytes_by_dtype))
+        yield _line("weights", words, unread_weights, target)
+    elif weights or unread_weights:
+        yield _line("weights", None, unread_weights, target)
+    unread_code = [item.name for item in target.unread if not item.is_weights]
+    scripts = [target.script] if target.script else target.scripts if target.kind == "scripts" else ()
+    files = dict.fromkeys((*target.code_files, *(defect.file for defect in target.defects), *scripts))
+    examined = [file for file in files if file not in unread_code]
+    yield _line("code", some(examined, shown=4) if examined else None, unread_code, target)
+
+
+def _line(area: str, examined: Text | None, unread: list[str], target: Target) -> AreaLine:
+    if not unread:
+        return AreaLine(area, examined or NONE, "ok" if examined else "absent", target.name)
+    words = NOT_READ.format(names=some(unread))
+    if examined:
+        words = Text("{examined}; {words}", "{examined}；{words}").format(examined=examined, words=words)
+    return AreaLine(area, words, "unknown", target.name)

@@ -1,0 +1,61 @@
+"""The part of a verdict that says what was not examined."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from glm_doctor_quant.common.text import Language, Text
+
+from ..facts.unread import Kind, Unread
+from ..signatures.signature import some
+from .markup import code
+
+REASONS: dict[Kind, Text] = {
+    "no-target": Text(
+        "it holds no model, adapter or training script at its top level; name one as the target",
+        "其顶层没有模型、适配器或训练脚本；请指定目标",
+    ),
+    "unknown-code": Text("code that glm-doctor does not know", "glm-doctor 不认识的代码"),
+    "hub-code": Text("the code is on the Hub", "代码在 Hub 上"),
+    "broken-code": Text("model code that is absent or cannot be read", "模型代码缺失或无法读取"),
+    "unparsable": Text("cannot be parsed", "无法解析"),
+    "subfolder": Text("subfolders are not read; name them as targets", "子目录不会被读取；请把它们作为目标传入"),
+    "notebook": Text("notebooks are not read", "notebook 不会被读取"),
+    "shell-script": Text("the options in shell scripts are not checked", "shell 脚本中的参数不会被检查"),
+    "large-arguments": Text("argument files of more than 64 KiB are not read", "超过 64 KiB 的参数文件不会被读取"),
+    "arguments-beside-model": Text(
+        "arguments in a model's folder; name them as targets", "模型目录中的参数文件；请把它们作为目标传入"
+    ),
+    "weights-format": Text("weights under a name or in a form that is not read", "这种名称或格式的权重不会被读取"),
+    "weights-absent": Text("these weights are absent", "这些权重不存在"),
+    "weights-damaged": Text("these weights cannot be read", "这些权重无法读取"),
+    "real-weights": Text("its real weights; the twin has random ones", "它的真实权重；微型副本使用随机权重"),
+}
+NOT_EXAMINED = Text("Not examined: {parts}.", "未检查：{parts}。")
+PART = Text("{names} ({reason})", "{names}（{reason}）")
+BETWEEN_PARTS = Text("; ", "；")
+THIS_FOLDER = Text("the current folder", "当前目录")
+NAMES_SHOWN = 3
+
+
+def not_examined(unread: Sequence[Unread], language: Language, with_targets: bool = False) -> str:
+    """One sentence. The names are in backticks, so that it reads the same as text and as Markdown."""
+    parts = []
+    for kind, reason in REASONS.items():
+        if names := [_name(item, language, with_targets) for item in unread if item.kind == kind]:
+            parts.append(PART.format(names=some(names, NAMES_SHOWN), reason=reason)(language))
+    return NOT_EXAMINED.format(parts=BETWEEN_PARTS(language).join(parts))(language)
+
+
+def unread_as_data(unread: Sequence[Unread], language: Language) -> list[dict[str, Any]]:
+    return [
+        {"target": item.target, "name": item.name, "kind": item.kind, "reason": REASONS[item.kind](language)}
+        for item in unread
+    ]
+
+
+def _name(item: Unread, language: Language, with_target: bool) -> str:
+    if item.kind == "no-target":
+        return THIS_FOLDER(language)
+    return code(f"{item.target}: {item.name}" if with_target and item.target != item.name else item.name)

@@ -1,0 +1,179 @@
+"""Failures of generation and chat."""
+
+from glm_doctor_quant.common.text import Text
+
+from ..signature import Clue, Signature, clues
+
+EXTRACT_PAST_API_DRIFT = Signature(
+    "extract-past-api-drift",
+    "code",
+    Text("Generation fails after the first token", "生成第一个 token 之后就会失败"),
+    Text(
+        "The model calls a private helper that changed in transformers 4.44 and went in 4.49.",
+        "模型调用的私有函数在 transformers 4.44 中改变，在 4.49 中被删除。",
+    ),
+    wrong_remedy=Text(
+        "Removing only the keyword, which leads on to kv-cache-tuple-drift.",
+        "只删掉那个关键字参数：接着会遇到 kv-cache-tuple-drift。",
+    ),
+    log=(
+        Clue("_extract_past_from_model_output() got an unexpected keyword argument"),
+        Clue("object has no attribute '_extract_past_from_model_output'"),
+    ),
+    in_code="error",
+)
+
+KV_CACHE_TUPLE_DRIFT = Signature(
+    "kv-cache-tuple-drift",
+    "code",
+    Text("Generation fails on its own cache", "生成时读取自己的缓存会失败"),
+    Text(
+        "A private helper returns `(name, cache)` from transformers 4.42, and the model expects the other form.",
+        "某个私有函数从 transformers 4.42 起返回 `(name, cache)`，而模型期望的是另一种形式。",
+    ),
+    wrong_remedy=Text("Swapping between neighbouring versions.", "在相邻版本之间来回切换。"),
+    log=(
+        Clue(
+            "too many values to unpack (expected 2",
+            also=(
+                "cache_k, cache_v = kv_cache",
+                "kv_cache = self.self_attention(",
+                "= self._extract_past_from_model_output(",
+                "in _update_model_kwargs_for_generation",
+                "in stream_generate",
+            ),
+        ),
+        # `chat` says the same of a malformed history, and `forward` of ids with a dimension too many.
+        Clue(
+            "modeling_chatglm.py {line} in forward {code} too many values to unpack (expected 2",
+            unless=("input_ids.shape ValueError",),
+        ),
+        Clue(
+            "'str' object has no attribute 'shape'", also=("get_masks", "modeling_chatglm.py", "past_key_values[0][0]")
+        ),
+    ),
+    in_code="error",
+)
+
+DYNAMIC_CACHE = Signature(
+    "dynamic-cache-into-legacy-code",
+    "code",
+    Text("Generation fails on transformers' cache object", "生成时无法处理 transformers 的缓存对象"),
+    Text(
+        "From transformers 4.54, `generate` passes an empty cache object where the model expects nothing or tuples.",
+        "从 transformers 4.54 起，`generate` 会传入空的缓存对象，而模型期望的是空值或元组。",
+    ),
+    wrong_remedy=Text(
+        "`use_cache=False`, which is slow, and wrong on ChatGLM2.",
+        "`use_cache=False`：很慢，而且在 ChatGLM2 上结果是错的。",
+    ),
+    log=(
+        Clue("'NoneType' object has no attribute 'shape'", also=("in get_masks", "past_key_values[0][0].shape")),
+        *clues("'DynamicCache' object is not subscriptable", "Cache only has 0 layers", also=("chatglm", "baichuan")),
+    ),
+    in_code="error",
+)
+
+BEAM_CACHE_NOT_REORDERED = Signature(
+    "beam-cache-not-reordered",
+    "code",
+    Text("Beam search is silently wrong", "束搜索的结果会悄悄出错"),
+    Text(
+        "From transformers 5.24, `generate` reorders the cache under a name that the model does not store it by.",
+        "从 transformers 5.24 起，`generate` 按另一个名字重排缓存，而模型并不用该名字保存。",
+    ),
+    wrong_remedy=Text("Tuning the beams or the length penalty.", "调整束宽或长度惩罚。"),
+    in_code="warning",
+)
+
+GENERATE_WITHOUT_CACHE = Signature(
+    "generate-without-cache-wrong",
+    "code",
+    Text("Generation is silently wrong with the cache off", "关闭缓存时生成结果会悄悄出错"),
+    Text(
+        "The model feeds only the last token even with no cache, as after training with `config.use_cache = False`.",
+        "即使没有缓存，模型也只输入最后一个 token；训练时设置 `config.use_cache = False` 之后就会如此。",
+    ),
+    wrong_remedy=Text("Training again, as if the fine-tune had failed.", "以为微调失败而重新训练。"),
+    in_code="warning",
+)
+
+STREAM_GENERATE_PRIVATE_API = Signature(
+    "stream-generate-private-api",
+    "code",
+    Text("`stream_chat` and `stream_generate` fail", "`stream_chat` 和 `stream_generate` 无法运行"),
+    Text(
+        "They copy the sampling loop of 2023, and call private helpers that have changed since transformers 4.42.",
+        "它们照搬了 2023 年的采样循环，所调用的私有函数从 transformers 4.42 起已经改变。",
+    ),
+    wrong_remedy=Text("Going back to 4.42, which swaps one message for another.", "退回 4.42：只是换了一条报错。"),
+    log=(
+        Clue("'GenerationConfig' object has no attribute '_eos_token_tensor'"),
+        Clue("_get_logits_warper() missing 1 required positional argument"),
+        Clue("object has no attribute '_get_logits_warper'"),
+        Clue("stopping_criteria() missing 1 required positional argument", also=("stream_generate",)),
+    ),
+    in_code="warning",
+)
+
+EVAL_ON_MODEL_OUTPUT = Signature(
+    "eval-on-model-output",
+    "code",
+    Text("A chat with tools runs the model's reply as Python", "带工具的对话会把模型的回复当作 Python 执行"),
+    Text(
+        "`process_response` passes the reply to `eval`, so whoever writes the prompt can run code.",
+        "`process_response` 把回复传给 `eval`，因此能写提示词的人就能执行代码。",
+    ),
+    wrong_remedy=Text(
+        "Filtering the prompt: a reply can spell code in any way.", "过滤提示词：回复可以用任意方式拼出代码。"
+    ),
+    in_code="warning",
+)
+
+PROCESS_RESPONSE_UNPACK = Signature(
+    "process-response-unpack",
+    "code",
+    Text("`chat` fails on a reply of one line", "回复只有一行时 `chat` 会失败"),
+    Text(
+        "Early ChatGLM3 code expects a line of metadata before each reply, which fine-tuned and base models do not write.",
+        "早期的 ChatGLM3 代码认为每条回复前都有一行元数据，而微调后的模型和基座模型不会输出它。",
+    ),
+    wrong_remedy=Text("Putting a newline before every answer in the training data.", "在每条训练答案前加一个换行。"),
+    log=(
+        Clue(
+            "not enough values to unpack (expected 2, got 1)",
+            also=("process_response", "metadata, content = response.split"),
+        ),
+    ),
+    in_code="warning",
+)
+
+RUNAWAY_OUTPUT = Signature(
+    "runaway-or-garbage-output",
+    "model",
+    Text("Generation does not stop where a reply ends", "生成不会在回复结束处停止"),
+    Text(
+        "The stop ids were lost in an export: GLM-4 needs those of `<|endoftext|>`, `<|user|>` and `<|observation|>`. With the right ids, the labels had no end token, or the chat format differs from training.",
+        "导出时丢失了停止 id：GLM-4 需要 `<|endoftext|>`、`<|user|>` 和 `<|observation|>` 三个。如果 id 无误，则是标签中没有结束符，或对话格式与训练时不同。",
+    ),
+    Text(
+        "Give `generate` every stop id of the model. End each training answer with the end token, and prompt with the format that you trained with.",
+        "把模型的全部停止 id 传给 `generate`。每条训练答案都以结束符结尾，推理时使用与训练相同的格式。",
+    ),
+    Text("A repetition penalty, or downloading the model again.", "加重复惩罚，或重新下载模型。"),
+    in_code="warning",
+)
+
+STALE_MEMORY = Signature(
+    "attention-reads-stale-memory",
+    "code",
+    Text("A very short prompt can silently give NaN on a CPU", "在 CPU 上，很短的提示词可能悄悄产生 NaN"),
+    Text(
+        "For small matrices, torch 2.0's `baddbmm(beta=0)` multiplies uninitialised memory by zero, and that memory can hold NaN.",
+        "对于小矩阵，torch 2.0 的 `baddbmm(beta=0)` 会把未初始化的内存乘以零，而其中可能含有 NaN。",
+    ),
+    wrong_remedy=Text("Setting a seed, which does not reach that memory.", "设置随机种子：它影响不到那块内存。"),
+    in_code=lambda environment, target: (
+        "warning" if environment.is_cpu_only and environment.has("torch", "<2.1") else "info"
+    ),
+)

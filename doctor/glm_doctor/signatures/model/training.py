@@ -1,0 +1,302 @@
+"""Failures of fine-tuning that lie in a model's code."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_quant.common.text import Text, verbatim
+
+from ...facts.environment import Environment
+from ...facts.target import Target
+from ..live.learning import unfilled_prefix, unfrozen_base
+from ..signature import Clue, Sighting, Signature, UnknownError, clues
+
+TAKES_LABEL_COUNT = re.compile(rb"\*\*loss_kwargs|Unpack\[KwargsForCausalLM\]")
+SIZES_DIFFER = "The size of tensor a ({a}) must match the size of tensor b ({b}) at non-singleton dimension"
+
+CHECKPOINTING_OLD_SIGNATURE = Signature(
+    "gradient-checkpointing-old-signature",
+    "code",
+    Text("Gradient checkpointing cannot be turned on", "无法开启梯度检查点"),
+    Text(
+        "transformers 4.35 calls the model's switch with new arguments.",
+        "transformers 4.35 用新的参数调用模型的开关方法。",
+    ),
+    wrong_remedy=Text(
+        "Training without checkpointing, which needs far more memory.", "不用梯度检查点训练：显存占用会大得多。"
+    ),
+    log=(Clue("_set_gradient_checkpointing() got an unexpected keyword argument 'enable'"),),
+    in_code="warning",
+)
+
+CONFIG_NAMES_MISSING = Signature(
+    "config-names-missing",
+    "code",
+    Text("peft cannot read the model's config", "peft 无法读取模型的配置"),
+    Text(
+        "This early revision sets no `model_type` or no `vocab_size`.",
+        "这个早期版本没有设置 `model_type` 或 `vocab_size`。",
+    ),
+    log=(Clue("ChatGLMConfig' object has no attribute 'vocab_size'"),),
+    in_code="warning",
+)
+
+CHECKPOINTING_IGNORED = Signature(
+    "gradient-checkpointing-ignored",
+    "code",
+    Text("Gradient checkpointing silently stays off", "梯度检查点会悄悄保持关闭"),
+    Text(
+        "The model overrides `gradient_checkpointing_enable` with a method that does nothing.",
+        "模型用一个什么也不做的方法覆盖了 `gradient_checkpointing_enable`。",
+    ),
+    in_code="warning",
+)
+
+CHECKPOINT_NOT_IMPORTED = Signature(
+    "checkpoint-not-imported",
+    "code",
+    Text("Training with gradient checkpointing can fail", "使用梯度检查点训练可能失败"),
+    Text(
+        "The model calls `torch.utils.checkpoint`, and leaves importing it to others.",
+        "模型调用了 `torch.utils.checkpoint`，自己却没有导入它。",
+    ),
+    log=(Clue("module 'torch.utils' has no attribute 'checkpoint'", also=("modeling_baichuan", "modeling_chatglm")),),
+    in_code="warning",
+)
+
+LOSS_NOT_AVERAGED = Signature(
+    "accumulated-loss-not-averaged",
+    "code",
+    Text("Gradient accumulation silently multiplies the loss and gradients", "梯度累积会悄悄放大 loss 和梯度"),
+    Text(
+        "Trainer leaves the averaging to the model, which does not do it. transformers 4.46 and 4.47 do so for every model, and later releases if `forward` takes `**kwargs`.",
+        "Trainer 把求平均交给模型，而模型没有这样做。transformers 4.46 和 4.47 对所有模型都如此，之后的版本则只在 `forward` 接受 `**kwargs` 时如此。",
+    ),
+    in_code="warning",
+)
+
+
+def _trainer_sums_gradients(environment: Environment, target: Target) -> Iterator[Sighting]:
+    """For the models whose code `fix` does not change."""
+    is_left_alone = target.kind == "model" and (target.unrecognised or not target.code_files)
+    if not is_left_alone or not environment.has("transformers", ">=4.46,<4.48.1"):
+        return
+    if not environment.has("transformers", "==4.47.0"):  # which gives no model the count of labels
+        name = (target.model_type or "").replace("-", "_")
+        source = Installed(environment.python.path).source(f"transformers.models.{name}.modeling_{name}")
+        if source is None or target.unrecognised:
+            raise UnknownError("the model's code was not examined", "没有检查该模型的代码")
+        takes_count = bool(TAKES_LABEL_COUNT.search(source.read_bytes()))
+        # 4.48.0 averages for the models that do not take the count, and gives it to none of the others.
+        is_affected = takes_count if environment.has("transformers", "==4.48.0") else not takes_count
+        if not is_affected:
+            return
+    yield Sighting("warning", verbatim(f"{target.model_type}, transformers {environment.packages['transformers']}"))
+
+
+TRAINER_SUMS_GRADIENTS = Signature(
+    "trainer-sums-accumulated-gradients",
+    "libraries",
+    Text(
+        "This release's Trainer silently multiplies the model's gradients by the accumulation steps",
+        "这个版本的 Trainer 会悄悄把该模型的梯度乘以累积步数",
+    ),
+    Text(
+        "From transformers 4.46.0 to 4.48.0, Trainer adds up the accumulated batches of some models and does not average them.",
+        "在 transformers 4.46.0 至 4.48.0 上，Trainer 对某些模型只把累积的各批次相加，而不求平均。",
+    ),
+    Text(
+        "Install transformers 4.49 or later, or train with `gradient_accumulation_steps=1`.",
+        "安装 transformers 4.49 或更高版本，或使用 `gradient_accumulation_steps=1` 训练。",
+    ),
+    in_target=_trainer_sums_gradients,
+)
+
+ADAPTER_LOST_ON_DISK = Signature(
+    "adapter-lost-in-offloaded-layer",
+    "code",
+    Text(
+        "`load_adapter` silently gives wrong output if layers are offloaded to disk",
+        "有层被卸载到磁盘时，`load_adapter` 会悄悄给出错误的输出",
+    ),
+    Text(
+        "transformers 5 leaves the adapter's weights in those layers empty, and the model runs regardless.",
+        "transformers 5 不会填入这些层中的适配器权重，而模型照常运行。",
+    ),
+    Text(
+        "Load the adapter with `peft.PeftModel.from_pretrained(model, adapter)`.",
+        "改用 `peft.PeftModel.from_pretrained(model, adapter)` 加载适配器。",
+    ),
+    log=(Clue("load_adapter cannot fill {name} because its layer is offloaded to disk"),),
+    in_code="warning",
+)
+
+PREFIX_UNINITIALISED = Signature(
+    "prefix-uninitialised",
+    "code",
+    Text("A new P-tuning prefix is silently garbage", "新的 P-tuning 前缀会悄悄变成垃圾值"),
+    Text(
+        "From transformers 4.36 the loader skips default initialisation, and the model's `_init_weights` does nothing.",
+        "从 transformers 4.36 起，加载时会跳过默认初始化，而模型的 `_init_weights` 什么也不做。",
+    ),
+    wrong_remedy=Text(
+        'Trusting the log\'s "newly initialized", or lowering the learning rate.',
+        "相信日志中的“newly initialized”，或调低学习率。",
+    ),
+    in_code="warning",
+    in_live_model=unfilled_prefix,
+)
+
+BASE_MODEL_UNFROZEN = Signature(
+    "base-model-unfrozen",
+    "code",
+    Text("P-tuning or LoRA can silently train the whole model", "P-tuning 或 LoRA 可能悄悄训练整个模型"),
+    Text(
+        "Under P-tuning, the loader replaces the parameters that the model's constructor froze. Under LoRA, the script turned their gradients back on, or added the adapter without freezing them.",
+        "P-tuning 时，加载器会替换掉模型构造函数已冻结的参数。LoRA 时，是脚本重新打开了它们的梯度，或添加适配器时没有冻结它们。",
+    ),
+    Text(
+        "For P-tuning, freeze every parameter outside `prefix_encoder` after loading. For LoRA, freeze the base model before adding the adapter, and remove any later `requires_grad_()` on the whole model.",
+        "P-tuning：加载后冻结 `prefix_encoder` 之外的所有参数。LoRA：先冻结基座模型再添加适配器，并删掉之后对整个模型调用的 `requires_grad_()`。",
+    ),
+    wrong_remedy=Text("A larger GPU, for the memory that this takes.", "因为显存不够而换更大的 GPU。"),
+    in_code="warning",
+    in_live_model=unfrozen_base,
+)
+
+CLASSIFIER_HEAD_UNINITIALISED = Signature(
+    "classifier-head-uninitialised",
+    "code",
+    Text("A new classification head is silently garbage", "新的分类头会悄悄变成垃圾值"),
+    Text(
+        "From transformers 4.36 the loader leaves initialising it to `_init_weights`, which does nothing here. The loss is then huge or NaN.",
+        "从 transformers 4.36 起，加载器把它的初始化交给 `_init_weights`，而该方法在这里什么也不做。loss 因此极大或为 NaN。",
+    ),
+    wrong_remedy=Text("Lowering the learning rate, or changing the dtype.", "降低学习率或更换 dtype。"),
+    in_code="warning",
+)
+
+CLASSIFIER_HEAD_NOT_TRAINED = Signature(
+    "classifier-head-not-trained",
+    "code",
+    Text("LoRA silently neither trains nor saves a new classification head", "LoRA 悄悄地既不训练也不保存新的分类头"),
+    Text(
+        "peft knows heads only as `classifier` and `score`, and this one is `classifier_head`. Each load then draws another.",
+        "peft 只认识名为 `classifier` 和 `score` 的分类头，而这里叫 `classifier_head`。因此每次加载都会得到另一个随机的分类头。",
+    ),
+    wrong_remedy=Text(
+        "Training for longer, when accuracy falls to chance after a reload.",
+        "重新加载后准确率降到随机水平，却去延长训练。",
+    ),
+    in_code="warning",
+)
+
+CLASSIFIER_REFUSES_PEFT = Signature(
+    "classifier-refuses-peft",
+    "code",
+    Text("peft cannot call the classifier", "peft 无法调用分类模型"),
+    Text(
+        "It passes `output_attentions`, which this `forward` does not take.",
+        "peft 会传入 `output_attentions`，而该 `forward` 不接受。",
+    ),
+    wrong_remedy=Text(
+        "Leaving out `task_type`, so that the head is not trained.", "去掉 `task_type`：分类头将得不到训练。"
+    ),
+    log=(Clue("ChatGLMForSequenceClassification.forward() got an unexpected keyword argument 'output_attentions'"),),
+    in_code="warning",
+)
+
+INPUTS_EMBEDS_UNSUPPORTED = Signature(
+    "inputs-embeds-unsupported",
+    "code",
+    Text("peft's prompt tuning and P-tuning fail", "peft 的 prompt tuning 和 P-tuning 无法运行"),
+    Text(
+        "They pass `inputs_embeds` alone, and the model reads `input_ids` regardless.",
+        "它们只传入 `inputs_embeds`，而模型总是读取 `input_ids`。",
+    ),
+    in_code="warning",
+)
+
+EMBEDDING_RESIZE = Signature(
+    "embedding-accessor-or-resize",
+    "code",
+    Text("The embeddings cannot be resized", "无法调整词嵌入的大小"),
+    Text(
+        "transformers misses ChatGLM's output layer and `padded_vocab_size`, and refuses Baichuan2's head.",
+        "transformers 会漏掉 ChatGLM 的输出层和 `padded_vocab_size`，也不支持 Baichuan2 的输出层。",
+    ),
+    wrong_remedy=Text(
+        "`ignore_mismatched_sizes=True`, which discards the embeddings.",
+        "`ignore_mismatched_sizes=True`：词嵌入会被丢弃。",
+    ),
+    log=(
+        *clues(
+            "in set_input_embeddings {code} NotImplementedError",
+            "in get_input_embeddings {code} NotImplementedError",
+            "`get_input_embeddings` not auto-handled",
+            "`set_input_embeddings` not auto-handled",
+        ),
+        *clues(
+            "torch.Size([64796, 4096])",
+            "torch.Size([64798, 4096])",
+            "torch.Size([64794, 4096])",
+            "torch.Size([151343, 4096])",
+            detail=Text(
+                "The embeddings were shrunk to the tokenizer's length, as `AutoPeftModel` does. Load the base model, then `PeftModel.from_pretrained`, and merge again.",
+                "词嵌入被缩小到了分词器的长度（`AutoPeftModel` 会这样做）。请先加载基座模型，再用 `PeftModel.from_pretrained`，然后重新合并。",
+            ),
+        ),
+        Clue(
+            "srcIndex < srcSelectDimSize",
+            wrapper=True,
+            detail=Text(
+                "A token's id lies beyond the embeddings: after adding tokens, call `resize_token_embeddings`.",
+                "某个 token 的 id 超出了词嵌入的范围：添加 token 之后请调用 `resize_token_embeddings`。",
+            ),
+        ),
+    ),
+    leads_to=("adapter-shape-mismatch",),
+    in_code="warning",
+)
+
+
+def _surplus(sizes: Mapping[str, str]) -> int:
+    are_numbers = all(size.isdecimal() and len(size) < 9 for size in sizes.values())
+    return int(sizes["a"]) - int(sizes["b"]) if are_numbers else 0
+
+
+def _is_longer(sizes: Mapping[str, str]) -> bool:
+    """The keys have the prefix's length more than the mask."""
+    return _surplus(sizes) in range(2, 1025)
+
+
+def _is_longer_by_a_usual_prefix(sizes: Mapping[str, str]) -> bool:
+    """With no frames, only the sizes tell it from an image model's, where one is often twice the other."""
+    return _surplus(sizes) in (4, 8, 16, 32, 64, 128, 256, 512) and _surplus(sizes) != int(sizes["b"])
+
+
+PREFIX_MASK_MISMATCH = Signature(
+    "prefix-tuning-mask-mismatch",
+    "code",
+    Text("The attention mask does not cover the prefix", "注意力掩码没有覆盖前缀"),
+    Text(
+        "Early ChatGLM2 code does not extend the mask for a P-tuning prefix. peft's prompt methods also pass embeddings without the `input_ids` that the model reads.",
+        "早期的 ChatGLM2 代码不会为 P-tuning 前缀扩展掩码。peft 的 prompt 类方法还只传入嵌入，而模型要读取 `input_ids`。",
+    ),
+    wrong_remedy=Text("Changing the maximum lengths.", "修改最大长度。"),
+    log=(
+        Clue(f"{SIZES_DIFFER} 3", also=("modeling_chatglm", "pre_seq_len"), when=_is_longer),
+        Clue(f"{SIZES_DIFFER} 3", also=("chatglm",), alone=True, when=_is_longer_by_a_usual_prefix),
+        Clue(f"{SIZES_DIFFER} 2", also=("in get_masks",), when=_is_longer),
+        Clue(
+            "'NoneType' object has no attribute 'shape'",
+            also=("batch_size, seq_length = input_ids.shape",),
+            unless=("past_key_values[0][0]",),
+        ),
+        Clue(
+            "peft_model.py {frames} modeling_chatglm.py {more} 'NoneType' object has no attribute 'shape'",
+            unless=("get_masks",),
+        ),
+    ),
+    in_code="warning",
+)

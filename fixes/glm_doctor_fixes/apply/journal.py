@@ -1,0 +1,224 @@
+"""Land a plan on disk, and take it back.
+
+Each `fix --apply` is a numbered folder under `.glm-doctor/`, with the old bytes of each file under their digest.
+Its record is `pending.json` while files are being replaced or restored, and `applied.json` in between.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import stat
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from glm_doctor_quant.common.text import DoctorError
+
+from ..folder import HELPER_PREFIX
+from ..plan import Change, Plan
+from .atomic import (
+    clear_temporary,
+    digest,
+    exclusive,
+    read_if_present,
+    replace_file,
+    replace_with_link,
+    require_writable,
+)
+
+FORMAT = 1
+DIRECTORY = ".glm-doctor"
+PENDING, APPLIED = "pending.json", "applied.json"
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    name: str
+    before: str | None  # digests; None if the fix added the file
+    after: str
+    mode: int | None
+    link: str | None
+
+
+def apply_plan(directory: Path, plan: Plan) -> None:
+    require_writable(directory)
+    with exclusive(directory):
+        for change in plan.changes:
+            if read_if_present(directory / change.name) != change.before:
+                path = directory / change.name
+                raise DoctorError(
+                    f"{path} changed while the fix was planned; run it again",
+                    f"{path} 在生成修复方案期间被修改，请重新运行",
+                )
+        entry = directory / DIRECTORY / f"{max((int(entry.name) for entry in _entries(directory)), default=0) + 1:04}"
+        # Helpers first, so that no file ever imports one that is not there yet.
+        changes = sorted(plan.changes, key=lambda change: not change.name.startswith(HELPER_PREFIX))
+        records = [_record(directory, change) for change in changes]
+        try:
+            entry.mkdir(parents=True)
+            for change in changes:
+                if change.before is not None:
+                    replace_file(entry / digest(change.before), change.before)
+            repairs, files = [repair.name for repair in plan.repairs], [*map(asdict, records)]
+            journal = {"format": FORMAT, "repairs": repairs, "files": files}
+            replace_file(entry / PENDING, json.dumps(journal, indent=2).encode())
+            for change, record in zip(changes, records):
+                replace_file(directory / change.name, change.after, record.mode)
+            (entry / PENDING).replace(entry / APPLIED)
+        except BaseException:
+            with suppress(OSError):  # whatever is left, the next run rolls back
+                _roll_back_unfinished(directory)
+            raise
+
+
+def copy(directory: Path, to: Path) -> None:
+    """Give a copy of the folder its fixes to undo. There, `undo` writes files and no link back to the original."""
+    for entry in fixes(directory):
+        new, records = to / DIRECTORY / entry.name, _read(entry)
+        new.mkdir(parents=True)
+        for old in filter(None, (record.before for record in records)):
+            if (data := read_if_present(entry / old)) is not None and digest(data) == old:
+                replace_file(new / old, data)
+        record_file = _record_file(entry)
+        assert record_file is not None
+        files = [asdict(record) | {"link": None} for record in records]
+        journal = json.loads(record_file.read_bytes()) | {"files": files}
+        replace_file(new / record_file.name, json.dumps(journal, indent=2).encode())
+
+
+def recover(directory: Path) -> bool:
+    """Take back a fix, or finish an undo, that was cut short. Returns whether there was one."""
+    with exclusive(directory):
+        if all((entry / APPLIED).exists() for entry in _entries(directory)):
+            return False
+        require_writable(directory)
+        _roll_back_unfinished(directory)
+        return True
+
+
+def undo(directory: Path, script: str | None = None) -> list[str]:
+    """Take back the latest fix, or the latest one that changed `script`. Returns the names of the files."""
+    with exclusive(directory):
+        _remove_unrecorded(directory)
+        if not (entries := fixes(directory, script)):
+            target = directory / (script or "")
+            raise DoctorError(f"{target} has no fix to undo", f"{target} 没有可撤销的修复")
+        require_writable(directory)
+        return _restore(directory, entries[-1])
+
+
+def fixes(directory: Path, script: str | None = None) -> list[Path]:
+    """The entries that `undo` can take back, oldest first."""
+    entries = [entry for entry in _entries(directory) if _record_file(entry)]
+    return [entry for entry in entries if script is None or any(record.name == script for record in _read(entry))]
+
+
+def latest_fix(directory: Path, script: str | None = None) -> int:
+    """The number of the entry that `undo` would take back, or 0."""
+    return max((int(entry.name) for entry in fixes(directory, script)), default=0)
+
+
+def _entries(directory: Path) -> list[Path]:
+    root = directory / DIRECTORY
+    entries = [entry for entry in root.glob("*") if re.fullmatch("[0-9]+", entry.name)]
+    for path in (root, *entries):
+        if path.is_symlink() or path.is_file():
+            raise _damaged(path, "not a folder")
+    return sorted(entries, key=lambda entry: int(entry.name))
+
+
+def _record_file(entry: Path) -> Path | None:
+    return next((path for name in (APPLIED, PENDING) if (path := entry / name).is_file()), None)
+
+
+def _record(directory: Path, change: Change) -> FileRecord:
+    path = directory / change.name
+    if change.before is None:
+        return FileRecord(change.name, None, digest(change.after), None, None)
+    link = str(path.readlink()) if path.is_symlink() else None
+    return FileRecord(
+        change.name, digest(change.before), digest(change.after), stat.S_IMODE(path.stat().st_mode) & 0o777, link
+    )
+
+
+def _read(entry: Path) -> list[FileRecord]:
+    """A journal can arrive inside a downloaded folder, so nothing in it may reach outside."""
+    path = _record_file(entry)
+    assert path is not None
+    try:
+        journal = json.loads(path.read_bytes())
+        if journal["format"] > FORMAT:
+            raise DoctorError(
+                f"{path} is from a later glm-doctor; upgrade it", f"{path} 来自更新版本的 glm-doctor，请先升级"
+            )
+        records = [FileRecord(**record) for record in journal["files"]]
+        for record in records:
+            if not re.fullmatch(r"[^/\\:\0]*[^/\\:\0.]", record.name) or not re.fullmatch(
+                "[0-9a-f]{64}", record.before or record.after
+            ):
+                raise ValueError(f"bad entry for {record.name!r}")
+            os.fsencode(record.name + (record.link or ""))  # raises for what no path can hold
+            if not isinstance(record.mode, (int, type(None))) or not 0 <= (record.mode or 0) <= 0o777:
+                raise ValueError(f"bad mode for {record.name!r}")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(path, error) from None
+    return records
+
+
+def _restore(directory: Path, entry: Path) -> list[str]:
+    records, originals = _read(entry), {}
+    for record in records:
+        path = directory / record.name
+        now = read_if_present(path)
+        if now is not None and digest(now) not in (record.before, record.after):
+            raise DoctorError(
+                f"{path} was edited after the fix, so nothing was restored; move your version away and run undo again",
+                f"{path} 在修复之后被编辑过，因此未恢复任何文件；请先移走你的版本，再运行 undo",
+            )
+        if record.before is not None:
+            originals[record] = read_if_present(entry / record.before) or b""
+            if digest(originals[record]) != record.before:
+                raise _damaged(entry / record.before, f"not the old {record.name}")
+    if (entry / APPLIED).exists():
+        (entry / APPLIED).replace(entry / PENDING)
+    for record in reversed(records):
+        path = directory / record.name
+        clear_temporary(path)
+        if record.before is None:
+            path.unlink(missing_ok=True)
+        elif read_if_present(path) == originals[record]:
+            continue
+        elif (
+            record.link
+            and (directory / record.link).is_file()
+            and (directory / record.link).read_bytes() == originals[record]
+        ):
+            replace_with_link(path, record.link)
+        else:
+            replace_file(path, originals[record], record.mode)
+    (entry / PENDING).unlink()
+    _remove_unrecorded(directory)
+    return [record.name for record in records]
+
+
+def _roll_back_unfinished(directory: Path) -> None:
+    for entry in reversed(_entries(directory)):
+        if (entry / PENDING).exists():
+            _restore(directory, entry)
+    _remove_unrecorded(directory)
+
+
+def _remove_unrecorded(directory: Path) -> None:
+    """An entry with no record has changed no file yet, or has put them all back."""
+    for entry in _entries(directory):
+        if not _record_file(entry):
+            shutil.rmtree(entry)
+    with suppress(OSError):
+        (directory / DIRECTORY).rmdir()
+
+
+def _damaged(path: Path, cause: object) -> DoctorError:
+    return DoctorError(f"the journal at {path} is damaged ({cause})", f"修复记录 {path} 已损坏（{cause}）")

@@ -1,0 +1,92 @@
+"""A repaired copy of a folder that must not change, such as a model in a download cache.
+
+A copy shares no file with its original: `save_pretrained` writes through a link of either kind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from glm_doctor_quant.common.text import DoctorError, Text
+
+from ..plan import Plan
+from ..repair import Repair
+from . import journal
+from .atomic import drafted, require_space, require_writable
+from .new_folder import new_folder, require_new
+
+Progress = Callable[[int, int], object]  # the bytes that are done, of how many
+
+WEIGHT_SUFFIXES = (".bin", ".safetensors", ".pt", ".pth")
+CHUNK_BYTES = 8 << 20
+COPY_WEIGHTS = Repair(
+    "copy-linked-weights",
+    Text("replace the links to another folder's weights with copies", "把指向其他目录权重的链接替换为副本"),
+    lambda folder: (),  # `linked_weights` finds them, since a folder does not hold its weights
+)
+
+
+def write_repaired_copy(
+    source: Path, out: Path, plan: Plan, progress: Progress, finish: Callable[[Path], None] | None = None
+) -> None:
+    """Copy the files, repair the copy and call `finish` on it. Only then does it appear as `out`."""
+    require_new(out, [source], may_be_empty=True)
+    files = [path for path in source.iterdir() if path.is_file()]
+    with new_folder(out, _size(files), may_be_empty=True) as draft:
+        _copy_files(files, draft, progress)
+        journal.copy(source, draft)
+        if plan.changes:
+            journal.apply_plan(draft, plan)
+        if finish:
+            finish(draft)
+
+
+def linked_weights(directory: Path) -> dict[str, str | None]:
+    """The weights of a copy from an earlier glm-doctor, each with the file that it leads to; None for a hard link.
+
+    Such a copy links its weights, by their absolute paths, and nothing else. Other links are the user's own layout.
+    """
+    # Code and settings prove nothing, because a repair replaces them.
+    files = (path for path in sorted(directory.iterdir()) if path.suffix not in (".py", ".json") and path.is_file())
+    links: dict[str, str | None] = {}
+    for path in files:
+        if not path.is_symlink() and path.stat().st_nlink < 2:
+            continue
+        if path.suffix not in WEIGHT_SUFFIXES:
+            return {}
+        if not path.is_symlink():
+            links[path.name] = None
+        elif path.readlink().is_absolute() and path.resolve().parent != directory.resolve():
+            links[path.name] = str(path.resolve())
+    return links
+
+
+def require_room_for_copies(directory: Path, names: Iterable[str]) -> None:
+    require_writable(directory)
+    try:
+        require_space(directory, _size(directory / name for name in names), directory)
+    except DoctorError as error:
+        raise DoctorError(
+            f"{error.text.en}. The space is for copies of its linked weights; "
+            "to keep the links, add --ignore weights-linked-to-original",
+            f"{error.text.zh}。这些空间用于复制链接的权重；如需保留链接，请加上 --ignore weights-linked-to-original",
+        ) from None
+
+
+def replace_links(directory: Path, names: Iterable[str], progress: Progress) -> None:
+    """Put a copy in the place of each link. The bytes stay the same, so there is nothing to undo."""
+    _copy_files([directory / name for name in names], directory, progress)
+
+
+def _size(files: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in files)
+
+
+def _copy_files(files: Sequence[Path], folder: Path, progress: Progress) -> None:
+    done, total = 0, _size(files)
+    for path in files:
+        with drafted(folder / path.name) as copy, path.open("rb") as original:
+            while chunk := original.read(CHUNK_BYTES):
+                done += copy.write(chunk)
+                progress(done, total)

@@ -1,0 +1,156 @@
+"""A JSON or YAML file that can be edited in place, keeping its comments, layout and encoding."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from glm_doctor_quant.common.decoding import decode, encoding_of
+from glm_doctor_quant.common.text import DoctorError
+
+from .source import Edit
+
+SUFFIXES = (".json", ".yaml", ".yml")
+NOT_IN_YAML = re.compile(r"[\t\x7f-\x9f\u2028\u2029\ufffe\uffff]")  # but for these, JSON is YAML
+ANCHOR_OR_BLOCK = re.compile(r"(?<!\S)[&|>]")
+
+
+class UnparsableError(DoctorError):
+    def __init__(self, name: str, error: Exception) -> None:
+        self.cause = " ".join(str(error).split())
+        super().__init__(f"{name} cannot be parsed: {self.cause}", f"无法解析 {name}：{self.cause}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    value: Any  # `...` for a YAML list or mapping
+    line: int
+    key_span: tuple[int, int]
+    value_span: tuple[int, int]
+
+
+class Document:
+    """An edit's offsets count characters."""
+
+    def __init__(self, name: str, data: bytes) -> None:
+        self.name, self.data = name, data
+        self.is_json = name.lower().endswith(".json")
+
+    @cached_property
+    def text(self) -> str:
+        return decode(self.data)
+
+    @cached_property
+    def encoding(self) -> str:
+        return encoding_of(self.data)
+
+    @cached_property
+    def newline(self) -> str:
+        return "\r\n" if "\r\n" in self.text else "\n"
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The object of a JSON file; empty if it holds anything else."""
+        try:
+            settings = json.loads(self.text)
+        except (ValueError, RecursionError):
+            return {}
+        return settings if isinstance(settings, dict) else {}
+
+    @cached_property
+    def tables(self) -> list[dict[str, Entry]]:
+        """Each mapping in the file, outermost first. Raises UnparsableError."""
+        import yaml  # slow to import, so finders ask only once they have seen a fault
+
+        try:
+            if self.is_json:
+                json.loads(self.text)  # YAML would take a comment for part of a key
+            waiting = [
+                *yaml.compose_all(NOT_IN_YAML.sub(" ", self.text) if self.is_json else self.text, yaml.SafeLoader)
+            ]
+        except (ValueError, yaml.YAMLError, RecursionError) as error:
+            raise UnparsableError(self.name, error) from None
+        tables, seen = [], set()
+        for node in waiting:
+            if id(node) in seen or node.id == "scalar":  # an alias names a node again
+                continue
+            seen.add(id(node))
+            if node.id == "mapping":
+                tables.append({entry.key: entry for entry in self._entries(node)})
+            waiting += [value for _, value in node.value] if node.id == "mapping" else node.value
+        return tables
+
+    def _entries(self, mapping: Any) -> Iterator[Entry]:
+        import yaml
+
+        for key, value in mapping.value:
+            spans = [(node.start_mark.index, node.end_mark.index) for node in (key, value)]
+            if key.id == "scalar" and spans[0][1] <= spans[1][0]:
+                text = self.text[slice(*spans[1])]
+                try:
+                    parsed = json.loads(text) if self.is_json else yaml.safe_load(text) if value.id == "scalar" else ...
+                except Exception:  # PyYAML lets any error of a tag's constructor through
+                    parsed = ...
+                yield Entry(key.value, parsed, key.start_mark.line + 1, *spans)
+
+    def code(self, entry: Entry) -> str:
+        return " ".join(self.text[entry.key_span[0] : entry.value_span[1]].split())[:100]
+
+    def rename(self, entry: Entry, key: str) -> Edit:
+        return Edit(*entry.key_span, self.text[slice(*entry.key_span)].replace(entry.key, key))
+
+    def replace(self, entry: Entry, value: Any) -> Edit:
+        return Edit(*entry.value_span, json.dumps(value, ensure_ascii=False))
+
+    def insert_before(self, entry: Entry, key: str, value: Any) -> Edit:
+        """For JSON alone."""
+        start = entry.key_span[0]
+        indent = self._indent(start)
+        gap = " " if indent is None else f"\n{indent}"
+        return Edit(start, start, f"{json.dumps(key)}: {json.dumps(value, ensure_ascii=False)},{gap}")
+
+    def remove(self, entry: Entry) -> Edit:
+        start, end = entry.key_span[0], entry.value_span[1]
+        if comma := re.compile(r"\s*,\s*").match(self.text, end):
+            return Edit(start, comma.end(), "")
+        earlier, indent = self._skip_back(start, " \t\r\n"), self._indent(start)
+        if self.text.endswith(",", 0, earlier) and (self.is_json or indent is None):
+            return Edit(earlier - 1, end, "")
+        rest = re.compile(r"[ \t]*(\r?\n)?").match(self.text, end)
+        assert rest
+        return Edit(start - len(indent) if indent and rest[1] else start, rest.end() if indent is not None else end, "")
+
+    def edited(self, edits: Iterable[Edit]) -> bytes:
+        parts, position = [], 0
+        for edit in sorted(set(edits)):
+            parts += [self.text[position : edit.start], edit.text.replace("\n", self.newline)]
+            position = max(position, edit.end)
+        return "".join([*parts, self.text[position:]]).encode(self.encoding)
+
+    def can_take(self, edits: Iterable[Edit]) -> bool:
+        """Not if bytes elsewhere would be lost in decoding, or if an edit takes a YAML anchor or block with it."""
+        lost = (self.text[edit.start : edit.end] for edit in edits)
+        return self._decodes_whole and (self.is_json or not any(ANCHOR_OR_BLOCK.search(text) for text in lost))
+
+    @cached_property
+    def _decodes_whole(self) -> bool:
+        try:
+            self.data.decode(self.encoding)
+        except UnicodeDecodeError:
+            return False
+        return True
+
+    def _indent(self, position: int) -> str | None:
+        """The blanks before `position` on its line, or None if there is more than that."""
+        start = self._skip_back(position, " \t")
+        return self.text[start:position] if not start or self.text[start - 1] == "\n" else None
+
+    def _skip_back(self, position: int, blanks: str) -> int:
+        while position and self.text[position - 1] in blanks:
+            position -= 1
+        return position

@@ -1,0 +1,1 @@
+"""Read the installed libraries' source, without running it."""

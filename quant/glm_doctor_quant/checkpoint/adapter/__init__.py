@@ -1,0 +1,1 @@
+"""Read a peft adapter, and match it to its base model."""

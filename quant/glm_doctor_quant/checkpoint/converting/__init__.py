@@ -1,0 +1,1 @@
+"""Turn a model with its own code into one that transformers has built in."""

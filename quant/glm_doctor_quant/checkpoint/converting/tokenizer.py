@@ -1,0 +1,182 @@
+"""Write `tokenizer.json` from ChatGLM's sentencepiece file or GLM-4's tiktoken file, without running their code."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...common.decoding import decode
+from ...common.text import DoctorError
+from ..files.settings import read_settings
+from ..files.writer import json_bytes
+from .chat_templates import BREAK, CHATGLM2, CHATGLM3, GLM4
+
+# ChatGLM2 and 3 call the last two `sop` and `eop`. A fast tokenizer would find those in "philosophy" and "people".
+MARKERS = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"]
+ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+PREFIX = ["[gMASK]", "<sop>"]
+GLM4_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+
+Added = dict[int, dict[str, Any]]
+
+
+class FastTokenizer(NamedTuple):
+    files: dict[str, bytes]
+    stop_ids: list[int]
+    pad_id: int
+
+
+def fast_tokenizer(folder: Path, longest: int) -> FastTokenizer:
+    path, settings = folder / "tokenizer.model", read_settings(folder / "tokenizer_config.json")
+    if not path.is_file():
+        raise DoctorError(f"{path} is missing; copy it from the original model", f"缺少 {path}，请从原模型复制")
+    jinja, data = folder / "chat_template.jinja", path.read_bytes()
+    template = decode(jinja.read_bytes()) if jinja.is_file() else settings.get("chat_template")
+    try:
+        added = _added_tokens(settings, read_settings(folder / "added_tokens.json"))
+        if re.match(rb"[\w+/=]+ \d+\r?\n", data):
+            parts, names = _from_tiktoken(data), {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>"}
+            template = template or GLM4
+        else:
+            has_roles = _has_roles(folder, settings)
+            parts, own = _from_sentencepiece(data, MARKERS + ROLES * has_roles)
+            added = {id: token for id, token in added.items() if id >= len(parts["model"]["vocab"])} | own
+            names = {"eos_token": "</s>", "pad_token": "<unk>", "unk_token": "<unk>"}
+            # ChatGLM3's published template gives other ids than its `chat` does.
+            is_custom = isinstance(template, str) and "{% if loop.first %}[gMASK]sop<|" not in template
+            template = (
+                str(template).replace("[gMASK]sop", "".join(PREFIX))
+                if is_custom
+                else CHATGLM3
+                if has_roles
+                else CHATGLM2
+            )
+        ids = {token["content"]: id for id, token in added.items()}
+        for name in names:
+            given = settings.get(name)
+            given = given.get("content") if isinstance(given, dict) else given
+            names[name] = str(given) if given in ids else names[name]
+        stops = [ids[names["eos_token"]], *(ids[role] for role in ("<|user|>", "<|observation|>") if role in ids)]
+        tokenizer, pad_id = _assemble(parts, added, {token: ids[token] for token in PREFIX}), ids[names["pad_token"]]
+    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+        cause = f"it lacks the token {error}" if isinstance(error, KeyError) else str(error)
+        raise DoctorError(
+            f"cannot convert the tokenizer in {folder}: {cause}", f"无法转换 {folder} 中的分词器：{cause}"
+        ) from None
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **names,
+        "additional_special_tokens": [token["content"] for _, token in sorted(added.items()) if token["special"]],
+        "chat_template": template,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": longest,
+        "padding_side": "left",
+    }
+    files = {
+        "tokenizer.json": json.dumps(tokenizer, ensure_ascii=False).encode(),
+        "tokenizer_config.json": json_bytes(config),
+    }
+    return FastTokenizer(files, stops, pad_id)
+
+
+def _added_tokens(settings: Mapping[str, Any], by_content: Mapping[str, Any]) -> Added:
+    added = {int(id): {"content": content, **FLAGS} for content, id in by_content.items()}
+    for id, token in (settings.get("added_tokens_decoder") or {}).items():
+        flags = {flag: token.get(flag, default) for flag, default in FLAGS.items()}
+        added[int(id)] = {"content": token["content"], **flags, "normalized": False}
+    return added
+
+
+def _has_roles(folder: Path, settings: Mapping[str, Any]) -> bool:
+    """ChatGLM2 and 3 share a vocabulary file. Only their code, or failing that their name, tells them apart."""
+    if code := b"".join(path.read_bytes() for path in folder.glob("tokenization*.py")):
+        return "<|observation|>" in decode(code)
+    if found := re.search(r"chatglm([23])", json.dumps(settings), re.I):
+        return found[1] == "3"
+    raise ValueError("tokenization_chatglm.py is missing, so ChatGLM2 cannot be told from ChatGLM3")
+
+
+def _merges(ranks: Mapping[str, float]) -> list[str]:
+    """Both originals join whichever two neighbours make the best-ranked token."""
+    pairs = [
+        (rank, -cut, f"{token[:cut]} {token[cut:]}")
+        for token, rank in ranks.items()
+        for cut in range(1, len(token))
+        if token[:cut] in ranks and token[cut:] in ranks
+    ]
+    return [pair for *_, pair in sorted(pairs)]
+
+
+def _from_tiktoken(data: bytes) -> dict[str, Any]:
+    unprintable = [*range(33), *range(127, 161), 173]
+    letters = {byte: 256 + index for index, byte in enumerate(unprintable)}  # GPT-2's alphabet for bytes
+    lines = (line.split() for line in data.splitlines() if line.strip())
+    vocabulary = {base64.b64decode(token).decode("latin-1").translate(letters): int(rank) for token, rank in lines}
+    words = {"type": "Split", "pattern": {"Regex": GLM4_WORDS}, "behavior": "Isolated", "invert": False}
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, BYTE_LEVEL]},
+        "decoder": BYTE_LEVEL,
+        "model": {"type": "BPE", "ignore_merges": True, "vocab": vocabulary, "merges": _merges(vocabulary)},
+    }
+
+
+def _from_sentencepiece(data: bytes, specials: list[str]) -> tuple[dict[str, Any], Added]:
+    from sentencepiece import SentencePieceProcessor
+
+    model = SentencePieceProcessor(model_proto=data)
+    pieces, probe = [model.id_to_piece(id) for id in range(len(model))], " Ａ  ﬁ\t\U0001fae8"
+    ranks = {
+        piece: -model.get_score(id)
+        for id, piece in enumerate(pieces)
+        if not (model.is_byte(id) or model.is_control(id) or model.is_unknown(id))
+    }
+    is_plain = model.decode(model.encode(probe)) == probe and model.encode("a", out_type=str)[0].startswith("▁")
+    if not is_plain or len(set(ranks.values())) != len(ranks) or not all(rank.is_integer() for rank in ranks.values()):
+        raise ValueError("tokenizer.model is not ChatGLM's kind of BPE, or has pieces that were added by hand")
+    vocabulary = {piece: id for id, piece in enumerate(pieces + specials)}
+    # The other markers stay plain text, as in the original. A chat template has to spell these.
+    spelt = ["<unk>", "</s>", *(token for token in specials if token in PREFIX + ROLES)]
+    blank = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    unbroken = {"type": "Replace", "pattern": {"Regex": rf"(?<=[<\[]){BREAK}"}, "content": ""}
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    options = {"type": "BPE", "unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True}
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": [unbroken, {"type": "Prepend", "prepend": "▁"}, blank]},
+        "pre_tokenizer": None,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {**options, "vocab": vocabulary, "merges": _merges(ranks)},
+    }, {vocabulary[token]: {"content": token, **FLAGS} for token in spelt}
+
+
+def _assemble(parts: dict[str, Any], added: Added, prefix: Mapping[str, int]) -> dict[str, Any]:
+    # tokenizers numbers added tokens by itself, unless the vocabulary has them.
+    parts["model"]["vocab"] |= {token["content"]: id for id, token in added.items()}
+    start = [{"SpecialToken": {"id": token, "type_id": 0}} for token in prefix]
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    end = {token["content"]: id for id, token in added.items() if token["content"] == "</s>"}
+    template = {
+        "type": "TemplateProcessing",
+        "single": [*start, first],
+        "pair": [*start, first, second, *({"SpecialToken": {"id": token, "type_id": 0}} for token in end)],
+        "special_tokens": {
+            token: {"id": token, "ids": [id], "tokens": [token]} for token, id in {**prefix, **end}.items()
+        },
+    }
+    tokens = [{"id": id, **token} for id, token in sorted(added.items())]
+    return {"version": "1.0", "added_tokens": tokens, "post_processor": template, **parts}

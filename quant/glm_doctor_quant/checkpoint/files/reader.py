@@ -1,0 +1,166 @@
+"""Open a model's folder. Only headers are read; the weights wait on disk."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...common.text import DoctorError, Text
+from .headers import DamagedError, TensorInfo, data_offset, read_header
+from .quantized_config import quantized_bits
+from .settings import read_settings
+from .shards import MODEL_FILES, weight_files, weight_map
+from .stored_config import LATER_CONFIG, read_config
+from .tensors import ITEM_BYTES, span
+from .weight import Weight, from_packed, held
+
+WEIGHT_SUFFIXES = (
+    ".bin",
+    ".safetensors",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".gguf",
+    ".onnx",
+    ".tflite",
+)
+LEFT_BEHIND = (*WEIGHT_SUFFIXES, ".index.json", "adapter_config.json", "trainer_state.json")
+LARGEST_COPIED_FILE = 256 << 20
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path  # where it came from
+    config: dict[str, Any]
+    weights: dict[str, Weight]
+    files: dict[str, Path | bytes]  # all the rest: tokenizer, code, licences
+    notes: tuple[Text, ...] = ()  # what the user should know of how it was made
+
+    @property
+    def bits(self) -> int:
+        return max(weight.bits for weight in self.weights.values())
+
+    def noting(self, *notes: Text) -> Checkpoint:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def content(self, name: str) -> bytes:
+        file = self.files.get(name, b"")
+        return file if isinstance(file, bytes) else file.read_bytes()
+
+
+def read_model(folder: Path) -> Checkpoint:
+    if not (config := read_config(folder)):
+        if (folder / "adapter_config.json").is_file():
+            raise DoctorError(f"{folder} holds an adapter, not a model", f"{folder} 是适配器，不是模型")
+        raise DoctorError(
+            f"{folder} has no config.json, so it is not a model", f"{folder} 中没有 config.json，不是模型目录"
+        )
+    for name in ("tokenizer_config.json", "generation_config.json"):
+        read_settings(folder / name)  # to refuse a damaged one
+    for path in (path for path in folder.iterdir() if not path.exists() and not path.name.endswith(LEFT_BEHIND)):
+        raise DoctorError(
+            f"{path} is a link to a missing file; download it again", f"{path} 链接到的文件不存在，请重新下载"
+        )
+    bits = quantized_bits(config, folder)
+    weights = _join_scales(read_weights(folder, MODEL_FILES), bits, folder)
+    config.pop("transformers_weights", None)
+    return Checkpoint(folder, config, weights, other_files(folder))
+
+
+def other_files(folder: Path) -> dict[str, Path | bytes]:
+    return {
+        path.relative_to(folder).as_posix(): path
+        for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
+        if path.is_file() and path.stat().st_size <= LARGEST_COPIED_FILE
+        if not (
+            path.name.startswith(".") or path.name.endswith(LEFT_BEHIND) or path.name in ("config.json", LATER_CONFIG)
+        )
+    }
+
+
+def read_weights(folder: Path, checkpoints: tuple[str, ...]) -> dict[str, Weight]:
+    kind = next((kind for kind in checkpoints if weight_files(folder, (kind,))), None)
+    if kind is None:
+        names = " or ".join(checkpoints)
+        raise DoctorError(f"{folder} has no weights: no {names}", f"{folder} 中没有权重文件（{names}）")
+    index = {} if (folder / kind).is_file() else weight_map(folder, kind)
+    weights: dict[str, Weight] = {}
+    for shard in weight_files(folder, (kind,)):
+        found = read_file(folder / shard)
+        weights |= {name: weight for name, weight in found.items() if index.get(name) == shard or name not in weights}
+    if missing := sorted(index.keys() - weights.keys()):
+        name, path = missing[0], folder / index[missing[0]]
+        raise DoctorError(f"{path} lacks {name}, which the index lists", f"{path} 缺少索引中列出的 {name}")
+    if not weights:
+        raise DoctorError(f"{folder / kind} holds no tensors", f"{folder / kind} 中没有任何张量")
+    return weights
+
+
+def read_file(path: Path) -> dict[str, Weight]:
+    if not path.is_file():
+        raise DoctorError(f"{path} is missing; download it again", f"缺少 {path}，请重新下载")
+    try:
+        return {name: _on_disk(path, name, info) for name, info in read_header(path).items()}
+    except DamagedError as error:
+        raise DoctorError(f"{path}: {error.text.en}", f"{path}：{error.text.zh}") from None
+
+
+def _on_disk(path: Path, name: str, info: TensorInfo) -> Weight:
+    if info.dtype not in ITEM_BYTES or not hasattr(torch, info.dtype):
+        raise DoctorError(
+            f"{path}: {name} is {info.dtype}, which cannot be read here", f"{path}：无法读取 {name} 的类型 {info.dtype}"
+        )
+    offset, dtype, item = data_offset(path, info), getattr(torch, info.dtype), ITEM_BYTES[info.dtype]
+
+    def plain(shape: tuple[int, ...]) -> Weight:
+        row_bytes = item * math.prod(shape[1:])
+
+        def read(rows: slice) -> Tensor:
+            # Not mapped: the pages of a mapped file count as the process's memory, and Windows commits them all.
+            values = torch.empty((rows.stop - rows.start, *shape[1:]), dtype=dtype)
+            buffer = values.view(-1).view(torch.uint8).numpy().data
+            with path.open("rb") as file:
+                file.seek(offset + rows.start * row_bytes)
+                if file.readinto(buffer) != len(buffer):
+                    raise DoctorError(f"{path} changed while it was being read", f"{path} 在读取过程中被修改")
+            return values
+
+        return Weight(info.dtype, shape, read)
+
+    if (strides := info.strides) is None:
+        return plain(info.shape)
+    storage = plain((span(info.shape, strides),))
+    return Weight(
+        info.dtype, info.shape, lambda rows: held(storage).as_strided(info.shape, strides)[rows].clone().contiguous()
+    )
+
+
+def _join_scales(weights: dict[str, Weight], bits: int, folder: Path) -> dict[str, Weight]:
+    """Make one weight of each `weight` and `weight_scale`. The other layers are in floats, whatever the config says."""
+    packed = [name for name, weight in weights.items() if weight.dtype == "int8" and name.endswith(".weight")]
+    if packed and not bits:
+        raise DoctorError(
+            f"{folder}: {packed[0]} is quantized, but config.json has no quantization_bit",
+            f"{folder}：{packed[0]} 是量化权重，但 config.json 中没有 quantization_bit",
+        )
+    for name in packed:
+        codes, scales = weights[name], weights.pop(f"{name}_scale", None)
+        if scales is None or len(codes.shape) != 2 or scales.shape != codes.shape[:1]:
+            raise DoctorError(
+                f"{folder}: {name} is not in ChatGLM's quantized format", f"{folder}：{name} 不是 ChatGLM 的量化格式"
+            )
+        weights[name] = _joined(codes, scales, bits)
+    return weights
+
+
+def _joined(codes: Weight, scales: Weight, bits: int) -> Weight:
+    shape = (codes.rows, codes.shape[1] * 8 // bits)
+    return from_packed(scales.dtype, shape, bits, lambda rows: (codes.read(rows), scales.read(rows)))

@@ -1,0 +1,1 @@
+"""Put an adapter into a model's weights."""

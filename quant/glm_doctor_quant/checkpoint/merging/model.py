@@ -1,0 +1,125 @@
+"""Decide how a merged model is stored, so that the fine-tune is still in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from ...common.text import DoctorError, Text
+from ..adapter.reader import Adapter
+from ..files.reader import Checkpoint, other_files
+from ..files.settings import read_settings
+from ..files.weight import Weight, in_floats, in_tiles, quantized, transposed
+from ..files.writer import json_bytes
+from ..quantizing.model import block_linears, quantize_checkpoint, require_quantizable, with_dtype
+from .survival import Pair, Survival, measure_survival
+from .weights import Merge
+
+ENOUGH = 0.8  # of the adapter's change
+MUCH_NOISE = 5  # times that change
+VOCABULARIES = {"tokenizer.json", "tokenizer.model", "ice_text.model", "spiece.model", "vocab.json", "vocab.txt"}
+TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"}
+TOKENIZER_FILES = {*VOCABULARIES, *TOKENIZER_SETTINGS, "chat_template.jinja"}
+
+KEPT_IN_FLOATS = Text(
+    "The {count} adapted layers stay in floats ({size:,.0f} MiB), because int{bits} would round the fine-tune away. "
+    "To have them quantized too, merge into the original float model with --bits {bits}.",
+    "被适配的 {count} 层保留为浮点（{size:,.0f} MiB），因为 int{bits} 的舍入会抹掉微调结果。"
+    "如需全部量化，请以原始浮点模型为基座，并加上 --bits {bits}。",
+)
+MOSTLY_LOST = Text(
+    "Warning: the adapter's change is too small for this dtype, and much of it is lost. Merge with --dtype float32.",
+    "警告：适配器的改动对当前精度而言太小，很大一部分已丢失。请加上 --dtype float32 重新合并。",
+)
+WIDENED = Text(
+    "The result is in float32, because {dtype} would keep only {share:.0%} of the adapter's change. "
+    "Load it in float32 too: a cast to {dtype} rounds the fine-tune away.",
+    "结果以 float32 保存，因为 {dtype} 只能保留适配器改动的 {share:.0%}。"
+    "加载时也请使用 float32：转换为 {dtype} 会把微调结果舍入掉。",
+)
+NOISY = Text(
+    "int4's error is much larger than the fine-tune, and will weaken it; test the result. Closer are --bits 8, or a "
+    "merge without --bits followed by `glm-doctor quantize --calibration` on your training text.",
+    "int4 的误差远大于微调带来的改动，会削弱微调效果，请测试结果。更接近的做法：使用 --bits 8；"
+    "或先不加 --bits 合并，再用训练文本运行 `glm-doctor quantize --calibration`。",
+)
+ITS_TOKENIZER = Text("The tokenizer is the one saved with the adapter.", "分词器取自适配器目录。")
+
+
+@in_tiles()
+def merged_model(
+    base: Checkpoint, adapter: Adapter, bits: int | None, dtype: str | None
+) -> tuple[Checkpoint, Survival | None]:
+    """A quantized base gives a quantized result, even without `bits`."""
+    merge, asked_bits = Merge(base, adapter), bits
+    model = with_dtype(_with_its_tokenizer(merge.result, adapter.folder), dtype)
+    if bits := base.bits if bits is None else bits:
+        require_quantizable(model, bits)
+        linears = set(block_linears(merge.weights))
+        for name in (name for name in merge.changed - linears if name in base.weights and base.weights[name].bits):
+            raise DoctorError(
+                f"the adapter changes {name}, a quantized table; merge it into the float model",
+                f"适配器修改了已量化的 {name}；请合并到浮点模型",
+            )
+        if base.bits and base.config.get("model_type") == "gpt2":  # its float layers lie the other way round
+            raise DoctorError(
+                "a quantized GPT-2 cannot take a merge; merge into the float model, with --bits",
+                "已量化的 GPT-2 无法直接合并；请以浮点模型为基座，并加上 --bits",
+            )
+        # Float weights lie anywhere between two codes, so a small change tips its share of them over.
+        # Quantized weights lie on the codes, and fall back onto them.
+        if bits != base.bits:
+            survival = _survival(merge, merge.adapted.keys() & linears, dtype, bits)
+            if survival is None or survival.share >= ENOUGH:
+                is_noisy = bits == 4 and survival is not None and survival.noise > MUCH_NOISE
+                model = quantize_checkpoint(model.noting(NOISY) if is_noisy else model, bits)
+                return model, survival or _survival(merge, merge.adapted.keys() - linears, dtype)
+        floats = merge.changed if bits != base.bits else {name for name in linears if not merge.weights[name].bits}
+        keep = {merge.full_name(name) for name in floats & linears}
+        model = quantize_checkpoint(model, bits, keep)
+        if keep:
+            size = sum(model.weights[name].bytes for name in keep) / 2**20
+            model = model.noting(KEPT_IN_FLOATS.format(count=len(keep), size=size, bits=bits))
+    survival = _survival(merge, merge.adapted, dtype)
+    stored = {dtype or weight.dtype for weight, _ in merge.adapted.values()}
+    if survival is None or survival.share >= ENOUGH or not stored & {"float16", "bfloat16"}:
+        return model, survival
+    if dtype:
+        return model.noting(MOSTLY_LOST), survival
+    wider, kept = merged_model(base, adapter, asked_bits, "float32")
+    return wider.noting(WIDENED.format(dtype=min(stored), share=survival.share)), kept
+
+
+def _survival(merge: Merge, names: Iterable[str], dtype: str | None, bits: int = 0) -> Survival | None:
+    def pair(name: str, weight: Weight) -> Pair:
+        exact = transposed(weight) if bits and name in merge.conv1d else in_floats(weight)
+        rounded = replace(exact, dtype=dtype or exact.dtype)
+        return Pair(exact, quantized(name, rounded, bits) if bits else rounded)
+
+    changes = ((name, *merge.adapted[name]) for name in sorted(names))
+    return measure_survival((pair(name, before), pair(name, after)) for name, before, after in changes)
+
+
+def _with_its_tokenizer(model: Checkpoint, folder: Path) -> Checkpoint:
+    """Training saves the tokenizer that it used beside the adapter, with any new tokens and chat template."""
+    theirs = {
+        name: file
+        for name, file in other_files(folder).items()
+        if name in TOKENIZER_FILES or name.startswith("additional_chat_templates/")
+    }
+    if not (settings := read_settings(folder / "tokenizer_config.json")):
+        return model
+    # A file of the base's would override the adapter's: tokenizer.json its added tokens, and a .jinja its template.
+    stale = {"tokenizer.json"} if theirs.keys() & VOCABULARIES else set()
+    stale |= {"chat_template.jinja"} if settings.get("chat_template") else set()
+    own = read_settings(model.folder / "tokenizer_config.json")
+    inherited = {"chat_template": own["chat_template"]} if "chat_template" in own else {}
+    settings = (
+        inherited
+        | settings
+        | {name: own[name] for name in ("auto_map", "tokenizer_class") if "auto_map" in own and name in own}
+    )
+    files = {name: file for name, file in model.files.items() if name not in stale} | theirs
+    files["tokenizer_config.json"] = json_bytes(settings)
+    return replace(model, files=files).noting(ITS_TOKENIZER)

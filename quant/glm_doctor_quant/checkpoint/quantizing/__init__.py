@@ -1,0 +1,1 @@
+"""Quantize a checkpoint, with or without calibration."""

@@ -1,0 +1,141 @@
+"""Quantize with GPTQ on a user's text, a block at a time, and measure the result on text that was held out."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...common.decoding import decode
+from ...common.text import DoctorError
+from ...packing import dequantize_weight
+from ..files.reader import Checkpoint, read_file
+from ..files.weight import Weight, from_packed
+from ..files.writer import Progress, write_files
+from .blockwise import Blockwise
+from .gptq import Inputs, gptq
+from .model import conv1d_weights
+
+WINDOW, MOST_WINDOWS, FEWEST_TOKENS = 512, 36, 256
+HELD_OUT = slice(2, None, 9)  # of the windows
+LARGEST_TEXT = 64 << 20
+CHARACTERS_A_WINDOW = 8 * WINDOW  # more than enough in any language
+
+
+class Calibrated(NamedTuple):
+    model: Checkpoint
+    kl: float  # from the float model to the quantized one, in nats a token
+    tokens: int
+    held_out_tokens: int
+
+
+def read_calibration_text(path: Path) -> str:
+    if not path.is_file():
+        raise DoctorError(f"{path} is not a file", f"{path} 不是文件")
+    if path.stat().st_size > LARGEST_TEXT:
+        raise DoctorError(
+            f"{path} is over {LARGEST_TEXT >> 20} MiB; calibration needs about 100 KB of text",
+            f"{path} 超过 {LARGEST_TEXT >> 20} MiB；校准只需要约 100 KB 文本",
+        )
+    text = decode(path.read_bytes()).replace("\r\n", "\n")
+    if "\0" in text or text.count("\ufffd") > len(text) / 20:
+        raise DoctorError(f"{path} is not a text file", f"{path} 不是文本文件")
+    return text
+
+
+@torch.no_grad()
+def calibrate(
+    floats: Checkpoint, target: Checkpoint, text: str, scratch: Path, trust_remote_code: bool, progress: Progress
+) -> Calibrated:
+    """Give `target`, the quantized `floats`, better codes. `scratch` has the model's code, and takes the codes."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(str(scratch), trust_remote_code=trust_remote_code)
+    longest = (floats.config.get(name) for name in ("max_position_embeddings", "n_positions", "max_sequence_length"))
+    used = _windows(tokenizer, text, min([WINDOW, *filter(None, longest)]))
+    held_out = used[HELD_OUT]
+    del used[HELD_OUT]
+    runner = Blockwise(scratch, floats.weights, trust_remote_code)
+    weights, conv1d = dict(target.weights), conv1d_weights(floats.weights)
+    with runner.ends(), runner.block(0):
+        states, calls = map(list, zip(*map(runner.enter, used + held_out)))
+    exact = states[len(used) :]
+    for index in range(len(runner.blocks)):
+        progress(index, len(runner.blocks))
+        with runner.block(index):
+            exact = [runner.run(index, *each) for each in zip(exact, calls[len(used) :])]
+            layers = {
+                stored: runner.model.get_submodule(name.removesuffix(".weight"))
+                for name, stored in runner.stored.items()
+                if name.startswith(f"{runner.prefix}.{index}.") and stored and weights[stored].bits
+            }
+            inputs = _inputs_of(layers, conv1d, runner, index, list(zip(states, calls))[: len(used)])
+            for name, layer in layers.items():
+                matrix, old = layer.weight.T if name in conv1d else layer.weight, weights[name]
+                codes, scales = gptq(matrix, inputs.pop(name), old.bits, old.torch_dtype)
+                matrix.copy_(dequantize_weight(codes, scales.float(), old.bits))
+                weights[name] = _set_aside(old, codes, scales, scratch / f"{name}.safetensors")
+            for place, each in enumerate(zip(states, calls)):
+                states[place] = runner.run(index, *each)
+    progress(len(runner.blocks), len(runner.blocks))
+    with runner.ends():
+        pairs = zip(held_out, exact, states[len(used) :])
+        total = sum(_divergence(runner.logits(ids, one), runner.logits(ids, other)) for ids, one, other in pairs)
+    tokens, held_out_tokens = sum(map(len, used)), sum(map(len, held_out))
+    return Calibrated(replace(target, weights=weights), total / held_out_tokens, tokens, held_out_tokens)
+
+
+def _windows(tokenizer: Any, text: str, size: int) -> list[Tensor]:
+    """Runs of tokens of one length, spread over the text, each with the marks that the tokenizer puts round a text."""
+    step = max(CHARACTERS_A_WINDOW, len(text) // MOST_WINDOWS)
+    pieces = (text[start : start + CHARACTERS_A_WINDOW] for start in range(0, len(text), step))
+    ids = [id for piece in pieces for id in tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]]
+    if len(ids) < FEWEST_TOKENS:
+        raise DoctorError(
+            f"the calibration text has {len(ids)} tokens; it needs {FEWEST_TOKENS}, and about 20,000 are best",
+            f"校准文本只有 {len(ids)} 个 token；至少需要 {FEWEST_TOKENS} 个，约 20,000 个最佳",
+        )
+    bare, marked = (tokenizer("a", add_special_tokens=marks)["input_ids"] for marks in (False, True))
+    at = next((at for at in range(len(marked)) if marked[at : at + len(bare)] == bare), 0)
+    before, after = marked[:at], marked[at + len(bare) :]
+    length = min(size - len(before + after), len(ids) // 4)
+    count = min(MOST_WINDOWS, len(ids) // length)
+    starts = (index * (len(ids) // count) for index in range(count))
+    # Marks after a text are ChatGLM-6B's, where the prompt ends and the answer begins.
+    cuts = ((start, start + length // 2, start + length) for start in starts)
+    return [torch.tensor(before + ids[start:middle] + after + ids[middle:end]) for start, middle, end in cuts]
+
+
+def _inputs_of(
+    layers: dict[str, Any], conv1d: set[str], runner: Blockwise, index: int, samples: list[tuple[Any, Any]]
+) -> dict[str, Inputs]:
+    inputs = {name: Inputs(layer.weight.shape[name not in conv1d]) for name, layer in layers.items()}
+    hooks = [
+        layer.register_forward_pre_hook(lambda _, args, seen=inputs[name]: seen.add(args[0]))
+        for name, layer in layers.items()
+    ]
+    for state, calls in samples:
+        runner.run(index, state, calls)
+    for hook in hooks:
+        hook.remove()
+    for name in (name for name, seen in inputs.items() if not seen.upper.diagonal().isfinite().all()):
+        raise DoctorError(f"the model gives NaN or infinity before {name}", f"模型在 {name} 之前产生了 NaN 或无穷大")
+    return inputs
+
+
+def _set_aside(like: Weight, codes: Tensor, scales: Tensor, path: Path) -> Weight:
+    """Keep a layer's codes on disk until the shards are written."""
+    in_memory = from_packed(like.dtype, like.shape, like.bits, lambda rows: (codes[rows], scales[rows]))
+    write_files({path: {"weight": in_memory}}, lambda done, total: None)
+    file = read_file(path)
+    return from_packed(
+        like.dtype, like.shape, like.bits, lambda rows: (file["weight"].read(rows), file["weight_scale"].read(rows))
+    )
+
+
+def _divergence(exact: Tensor, approximate: Tensor) -> float:
+    pairs = ((one.log_softmax(-1), other.log_softmax(-1)) for one, other in zip(exact.split(64), approximate.split(64)))
+    return sum(float((one.exp() * (one - other)).sum()) for one, other in pairs)

@@ -1,0 +1,82 @@
+"""Choose the layers to quantize, by their names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from ...common.text import DoctorError
+from ..adapter.base_model import transposed_weights
+from ..files.quantized_config import with_quantization
+from ..files.reader import Checkpoint
+from ..files.tensors import FLOAT_DTYPES
+from ..files.weight import Weight, in_floats, quantized, transposed
+
+BLOCK_LINEAR = re.compile(
+    r"(?!.*(?:vision|visual|audio))(?:.*\.)?(?:layers|h)\.\d+\.(?:.*\.)?"
+    r"(?:query_key_value|dense|dense_h_to_4h|dense_4h_to_h|W_pack|c_attn|c_fc|fc1|fc2"
+    r"|(?:q|k|v|o|c|qkv|out|gate|up|down|gate_up|q_a|q_b)_proj)\.weight"
+)
+
+
+def block_linears(weights: Mapping[str, Weight]) -> list[str]:
+    return [name for name, weight in weights.items() if len(weight.shape) == 2 and BLOCK_LINEAR.fullmatch(name)]
+
+
+def conv1d_weights(weights: Mapping[str, Weight]) -> set[str]:
+    return transposed_weights({name: weight.shape for name, weight in weights.items() if not weight.bits})
+
+
+def require_quantizable(model: Checkpoint, bits: int) -> None:
+    if bits not in (4, 8):
+        raise DoctorError(f"bits must be 4 or 8, not {bits!r}", f"位数只能是 4 或 8，不能是 {bits!r}")
+    if not (names := block_linears(model.weights)):
+        raise DoctorError(
+            f"{model.folder} has no layers that glm-doctor can quantize; it knows models like GLM, Llama and GPT-2",
+            f"{model.folder} 中没有 glm-doctor 能量化的层；目前支持 GLM、Llama 和 GPT-2 这几类模型",
+        )
+    conv1d = conv1d_weights(model.weights)
+    for name in names:
+        weight = model.weights[name]
+        if not weight.is_float or weight.shape[name not in conv1d] * bits % 8:
+            raise DoctorError(
+                f"{name} ({weight.dtype}, {list(weight.shape)}) cannot be stored as int{bits}",
+                f"{name}（{weight.dtype}，{list(weight.shape)}）无法存为 int{bits}",
+            )
+
+
+def quantize_checkpoint(model: Checkpoint, bits: int, keep: Collection[str] = ()) -> Checkpoint:
+    """`keep` names the weights that stay in floats."""
+    require_quantizable(model, bits)
+    weights, conv1d, names = dict(model.weights), conv1d_weights(model.weights), block_linears(model.weights)
+    for name in {*names, *(name for name, weight in weights.items() if weight.bits)}:
+        weight = transposed(weights[name]) if name in conv1d else weights[name]
+        weights[name] = in_floats(weights[name]) if name in keep else quantized(name, weight, bits)
+    layers = [name.removesuffix(".weight") for name in names]
+    floats = [layer for layer in layers if f"{layer}.weight" in keep]
+    if not any(weight.bits for weight in weights.values()):
+        bits = 0
+    return replace(model, weights=weights, config=with_quantization(model.config, bits, layers, floats))
+
+
+def with_dtype(model: Checkpoint, dtype: str | None) -> Checkpoint:
+    if dtype is None:
+        return model
+    if dtype not in FLOAT_DTYPES:
+        choices = ", ".join(FLOAT_DTYPES)
+        raise DoctorError(f"dtype must be one of {choices}, not {dtype!r}", f"dtype 只能是 {choices}，不能是 {dtype!r}")
+    weights = {
+        name: replace(weight, dtype=dtype) if weight.is_float else weight for name, weight in model.weights.items()
+    }
+    config = model.config | {"torch_dtype": dtype} | ({"dtype": dtype} if "dtype" in model.config else {})
+    return replace(model, weights=weights, config=config)
+
+
+def require_floats(model: Checkpoint) -> Checkpoint:
+    if model.bits:
+        raise DoctorError(
+            f"{model.folder} is already quantized to {model.bits} bits; start from its float checkpoint",
+            f"{model.folder} 已经量化为 {model.bits} 位；请从浮点模型开始",
+        )
+    return model

@@ -1,0 +1,1 @@
+"""What every layer needs: words in two languages, bytes to text, and the table of model families."""

@@ -1,0 +1,1 @@
+"""Let transformers load and save the native models that we quantize."""

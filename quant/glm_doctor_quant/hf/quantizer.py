@@ -1,0 +1,69 @@
+"""Let `from_pretrained` load the native models that `glm-doctor quantize` writes."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+import transformers
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..checkpoint.files.quantized_config import METHOD, layer_pattern, require_known_format
+
+
+class Method(str, Enum):  # transformers 4 reads `.value`
+    OURS = METHOD
+
+
+class Config(QuantizationConfigMixin):  # type: ignore[misc]
+    def __init__(self, bits: int, layers: list[str], float_layers: Any = (), format: Any = None, **_: Any) -> None:
+        require_known_format(format)
+        self.quant_method, self.format = Method.OURS, format
+        self.bits, self.layers, self.float_layers = bits, layers, list(float_layers)
+
+
+class Quantizer(HfQuantizer):  # type: ignore[misc]
+    requires_calibration = True  # that is, it only loads
+    is_trainable = True
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        from ..linear import QuantizedLinear
+        from ..unstack import unstack_experts
+
+        config = self.quantization_config
+        if any(".experts.*." in pattern for pattern in config.layers):
+            if transformers.__version__.startswith(("5.0.", "5.1.", "5.2.")):  # these would leave the experts empty
+                raise ValueError("quantized experts need transformers 4, or 5.3 and later")
+            unstack_experts(model)
+        floats, unused = set(config.float_layers), set(config.layers)
+        for name, layer in list(model.named_modules()):
+            # The checkpoint's names, or the model's, may lack the body's prefix.
+            aliases = {name, f"{model.base_model_prefix}.{name}", name.removeprefix(f"{model.base_model_prefix}.")}
+            patterns = set(map(layer_pattern, aliases)).intersection(config.layers)
+            unused -= patterns
+            if patterns and not aliases & floats:
+                weight, has_bias = layer.weight, layer.bias is not None
+                shape = weight.shape if type(layer).__name__ == "Conv1D" else weight.shape[::-1]
+                packed = QuantizedLinear(
+                    shape[0], shape[1], has_bias, bits=config.bits, device="meta", dtype=weight.dtype
+                )
+                parent, _, child = name.rpartition(".")
+                owner = model.get_submodule(parent)
+                setattr(owner, child, packed)
+                if type(layer).__name__ == "Conv1D" and not any(buffer.is_meta for buffer in owner.buffers()):
+                    owner._is_hf_initialized = True  # or GPT-2 on transformers 4 would draw random numbers for codes
+        if unused:
+            raise ValueError(f"the checkpoint has quantized layers that this model lacks: {sorted(unused)}")
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        return model
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+
+def register(auto: Any) -> None:
+    # Not through `register_quantizer`, which only later releases have.
+    auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = Config
+    auto.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer
