@@ -14,7 +14,7 @@ PRECISIONS = {32: "fp32", 16: "fp16/bf16", 8: "int8", 4: "int4"}
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryNeed:
     """Bytes at one precision. Training at 8 bits or fewer is QLoRA."""
 
     precision: str
@@ -28,7 +28,7 @@ class Need:
 class Fit:
     target: str
     stored_bits: int
-    needs: tuple[Need, ...]
+    needs: tuple[MemoryNeed, ...]
     gpu_free: int | None  # on the freest card; None if none can be used
     ram_free: int | None
 
@@ -38,7 +38,7 @@ class Fit:
         return self.ram_free if self.gpu_free is None else self.gpu_free
 
     @property
-    def as_stored(self) -> Need:
+    def as_stored(self) -> MemoryNeed:
         return min(self.needs, key=lambda need: abs(need.bits - self.stored_bits))
 
 
@@ -57,7 +57,7 @@ def estimate_fit(environment: Environment, target: Target) -> Fit | None:
     )
 
 
-def estimate_need(size: Size, bits: int) -> Need:
+def estimate_need(size: Size, bits: int) -> MemoryNeed:
     is_quantized = bits <= 8
     blocks = size.block_weights * bits // 8
     logits = TOKENS * size.vocabulary
@@ -73,4 +73,4 @@ def estimate_need(size: Size, bits: int) -> Need:
     merging = RUNTIME + (size.block_weights + size.other_weights) * item + size.largest_matrix * 8
     item = 4 if is_quantized else item  # prepare_model_for_kbit_training turns the rest into fp32
     training = RUNTIME + blocks + (size.other_weights + states) * item + 3 * one_block(item) + logits * (item + 12)
-    return Need(PRECISIONS.get(bits, f"int{bits}"), bits, inference, training, merging)
+    return MemoryNeed(PRECISIONS.get(bits, f"int{bits}"), bits, inference, training, merging)

@@ -19,7 +19,7 @@ from ..diagnose import diagnose
 from ..facts import Facts
 from ..ignore import ignored_ids
 from ..launch.exit_status import explain_death
-from ..launch.process import Ending, end_like, run_through
+from ..launch.process import Exit, end_like, run_through
 from ..launch.python_path import lending_environment
 from ..logs import confirm
 from ..probes.environment.interpreter import probe_interpreter
@@ -53,16 +53,16 @@ def run(output: Output, command: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="glm-doctor-") as notes:
         variables = {"NOTES": notes, "LANG": output.language, "IGNORE": " ".join(ignored_ids(output.ignore))}
         environment = lending_environment() | {f"GLM_DOCTOR_{name}": value for name, value in variables.items()}
-        ending = run_through(_program(command), environment)
+        ended = run_through(_program(command), environment)
         noted = Path(notes, "pythons")
         pythons = os.fsdecode(noted.read_bytes()).splitlines() if noted.exists() else []
     # Whatever happens to the diagnosis, the status is the command's.
     with redirect_stdout(sys.stderr), suppress(OSError):
         if not pythons:
             output.say(UNGUARDED)
-        if ending.status and not ending.was_told_to_stop:
-            _diagnose(output, ending, pythons)
-    return end_like(ending.status)
+        if ended.status and not ended.was_told_to_stop:
+            _diagnose(output, ended, pythons)
+    return end_like(ended.status)
 
 
 def _program(command: Sequence[str]) -> list[str]:
@@ -82,10 +82,10 @@ def _program(command: Sequence[str]) -> list[str]:
     raise DoctorError(f"{name}: no such command or script", f"{name}：找不到该命令或脚本")
 
 
-def _diagnose(output: Output, ending: Ending, pythons: list[str]) -> None:
-    if b"glm_doctor.PreflightError: " in ending.log:  # which is a diagnosis already
+def _diagnose(output: Output, ended: Exit, pythons: list[str]) -> None:
+    if b"glm_doctor.PreflightError: " in ended.log:  # which is a diagnosis already
         return
-    report = explain_death(ending.status, ending.log, output.language)
+    report = explain_death(ended.status, ended.log, output.language)
     if not (report.findings or report.unexplained or report.bystanders):
         return
     if report.findings and pythons:

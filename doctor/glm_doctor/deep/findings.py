@@ -18,7 +18,7 @@ from ..probes.environment.integrity import damaged_sources
 from ..signatures import SIGNATURES
 from ..signatures.environment.packages import MASKS
 from ..signatures.signature import Sighting
-from .run import Trial
+from .run import LibraryRun
 
 GENERAL = ("import-fails", "import-crashes", "kernel-fails")
 # If it matters, the import of transformers or peft fails too.
@@ -35,7 +35,7 @@ ENDINGS = {
 }
 
 
-def diagnose_deeply(facts: Facts, trials: Sequence[Trial], language: Language) -> Report:
+def diagnose_deeply(facts: Facts, trials: Sequence[LibraryRun], language: Language) -> Report:
     failed = [trial for trial in trials if trial.outcome != "ok"]
     facts = _with_damaged_sources(facts, failed)
     report = diagnose(facts, language)
@@ -59,7 +59,7 @@ def diagnose_deeply(facts: Facts, trials: Sequence[Trial], language: Language) -
     )
 
 
-def _with_damaged_sources(facts: Facts, failed: Sequence[Trial]) -> Facts:
+def _with_damaged_sources(facts: Facts, failed: Sequence[LibraryRun]) -> Facts:
     """A shortened file counts only if the failure happened in it."""
     python, installation = facts.environment.python, facts.environment.installation
     installed, output = Installed(python.path), "".join(trial.output for trial in failed)
@@ -73,7 +73,7 @@ def _with_damaged_sources(facts: Facts, failed: Sequence[Trial]) -> Facts:
     return replace(facts, environment=replace(facts.environment, installation=installation))
 
 
-def _id(trial: Trial, facts: Facts, predicted: Report) -> str:
+def _id(trial: LibraryRun, facts: Facts, predicted: Report) -> str:
     library, installation = trial.module.partition(".")[0], facts.environment.installation
     for damage in installation.damaged:
         if damage.distribution == library or (library == "torch" and damage.distribution.startswith("nvidia_")):
@@ -88,7 +88,7 @@ def _id(trial: Trial, facts: Facts, predicted: Report) -> str:
     )
 
 
-def _ending(trial: Trial) -> tuple[str, str]:
+def _ending(trial: LibraryRun) -> tuple[str, str]:
     """How the child ended, and in which file."""
     if trial.outcome != "raised":  # a dump of the stack has the innermost frame first
         frames = FRAME.findall(trial.output.rpartition("(most recent call first)")[2])[:1]
@@ -98,7 +98,7 @@ def _ending(trial: Trial) -> tuple[str, str]:
     return raised.words if raised else "?", "".join(f"{file}:{line}" for file, line in frames)
 
 
-def _evidence(trial: Trial) -> Text:
+def _evidence(trial: LibraryRun) -> Text:
     ending, where = _ending(trial)
     what = STAGES[trial.stage].format(module=trial.module)
     return ENDINGS[trial.outcome].format(what=what, ending=ending, where=f" [{where}]" if where else "")

@@ -37,7 +37,7 @@ LONGEST_OUTPUT = 200_000
 
 
 @dataclass(frozen=True)
-class Trial:
+class LibraryRun:
     module: str
     outcome: Literal["ok", "raised", "crashed", "hung"]
     stage: str  # "import" or "kernel"
@@ -45,8 +45,8 @@ class Trial:
     output: str = ""
 
 
-def run_trials(python: Interpreter, seconds: float) -> list[Trial]:
-    installed, trials = Installed(python.path), list[Trial]()
+def run_trials(python: Interpreter, seconds: float) -> list[LibraryRun]:
+    installed, trials = Installed(python.path), list[LibraryRun]()
     with ThreadPoolExecutor(min(AT_ONCE, os.cpu_count() or 1)) as pool:
         waves: Sequence[tuple[str, Sequence[str]]] = (
             ("", NEED_NO_TORCH),
@@ -60,7 +60,7 @@ def run_trials(python: Interpreter, seconds: float) -> list[Trial]:
     return trials
 
 
-def _run(python: Interpreter, module: str, seconds: float) -> Trial:
+def _run(python: Interpreter, module: str, seconds: float) -> LibraryRun:
     """In an empty folder, so that no file of the user's or a model's is imported."""
     path = os.pathsep.join(
         str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
@@ -83,9 +83,11 @@ def _run(python: Interpreter, module: str, seconds: float) -> Trial:
         log.seek(max(log.seek(0, os.SEEK_END) - LONGEST_OUTPUT, 0))
         stage, output = progress.read_text(), log.read().decode(errors="replace")
     if stage == "done":
-        return Trial(module, "ok", stage)
+        return LibraryRun(module, "ok", stage)
     if status is None or "Timeout (" in output:
-        return Trial(module, "hung", stage, f"{seconds:g} s", output)
+        return LibraryRun(module, "hung", stage, f"{seconds:g} s", output)
     if status == 1 and "Traceback (most recent call last)" in output:
-        return Trial(module, "raised", stage, output=output)
-    return Trial(module, "crashed", stage, signal.Signals(-status).name if status < 0 else f"exit {status:#x}", output)
+        return LibraryRun(module, "raised", stage, output=output)
+    return LibraryRun(
+        module, "crashed", stage, signal.Signals(-status).name if status < 0 else f"exit {status:#x}", output
+    )

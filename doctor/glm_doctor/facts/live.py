@@ -153,7 +153,7 @@ class Samples(Probed):
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialStep:
     """One forward and backward pass."""
 
     has_loss: bool  # False if the model gave only logits or the like, so that the script makes the loss
@@ -189,7 +189,7 @@ class LiveModel(Probed):
     packing: Packing = NOT_PROBED
     job: Job = NOT_PROBED
     samples: Samples = NO_BATCH
-    trial: Trial = NO_TRIAL
+    trial: TrialStep = NO_TRIAL
     gradients: Gradients = NO_TRIAL
     failed_lookup: Lookup = NO_TRIAL
     unrepaired_code: tuple[str, ...] = NOT_PROBED

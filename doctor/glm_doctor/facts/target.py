@@ -11,7 +11,7 @@ from glm_doctor_fixes.repair import Severity
 from glm_doctor_quant.common.text import Text
 
 from .unread import Unread
-from .weights import Adapter, Weights
+from .weights import AdapterFacts, Weights
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Target:
     has_paired_merges: bool = False  # tokenizer.json, as tokenizers 0.20 and later write it
     can_rewrite_merges: bool = False  # for the installed tokenizers, which cannot read pairs
     foreign_ids: tuple[Text, ...] = ()  # settings that name a token beyond the vocabulary
-    adapter: Adapter | None = None
+    adapter: AdapterFacts | None = None
     cuda_calls: tuple[str, ...] = ()  # the places where a script moves to a GPU without asking for one
     carried_code: tuple[str, ...] = ()  # a project's subfolders with a copy of a model's code that is not repaired
     wants: tuple[str, ...] = ()  # the releases of peft that know an adapter's settings

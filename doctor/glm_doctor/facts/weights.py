@@ -50,7 +50,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Adapter:
+class AdapterFacts:
     """Tuples of names are of its tensors."""
 
     has_config: bool

@@ -18,13 +18,13 @@ FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
 
 
 @dataclass(frozen=True)
-class Ending:
+class Exit:
     status: int  # negative for a signal
     log: bytes
     was_told_to_stop: bool
 
 
-def run_through(command: Sequence[str], environment: Mapping[str, str]) -> Ending:
+def run_through(command: Sequence[str], environment: Mapping[str, str]) -> Exit:
     relay = Relay()
     child: subprocess.Popen[bytes] | None = None
     received: list[signal.Signals] = []
@@ -51,7 +51,7 @@ def run_through(command: Sequence[str], environment: Mapping[str, str]) -> Endin
             undo.callback(signal.signal, number, signal.signal(number, handlers[number]))
         relay.start()
         status = child.wait()
-    return Ending(
+    return Exit(
         status, relay.finish(), any(not number.name.startswith("SIGUSR") for number in {*received} - inherited_ignored)
     )
 

@@ -21,7 +21,7 @@ TRACEBACK_LENGTH, LINE_LENGTH = 10_000, 200
 
 
 @dataclass(frozen=True)
-class Match:
+class ClueMatch:
     signature: Signature
     clue: Clue
     occurrence: Occurrence
@@ -86,7 +86,7 @@ def _failed_line(error: LoggedError) -> FailedLine:
     return FailedLine(error.words, users_frame(error.frames))
 
 
-def _matches(signature: Signature, text: LogText, ending: Ending, has_exception: bool) -> list[Match]:
+def _matches(signature: Signature, text: LogText, ending: Ending, has_exception: bool) -> list[ClueMatch]:
     """For each clue its first occurrence that is fatal, or else its last."""
     matches = []
     for clue in signature.log:
@@ -96,7 +96,7 @@ def _matches(signature: Signature, text: LogText, ending: Ending, has_exception:
                 continue
             is_past = clue.fatal and ending.got_past(found.start)
             is_fatal = clue.fatal and not is_past and not ending.is_warning(found.start)
-            match = Match(signature, clue, found, is_fatal, is_past)
+            match = ClueMatch(signature, clue, found, is_fatal, is_past)
             if is_fatal or not clue.fatal:
                 break
         if match:
@@ -104,7 +104,7 @@ def _matches(signature: Signature, text: LogText, ending: Ending, has_exception:
     return sorted(matches, key=lambda match: match.rank)
 
 
-def _stands_by(matches: list[Match], unexplained: LoggedError | None) -> bool:
+def _stands_by(matches: list[ClueMatch], unexplained: LoggedError | None) -> bool:
     """An error that the program got past is no finding, and a warning must not pass for an unknown error's cause."""
     if matches[0].is_past or unexplained is None:
         return matches[0].is_past
@@ -114,7 +114,7 @@ def _stands_by(matches: list[Match], unexplained: LoggedError | None) -> bool:
     return matches[0].occurrence.start < unexplained.start and not is_quoted
 
 
-def _is_said_better(match: Match, by_signature: list[list[Match]]) -> bool:
+def _is_said_better(match: ClueMatch, by_signature: list[list[ClueMatch]]) -> bool:
     """Whether another signature has a closer reading of the very same words."""
     quote = match.occurrence.quote
     return any(
@@ -127,7 +127,7 @@ def _is_said_better(match: Match, by_signature: list[list[Match]]) -> bool:
     )
 
 
-def _finding(matches: list[Match], text: LogText, language: Language) -> Finding:
+def _finding(matches: list[ClueMatch], text: LogText, language: Language) -> Finding:
     best = matches[0]
     sighting = Sighting("error" if best.is_fatal else "warning", verbatim(best.occurrence.quote))
     detail = next(filter(None, (match.detail for match in matches if match.is_past == best.is_past)), None)

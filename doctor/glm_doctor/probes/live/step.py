@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...facts.live import Gradients, Job, Trial, unknown
+from ...facts.live import Gradients, Job, TrialStep, unknown
 from .parts import Parts
 from .state import model_state_kept
 from .values import is_finite, non_finite
@@ -19,7 +19,7 @@ from .values import is_finite, non_finite
 NO_BACKWARD_PASS = unknown("the trial step made no backward pass", "试算没有进行反向传播")
 
 
-def probe_trial(parts: Parts, batch: Any, job: Job) -> tuple[Trial, Gradients]:
+def probe_trial(parts: Parts, batch: Any, job: Job) -> tuple[TrialStep, Gradients]:
     learns = job.trains or (job.has_labels and not job.has_arguments)
     # A hook on a gradient can be an optimizer, as in GaLore and LOMO.
     hooked = any(
@@ -37,7 +37,9 @@ def probe_trial(parts: Parts, batch: Any, job: Job) -> tuple[Trial, Gradients]:
         loss = result.float().nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0).mean()
         finite = is_finite(loss)
         gradients = _backward(parts, loss, called) if backward else NO_BACKWARD_PASS
-        return Trial(result.numel() == 1, finite, None if finite else _first_non_finite(parts, batch, job)), gradients
+        return TrialStep(
+            result.numel() == 1, finite, None if finite else _first_non_finite(parts, batch, job)
+        ), gradients
 
 
 def _backward(parts: Parts, loss: Tensor, called: set[nn.Module]) -> Gradients:

@@ -11,9 +11,9 @@ from glm_doctor_quant.checkpoint.adapter.matching import Match, other_generation
 from glm_doctor_quant.checkpoint.adapter.settings import is_lora
 from glm_doctor_quant.common.text import DoctorError, Text
 
-from ...facts.weights import Adapter
+from ...facts.weights import AdapterFacts
 from .model_folder import ModelFolder
-from .weights import Checkpoint
+from .weights import WeightHeaders
 
 PACKED_WEIGHTS = ("qweight", "weight_packed", "W_q", "_data")  # what GPTQ, AWQ and others have in place of `weight`
 NO_BASE = Text("the base model was not found; name it beside the adapter", "找不到基座模型；请把它与适配器一起指定")
@@ -22,12 +22,12 @@ NOT_WHOLE = Text("the adapter's config or weights are missing or damaged", "适�
 NOT_LORA = Text("only LoRA's tensors are compared with the base model", "只有 LoRA 的张量会与基座模型比对")
 
 
-def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> Adapter:
+def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> AdapterFacts:
     """`named` is the model that the user named beside it."""
     adapter, config = place.checkpoint, place.adapter_config
     folder = named or _recorded_base(place)
     base = _base_model(folder) if folder and folder.checkpoint.is_whole else None
-    facts = Adapter(
+    facts = AdapterFacts(
         has_config=bool(config),
         empty=tuple(_empty(adapter, config)),
         not_finite=tuple(name for name in adapter.tensors if not adapter.is_finite(name)),
@@ -80,7 +80,7 @@ def _base_model(folder: ModelFolder) -> BaseModel:
     return BaseModel(folder.name, folder.directory, folder.config, shapes, packed)
 
 
-def _empty(adapter: Checkpoint, config: dict[str, Any]) -> list[str]:
+def _empty(adapter: WeightHeaders, config: dict[str, Any]) -> list[str]:
     """AdaLoRA prunes some layers to rank 0. What ZeRO-3 leaves of a tensor has no second dimension."""
     empty = {name: info for name, info in adapter.tensors.items() if not info.bytes}
     if config.get("peft_type") == "ADALORA" and len(empty) < len(adapter.tensors):
@@ -88,7 +88,7 @@ def _empty(adapter: Checkpoint, config: dict[str, Any]) -> list[str]:
     return list(empty)
 
 
-def _is_untrained(adapter: Checkpoint) -> bool:
+def _is_untrained(adapter: WeightHeaders) -> bool:
     """One factor of each product starts at zero."""
     parts = {name: split_key(name).part for name, info in adapter.tensors.items() if info.bytes}
     zeros = [name for name, part in parts.items() if part in ("lora_B", "lora_embedding_A")]

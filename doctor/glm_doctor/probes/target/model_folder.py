@@ -15,7 +15,7 @@ from glm_doctor_quant.checkpoint.files.settings import read_settings, setting
 from ...shell import user_path
 from .caches import find_cached
 from .vocabulary import marker_ids
-from .weights import Checkpoint
+from .weights import WeightHeaders
 
 
 class ModelFolder:
@@ -37,8 +37,8 @@ class ModelFolder:
         return read_settings(self.directory / "adapter_config.json")
 
     @cached_property
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.directory, self.config)
+    def checkpoint(self) -> WeightHeaders:
+        return WeightHeaders(self.directory, self.config)
 
     @property
     def is_model(self) -> bool:

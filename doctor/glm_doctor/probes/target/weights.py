@@ -48,7 +48,7 @@ NOT_PACKED = Text(
 )
 
 
-class Checkpoint:
+class WeightHeaders:
     """The headers of a folder's weights."""
 
     def __init__(self, directory: Path, config: dict[str, Any]) -> None:
@@ -136,7 +136,7 @@ def _is_size(value: object) -> bool:
     return type(value) is int and 0 < value < 2**40
 
 
-def probe_weights(checkpoint: Checkpoint) -> Weights | None:
+def probe_weights(checkpoint: WeightHeaders) -> Weights | None:
     if not checkpoint.files:
         return None
     sizes: Counter[str] = Counter()
@@ -159,7 +159,7 @@ def probe_weights(checkpoint: Checkpoint) -> Weights | None:
     )
 
 
-def _mismatches(checkpoint: Checkpoint) -> Iterator[Text]:
+def _mismatches(checkpoint: WeightHeaders) -> Iterator[Text]:
     config = checkpoint.config
     if checkpoint.embeddings is None or "quantization_config" in config:  # other formats pack in their own ways
         return
@@ -196,13 +196,13 @@ def _mismatches(checkpoint: Checkpoint) -> Iterator[Text]:
             yield NOT_PACKED.format(name=name, dtype=info.dtype, bits=bits)
 
 
-def _layer_count(checkpoint: Checkpoint) -> int:
+def _layer_count(checkpoint: WeightHeaders) -> int:
     counts = Counter(checkpoint.patterns)
     in_blocks = (pattern for pattern in counts if f".{pattern}".partition(".0.")[0].endswith(BLOCK_LISTS))
     return max((counts[pattern] for pattern in in_blocks if pattern.count(".0.") == 1), default=0)
 
 
-def _size(checkpoint: Checkpoint) -> Size | None:
+def _size(checkpoint: WeightHeaders) -> Size | None:
     layers = _layer_count(checkpoint)
     if checkpoint.embeddings is None or not layers:
         return None
@@ -233,7 +233,7 @@ def _size(checkpoint: Checkpoint) -> Size | None:
     )
 
 
-def _prefix(checkpoint: Checkpoint) -> Prefix | None:
+def _prefix(checkpoint: WeightHeaders) -> Prefix | None:
     table = next(
         (
             sample

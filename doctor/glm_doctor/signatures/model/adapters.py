@@ -11,7 +11,7 @@ from glm_doctor_quant.common.text import Text
 
 from ...facts.environment import Environment
 from ...facts.target import Target
-from ...facts.weights import Adapter
+from ...facts.weights import AdapterFacts
 from ...findings import Severity
 from ..listing import listed
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
@@ -19,11 +19,11 @@ from ..signature import Clue, Sighting, Signature, UnknownError, clues
 TargetTest = Callable[[Environment, Target], Iterable[Sighting]]
 
 
-def _faults(adapter: Adapter, kind: Kind, severity: Severity = "error") -> list[Sighting]:
+def _faults(adapter: AdapterFacts, kind: Kind, severity: Severity = "error") -> list[Sighting]:
     return [Sighting(severity, fault.text) for fault in adapter.faults if fault.kind == kind][:3]
 
 
-def _against_its_base(test: Callable[[Environment, Adapter], Iterable[Sighting]]) -> TargetTest:
+def _against_its_base(test: Callable[[Environment, AdapterFacts], Iterable[Sighting]]) -> TargetTest:
     """A test that passes only if the whole adapter was held against its base model."""
 
     def in_target(environment: Environment, target: Target) -> list[Sighting]:
@@ -50,7 +50,7 @@ def empty_adapter(environment: Environment, target: Target) -> Iterator[Sighting
 
 
 @_against_its_base
-def idle_adapter(environment: Environment, adapter: Adapter) -> Iterator[Sighting]:
+def idle_adapter(environment: Environment, adapter: AdapterFacts) -> Iterator[Sighting]:
     severity: Severity = "info" if environment.has("peft", ">=0.21") else "error"
     names = listed("error", adapter.misnamed, "peft finds no layer for", "peft 找不到对应的层")
     names += listed(
@@ -177,7 +177,7 @@ ADAPTER_CONFIG_UNKNOWN_KEY = Signature(
 
 
 @_against_its_base
-def _misshapen(environment: Environment, adapter: Adapter) -> Iterator[Sighting]:
+def _misshapen(environment: Environment, adapter: AdapterFacts) -> Iterator[Sighting]:
     yield from _faults(adapter, "misshapen")
     yield from _faults(adapter, "resized", "warning")
     yield from (Sighting("warning", table) for table in adapter.resized)
@@ -257,7 +257,7 @@ ADAPTER_WRONG_BASE = Signature(
 
 
 @_against_its_base
-def _unmatched_targets(environment: Environment, adapter: Adapter) -> list[Sighting]:
+def _unmatched_targets(environment: Environment, adapter: AdapterFacts) -> list[Sighting]:
     return listed("error", adapter.unmatched_targets, "not in the base model", "基座模型中不存在")
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .jit import Kernel
-from .vectors import F32, I8, I16, I32, STORAGE, Processor, Value, Variable, constant, loop, size_of, zeroed_memory
+from .vectors import F32, I8, I16, I32, STORAGE, LoopVariable, Processor, Value, constant, loop, size_of, zeroed_memory
 
 PREFETCH_BYTES = 2048
 RUN_BYTES = 16 << 10
@@ -145,10 +145,10 @@ def multiply(
     panel, group = item // groups, item % groups  # so a panel is read from memory once for all the tokens
     streams = [(panel + panels * index) * tiling.depth for index in range(tiling.rows)]
     sums, zero = zeroed_memory(item, tiling.depth * sums_bytes), constant(item, F32, [0] * tiling.cpu.lanes)
-    ahead = Variable(packed + (width * tiling.depth if tiling.depth > 1 else PREFETCH_BYTES))
+    ahead = LoopVariable(packed + (width * tiling.depth if tiling.depth > 1 else PREFETCH_BYTES))
     with loop(0, steps, tiling.run_steps) as first, loop(0, item.like(tiling.depth)) as tile:
         starts = [packed + (stream + tile).at_most(rows - 1) * width for stream in streams]
-        chains = [[Variable(zero) for _ in range(tiling.rows * tiling.tokens)] for _ in range(tiling.chains)]
+        chains = [[LoopVariable(zero) for _ in range(tiling.rows * tiling.tokens)] for _ in range(tiling.chains)]
         with loop(first, (first + tiling.run_steps).at_most(steps)) as step:
             for stream in streams:
                 (ahead.get() + stream * width).prefetch(level=2 if tiling.depth > 1 else 1)
@@ -171,7 +171,7 @@ def multiply(
             (y + (token * rows + row) * size_of(tiling.dtype)).store(result)
 
 
-def _step(sources: list[Value], activations: Value, chains: list[list[Variable]], tiling: Tiling) -> None:
+def _step(sources: list[Value], activations: Value, chains: list[list[LoopVariable]], tiling: Tiling) -> None:
     """Add a register of each row's bytes to that row's sums, for each token."""
     for plane in range(tiling.planes):
         codes = [_decode(source, plane, tiling) for source in sources]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .dot import GRAIN_WEIGHTS
 from .jit import Kernel
-from .vectors import F32, I8, I16, I32, STORAGE, Processor, Value, Variable, constant, cover, size_of
+from .vectors import F32, I8, I16, I32, STORAGE, LoopVariable, Processor, Value, constant, cover, size_of
 
 ROUNDER = 1.5 * 2**23  # adding this rounds half to even, and leaves the integer in the low bits
 
@@ -43,7 +43,7 @@ def quantize(
     def address(column: Value) -> Value:
         return weight + (row * stride + column) * size_of(dtype)
 
-    low, high, poison = (Variable(constant(row, F32, [0] * lanes)) for _ in range(3))
+    low, high, poison = (LoopVariable(constant(row, F32, [0] * lanes)) for _ in range(3))
     with cover(columns, lanes) as column:
         values = address(column).load(STORAGE[dtype], lanes).widen()
         low.set(values.at_most(low.get()))

@@ -144,7 +144,7 @@ class Value:
         return Value(self.builder, value)
 
 
-class Variable:
+class LoopVariable:
     """A value that changes in a loop."""
 
     def __init__(self, initial: Value) -> None:
