@@ -3,38 +3,36 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from glm_doctor_quant.common.text import DoctorError
-
 if TYPE_CHECKING:
-    from .checkpoints import convert, merge, quantize
-    from .findings import Finding, Report
-    from .guard import PreflightError, preflight
-    from .guard.callback import DoctorCallback
-    from .guard.watcher import RunWatcher
+    from glm_doctor_quant.common.text import DoctorError as DoctorError
 
-__all__ = [
-    "DoctorCallback",
-    "DoctorError",
-    "Finding",
-    "PreflightError",
-    "Report",
-    "RunWatcher",
-    "convert",
-    "merge",
-    "preflight",
-    "quantize",
-]
+    from .checkpoints import convert as convert
+    from .checkpoints import merge as merge
+    from .checkpoints import quantize as quantize
+    from .findings import Finding as Finding
+    from .findings import Report as Report
+    from .guard import PreflightError as PreflightError
+    from .guard import preflight as preflight
+    from .guard.callback import DoctorCallback as DoctorCallback
+    from .guard.watcher import RunWatcher as RunWatcher
+
 _HOMES = {
-    **dict.fromkeys(("convert", "merge", "quantize"), "checkpoints"),
-    "Finding": "findings",
-    "Report": "findings",
-    "DoctorCallback": "guard.callback",
-    "RunWatcher": "guard.watcher",
+    "DoctorCallback": ".guard.callback",
+    "DoctorError": "glm_doctor_quant.common.text",
+    "Finding": ".findings",
+    "PreflightError": ".guard",
+    "Report": ".findings",
+    "RunWatcher": ".guard.watcher",
+    "convert": ".checkpoints",
+    "merge": ".checkpoints",
+    "preflight": ".guard",
+    "quantize": ".checkpoints",
 }
+__all__ = [*_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported late, because the callback needs transformers and the watcher needs torch.
-    if name not in __all__:
+    # Imported late: the callback needs transformers, the watcher needs torch, and importing us must change neither.
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES.get(name, 'guard')}", __name__), name)
+    return getattr(import_module(_HOMES[name], __name__), name)

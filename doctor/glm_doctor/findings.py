@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from glm_doctor_fixes.repair import Severity as Severity
@@ -43,3 +43,15 @@ class Report:
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
+
+
+def as_warning(found: Finding) -> Finding:
+    return replace(found, severity="warning") if found.severity == "error" else found
+
+
+def with_findings(report: Report, findings: list[Finding]) -> Report:
+    """A check that found something has neither passed nor been skipped."""
+    ids = {found.id for found in findings}
+    passed = [id for id in report.passed if id not in ids]
+    skipped = {id: why for id, why in report.skipped.items() if id not in ids}
+    return replace(report, findings=findings, passed=passed, skipped=skipped)

@@ -32,7 +32,7 @@ def preflight(
     before training, with the Trainer or with the model. Given a `batch`, it makes one trial step and undoes it.
     Raises `PreflightError` if an error remains, unless `raise_on_error` is off. `repair=False` changes nothing.
     """
-    from .examine import Subject
+    from .subject import Subject
     from .verdict import verdict
 
     trainer = model if hasattr(model, "callback_handler") else None

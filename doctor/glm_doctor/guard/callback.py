@@ -23,7 +23,7 @@ from .messages import faults_reported, ignored
 from .watcher import RunWatcher, empty_adapters
 
 
-class DoctorCallback(TrainerCallback):  # type: ignore[misc]
+class DoctorCallback(TrainerCallback):
     """Stops a dead run with `PreflightError`, and changes nothing in a live one. Add it on every rank."""
 
     def __init__(self, ignore: Iterable[str] = ()) -> None:

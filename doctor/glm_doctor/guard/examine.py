@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from ..diagnose import diagnose
 from ..facts import Facts
-from ..findings import Finding, Report
+from ..findings import Report
 from ..probes.environment.interpreter import this_interpreter
 from ..probes.environment.probe import probe_environment
 from ..probes.live.identity import library_versions
 from .messages import faults_reported, language
-
-
-@dataclass(frozen=True)
-class Subject:
-    model: Any = None
-    args: Any = None
-    tokenizer: Any = None
-    batch: Any = None
-    trainer: Any = None
-    is_unasked: bool = False  # by `glm-doctor run`, which must not call the script's dataset
-    resumes: bool = False
+from .subject import Subject
 
 
 @dataclass(frozen=True)
@@ -44,15 +33,3 @@ def examine(subject: Subject, repair: bool) -> Examination:
         report, files = examine_model(subject, environment, repair)
         return Examination(report, library_versions(environment), files)
     return Examination(Report([], skipped=skipped))
-
-
-def as_warning(found: Finding) -> Finding:
-    return replace(found, severity="warning") if found.severity == "error" else found
-
-
-def with_findings(report: Report, findings: list[Finding]) -> Report:
-    """A check that found something has neither passed nor been skipped."""
-    ids = {found.id for found in findings}
-    passed = [id for id in report.passed if id not in ids]
-    skipped = {id: why for id, why in report.skipped.items() if id not in ids}
-    return replace(report, findings=findings, passed=passed, skipped=skipped)

@@ -17,7 +17,7 @@ from ..diagnose import diagnose, finding
 from ..facts import Facts
 from ..facts.environment import Environment
 from ..facts.live import LiveModel
-from ..findings import SEVERITIES, Finding, Report
+from ..findings import SEVERITIES, Finding, Report, as_warning, with_findings
 from ..probes.live.code import unrepaired_code
 from ..probes.live.identity import model_files
 from ..probes.live.job import probe_job
@@ -30,8 +30,8 @@ from ..probes.live.tuning import probe_tuning
 from ..probes.live.values import probe_values
 from ..signatures import SIGNATURES
 from ..signatures.signature import Sighting, some
-from .examine import Subject, as_warning, with_findings
 from .messages import REPAIRED, faults_reported, language, say_once_a_job
+from .subject import Subject
 from .trial_batch import with_trial
 
 Probes = dict[str, Callable[[LiveModel], Any]]

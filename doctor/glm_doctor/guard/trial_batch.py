@@ -11,14 +11,13 @@ from glm_doctor_quant.common.text import Text
 
 from ..diagnose import finding
 from ..facts.live import LiveModel, Unknown
-from ..findings import Finding
+from ..findings import Finding, as_warning
 from ..probes.live.lookups import CheckedLookups, OutOfRangeError
 from ..probes.live.parts import Parts, accelerator
 from ..probes.live.samples import is_all_masked, probe_samples
 from ..probes.live.step import probe_trial
 from ..signatures.live.precision import HALF_FLOAT_MISMATCH, NON_FINITE
 from ..signatures.signature import Sighting
-from .examine import as_warning
 from .exceptions import explain_exception
 from .messages import language
 

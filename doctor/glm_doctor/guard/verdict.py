@@ -9,10 +9,10 @@ from typing import Any
 from glm_doctor_quant.common.text import Text
 
 from ..diagnose import finding
-from ..findings import SEVERITIES, Finding, Report
+from ..findings import SEVERITIES, Finding, Report, as_warning, with_findings
 from ..packages.advice import with_package_plan
 from ..signatures.live.distributed import RANKS_DISAGREE, disagreements, ranks_named
-from .examine import Subject, as_warning, examine, with_findings
+from .examine import examine
 from .imports import imports_would_fail
 from .messages import (
     PreflightError,
@@ -24,6 +24,7 @@ from .messages import (
     say_findings,
 )
 from .ranks import Meeting, job_store
+from .subject import Subject
 
 NOT_COMPARED = Text("not every rank reached the pre-flight", "并非所有进程都到达了预检")
 

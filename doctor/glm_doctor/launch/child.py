@@ -38,7 +38,8 @@ def _is_first_of_its_python() -> bool:
 
 def _log_environment() -> None:
     """It stops nothing, since this process may never use what is broken."""
-    from ..guard.examine import Subject, examine
+    from ..guard.examine import examine
+    from ..guard.subject import Subject
     from ..guard.verdict import without
     from ..packages.advice import with_package_plan
 
@@ -52,7 +53,7 @@ def _examine_before_training(trainers: Any) -> None:
     @wrap(trainers.Trainer, "train")
     def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
         with faults_reported("preflight"):
-            from ..guard.examine import Subject
+            from ..guard.subject import Subject
             from ..guard.verdict import verdict
 
             resumes = bool(args[0] if args else kwargs.get("resume_from_checkpoint"))

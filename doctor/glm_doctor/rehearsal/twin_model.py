@@ -27,7 +27,8 @@ STEPS = 6
 
 class Bench:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        self.folder, self.trust = folder, {"trust_remote_code": trust_remote_code}
+        self.folder = folder
+        self.trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         self.settings = json.loads((folder / "config.json").read_text())
         self.device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
         own = self.settings.get("auto_map", {})

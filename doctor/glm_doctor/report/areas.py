@@ -11,7 +11,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ..facts import Facts
 from ..facts.environment import FIRST_WITH, Environment
 from ..facts.target import Target
-from ..probes.environment.packages import LIBRARIES
+from ..knowledge.libraries import LIBRARIES
 from ..signatures.signature import gibibytes, some
 
 LABELS = {

@@ -1,7 +1,6 @@
 """Every signature, in the order in which a job meets them, so that a report has its root cause first."""
 
-from . import environment, scripts
-from . import live as run
+from . import environment, live, scripts
 from .model import (
     adapters,
     copies,
@@ -30,7 +29,7 @@ SIGNATURES: dict[str, Signature] = {
         loading,
         quantization,
         memory,
-        *run.MODULES,
+        *live.MODULES,
         training,
         generation,
         speed,

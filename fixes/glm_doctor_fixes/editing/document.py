@@ -77,12 +77,14 @@ class Document:
             raise UnparsableError(self.name, error) from None
         tables, seen = [], set()
         for node in waiting:
-            if id(node) in seen or node.id == "scalar":  # an alias names a node again
+            if id(node) in seen or isinstance(node, yaml.ScalarNode):  # an alias names a node again
                 continue
             seen.add(id(node))
-            if node.id == "mapping":
+            if isinstance(node, yaml.MappingNode):
                 tables.append({entry.key: entry for entry in self._entries(node)})
-            waiting += [value for _, value in node.value] if node.id == "mapping" else node.value
+                waiting += [value for _, value in node.value]
+            else:
+                waiting += node.value
         return tables
 
     def _entries(self, mapping: Any) -> Iterator[Entry]:

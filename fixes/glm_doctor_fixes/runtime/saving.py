@@ -21,7 +21,7 @@ def save_code_too(cls: type, settings_file: str) -> None:
     entry = Path(str(sys.modules[cls.__module__].__file__))
 
     def stand_alone(saved: Any, folder: Path, settings: dict[str, Any]) -> None:
-        for source in map(Path, [entry, *get_relative_import_files(entry)]):
+        for source in [entry, *map(Path, get_relative_import_files(entry))]:
             with suppress(shutil.SameFileError):
                 shutil.copyfile(source, folder / source.name)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import transformers
 from transformers.quantizers.base import HfQuantizer
@@ -16,14 +16,14 @@ class Method(str, Enum):  # transformers 4 reads `.value`
     OURS = METHOD
 
 
-class Config(QuantizationConfigMixin):  # type: ignore[misc]
+class Config(QuantizationConfigMixin):
     def __init__(self, bits: int, layers: list[str], float_layers: Any = (), format: Any = None, **_: Any) -> None:
         require_known_format(format)
-        self.quant_method, self.format = Method.OURS, format
+        self.quant_method, self.format = cast(Any, Method.OURS), format
         self.bits, self.layers, self.float_layers = bits, layers, list(float_layers)
 
 
-class Quantizer(HfQuantizer):  # type: ignore[misc]
+class Quantizer(HfQuantizer):
     requires_calibration = True  # that is, it only loads
     is_trainable = True
 
@@ -31,7 +31,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         from ..linear import QuantizedLinear
         from ..unstack import unstack_experts
 
-        config = self.quantization_config
+        config = cast(Config, self.quantization_config)
         if any(".experts.*." in pattern for pattern in config.layers):
             if transformers.__version__.startswith(("5.0.", "5.1.", "5.2.")):  # these would leave the experts empty
                 raise ValueError("quantized experts need transformers 4, or 5.3 and later")

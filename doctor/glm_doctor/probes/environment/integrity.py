@@ -11,7 +11,8 @@ from glm_doctor_fixes.libraries.installed import Installed, version_of
 
 from ...facts.environment import Interpreter, TorchBuild
 from ...facts.packages import Damage
-from .packages import LIBRARIES, SUPPORTING, read_if_possible
+from ...knowledge.libraries import LIBRARIES, SUPPORTING
+from .packages import read_if_possible
 
 ESSENTIAL = (*LIBRARIES, *SUPPORTING, "sentencepiece", "tiktoken", "regex")
 OPTIONAL = ("torchvision", "flash_attn")

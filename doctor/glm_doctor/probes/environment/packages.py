@@ -9,19 +9,8 @@ from pathlib import Path
 from glm_doctor_fixes.libraries.installed import Installed, canonical, version_of
 
 from ...facts.environment import TorchBuild
+from ...knowledge.libraries import LIBRARIES, OTHERS, SUPPORTING, TOKENIZER_LIBRARIES
 
-LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes")
-TOKENIZER_LIBRARIES = ("sentencepiece", "tiktoken", "icetk")
-# What fine-tuning projects import besides. Any other name may be a module of the project's own.
-COMPANIONS = (
-    *("datasets", "deepspeed", "fire", "gradio", "jieba", "loguru", "matplotlib", "mdtex2html", "modelscope", "nltk"),
-    *("pandas", "rouge_chinese", "sklearn", "streamlit", "tensorboard", "trl", "typer", "wandb"),
-)
-SUPPORTING = ("huggingface_hub", "tokenizers", "safetensors", "numpy")
-OTHERS = (
-    *("protobuf", "setuptools", "scipy", "triton", "triton-windows", "numba", "glm-doctor", "torch_npu"),
-    *("torchvision", "torchaudio", "torchao", "flash_attn", "deepspeed", "cpm_kernels", "lmdeploy"),
-)
 ASSIGNED_TEXT = re.compile(r"""^(\w+)(?:: [^=\n]+)? = ['"]([^'"\n]*)['"]""", re.M)
 
 

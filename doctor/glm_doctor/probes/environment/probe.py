@@ -14,6 +14,7 @@ from glm_doctor_fixes.libraries.installed import Installed
 from ...facts.environment import Environment, Interpreter, is_among
 from ...facts.packages import Installation
 from ...facts.target import Target
+from ...knowledge.libraries import STANDARD, THIRD_PARTY
 from ...knowledge.rules import FEATURES, FLOORS
 from .hardware import probe_amd_gpus, probe_memory, probe_nvidia
 from .imports import probe_imports
@@ -21,7 +22,7 @@ from .integrity import probe_damage
 from .kernels import probe_kernels
 from .packages import model_types, probe_torch, probe_versions, read_if_possible
 from .requirements import probe_unmet
-from .shadows import STANDARD, THIRD_PARTY, probe_duplicates, probe_shadows
+from .shadows import probe_duplicates, probe_shadows
 
 
 def probe_environment(python: Interpreter, targets: Sequence[Target] = ()) -> Environment:

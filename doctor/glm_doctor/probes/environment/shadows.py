@@ -9,25 +9,8 @@ from glm_doctor_fixes.libraries.installed import Installed, version_of
 
 from ...facts.environment import Interpreter
 from ...facts.packages import Duplicate, Shadow
-from .packages import LIBRARIES, SUPPORTING, TOKENIZER_LIBRARIES, own_version
-
-THIRD_PARTY = (
-    *LIBRARIES,
-    *SUPPORTING,
-    *TOKENIZER_LIBRARIES,
-    "regex",
-    "tqdm",
-    "yaml",
-    "packaging",
-    "filelock",
-    "psutil",
-)
-# An empty file of each of these names stops `import torch, transformers.modeling_utils`.
-STANDARD = (
-    *("ast", "base64", "calendar", "copy", "datetime", "decimal", "email", "enum", "glob", "hashlib", "http"),
-    *("inspect", "json", "logging", "numbers", "pickle", "platform", "queue", "random", "secrets", "select", "socket"),
-    *("string", "struct", "subprocess", "threading", "token", "tokenize", "types", "typing", "uuid", "warnings"),
-)
+from ...knowledge.libraries import LIBRARIES, SUPPORTING
+from .packages import own_version
 
 
 def probe_shadows(installed: Installed, folders: Sequence[str], names: Sequence[str]) -> tuple[Shadow, ...]:

@@ -20,8 +20,8 @@ from glm_doctor_quant.checkpoint.files.settings import read_settings, setting
 from glm_doctor_quant.common.text import DoctorError
 
 from ...facts.target import CodeDefect, Target, TargetKind
+from ...knowledge.libraries import COMPANIONS, LIBRARIES
 from ...shell import user_path
-from ..environment.packages import COMPANIONS, LIBRARIES
 from .adapter import probe_adapter
 from .caches import MODEL_ID, find_cached, is_in_a_cache
 from .code import auto_map, bits_loaded, code_defects, outside_imports, top_imports, with_code

@@ -9,8 +9,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
 from ...facts.target import Target
-from ...probes.environment.packages import COMPANIONS, LIBRARIES, TOKENIZER_LIBRARIES
-from ...probes.environment.shadows import STANDARD, THIRD_PARTY
+from ...knowledge.libraries import COMPANIONS, LIBRARIES, STANDARD, THIRD_PARTY, TOKENIZER_LIBRARIES
 from ..signature import Clue, Sighting, Signature, clues
 from .evidence import by_rules, if_used
 

@@ -2,26 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from glm_doctor_quant.common.text import Text
 
 from ...facts.live import LiveModel
 from ..listing import error_if, listed
 from ..signature import Clue, Sighting, Signature
-
-
-def unfrozen_base(model: LiveModel) -> list[Sighting]:
-    """Full fine-tuning beside an adapter is a choice, unless the loader has undone the model's own freezing."""
-    names = model.tuning.unfrozen_base
-    is_unmeant = model.tuning.has_own_prefix and "base-model-unfrozen" in model.unrepaired_code
-    severity = error_if(is_unmeant and model.job.trains)
-    return listed(severity, names, "trainable beside the adapter or prefix", "与适配器或前缀一起处于可训练状态")
-
-
-def unfilled_prefix(model: LiveModel) -> Iterator[Sighting]:
-    yield from listed(error_if(model.job.trains), model.values.garbage_prefix, "holds garbage", "含有垃圾值")
-    yield from listed("warning", model.values.blank_prefix, "is mostly zeros", "几乎全为零")
 
 
 def _no_gradient(model: LiveModel) -> list[Sighting]:

@@ -7,8 +7,9 @@ from glm_doctor_fixes.libraries.installed import Installed
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
+from ...facts.live import LiveModel
 from ...facts.target import Target
-from ..live.learning import unfilled_prefix, unfrozen_base
+from ..listing import error_if, listed
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
 
 TAKES_LABEL_COUNT = re.compile(rb"\*\*loss_kwargs|Unpack\[KwargsForCausalLM\]")
@@ -131,6 +132,20 @@ ADAPTER_LOST_ON_DISK = Signature(
     in_code="warning",
 )
 
+
+def _unfrozen_base(model: LiveModel) -> list[Sighting]:
+    """Full fine-tuning beside an adapter is a choice, unless the loader has undone the model's own freezing."""
+    names = model.tuning.unfrozen_base
+    is_unmeant = model.tuning.has_own_prefix and "base-model-unfrozen" in model.unrepaired_code
+    severity = error_if(is_unmeant and model.job.trains)
+    return listed(severity, names, "trainable beside the adapter or prefix", "与适配器或前缀一起处于可训练状态")
+
+
+def _unfilled_prefix(model: LiveModel) -> Iterator[Sighting]:
+    yield from listed(error_if(model.job.trains), model.values.garbage_prefix, "holds garbage", "含有垃圾值")
+    yield from listed("warning", model.values.blank_prefix, "is mostly zeros", "几乎全为零")
+
+
 PREFIX_UNINITIALISED = Signature(
     "prefix-uninitialised",
     "code",
@@ -144,7 +159,7 @@ PREFIX_UNINITIALISED = Signature(
         "相信日志中的“newly initialized”，或调低学习率。",
     ),
     in_code="warning",
-    in_live_model=unfilled_prefix,
+    in_live_model=_unfilled_prefix,
 )
 
 BASE_MODEL_UNFROZEN = Signature(
@@ -161,7 +176,7 @@ BASE_MODEL_UNFROZEN = Signature(
     ),
     wrong_remedy=Text("A larger GPU, for the memory that this takes.", "因为显存不够而换更大的 GPU。"),
     in_code="warning",
-    in_live_model=unfrozen_base,
+    in_live_model=_unfrozen_base,
 )
 
 CLASSIFIER_HEAD_UNINITIALISED = Signature(
