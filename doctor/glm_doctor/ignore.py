@@ -50,7 +50,7 @@ def _configured() -> list[str]:
         import tomli as tomllib
     try:
         ids = tomllib.loads(decode(data)).get("tool", {}).get("glm-doctor", {}).get("ignore", [])
-    except (tomllib.TOMLDecodeError, AttributeError) as error:
+    except (ValueError, AttributeError) as error:
         raise DoctorError(f"{path} is not valid: {error}", f"{path} 无效：{error}") from None
     if not isinstance(ids, list) or not all(isinstance(id, str) for id in ids):
         raise DoctorError(

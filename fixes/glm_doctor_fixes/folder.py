@@ -76,15 +76,17 @@ def _cause(error: Exception) -> str:
 class Folder:
     def __init__(self, files: Mapping[str, bytes], context: Context = NO_CONTEXT) -> None:
         self.files, self.context = files, context
-        self.documents = {name: _open(name, data) for name, data in files.items() if name.lower().endswith(SUFFIXES)}
+        self.documents: dict[str, Document] = {}
         self.sources: dict[str, Source] = {}
         self.unreadable: dict[str, str] = {}
         for name, data in files.items():
-            if name.lower().endswith(".py") and not name.startswith(HELPER_PREFIX):
-                try:
+            try:
+                if name.lower().endswith(SUFFIXES):
+                    self.documents[name] = _open(name, data)
+                elif name.lower().endswith(".py") and not name.startswith(HELPER_PREFIX):
                     self.sources[name] = _parse(name, data)
-                except (SyntaxError, ValueError, RecursionError) as error:
-                    self.unreadable[name] = _cause(error)
+            except (SyntaxError, ValueError, RecursionError) as error:
+                self.unreadable[name] = _cause(error)
 
     def settings(self, name: str) -> dict[str, Any]:
         return self.documents[name].settings if name in self.documents else {}

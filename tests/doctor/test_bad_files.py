@@ -27,17 +27,17 @@ def model(tmp_path):
 
 @needs_removed_arguments
 @pytest.mark.parametrize(
-    "data",
+    ("data", "id"),
     [
-        b"output_dir: out\noverwrite_output_dir: &again true\noverwrite_cache: *again\n",
-        b"output_dir: caf\xe9\noverwrite_output_dir: true\n",
+        (b"output_dir: out\noverwrite_output_dir: &again true\noverwrite_cache: *again\n", "trainer-api-changed"),
+        (b"output_dir: caf\xe9\noverwrite_output_dir: true\n", "script-unreadable"),
     ],
     ids=["anchor", "cp1252"],
 )
-def test_yaml_that_an_edit_would_damage_is_reported_and_left_alone(tmp_path, data):
+def test_yaml_that_an_edit_would_damage_is_reported_and_left_alone(tmp_path, data, id):
     (tmp_path / "args.yaml").write_bytes(data)
     [finding] = doctor_json("fix", tmp_path, "--apply", "--unsafe")["findings"]
-    assert (finding["id"], finding["repair"], snapshot(tmp_path)) == ("trainer-api-changed", None, {"args.yaml": data})
+    assert (finding["id"], finding["repair"], snapshot(tmp_path)) == (id, None, {"args.yaml": data})
 
 
 def test_json_with_characters_that_yaml_refuses_is_mended(model):

@@ -9,3 +9,8 @@ from glm_doctor_quant.common.decoding import decode
 )
 def test_text_comes_back_as_it_was_saved(text, encoding):
     assert decode(text.encode(encoding)) == text
+
+
+def test_damaged_bytes_are_refused():
+    with pytest.raises(UnicodeError, match="not UTF-8, UTF-16 or GBK"):
+        decode("模型".encode()[:-1] + b" \xff")

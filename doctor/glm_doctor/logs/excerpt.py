@@ -36,7 +36,11 @@ def read_log(stream: IO[bytes]) -> str:
             first.setdefault(text, last[text])
     for blocks in (recent, *first.values(), *last.values()):
         kept.update(blocks)
-    return decode(b"".join(_without_seams(number, kept) for number in sorted(kept)))
+    data = b"".join(_without_seams(number, kept) for number in sorted(kept))
+    try:
+        return decode(data)
+    except UnicodeError:  # ranks that write at once cut characters in half, and charset-normalizer allows no damage
+        return data.decode(errors="replace")
 
 
 def _without_seams(number: int, kept: dict[int, bytes]) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import decode_source
 
 import click
 
@@ -29,7 +30,7 @@ def diff_lines(changes: Sequence[Change], whole: bool, markdown: bool) -> list[s
 
 
 def unified_diff(change: Change, whole: bool) -> Iterator[str]:
-    before, after = _lines(change.before), _lines(change.after)
+    before, after = _lines(change.name, change.before), _lines(change.name, change.after)
     return _shortened(difflib.unified_diff(before, after, *_names(change), lineterm=""), whole)
 
 
@@ -37,7 +38,7 @@ def _public_diff(change: Change) -> Iterator[str]:
     """Only the changed lines, and of those that we did not write only the shape."""
     from .pasting.vocabulary import own_source
 
-    before, after = _lines(change.before), _lines(change.after)
+    before, after = _lines(change.name, change.before), _lines(change.name, change.after)
     old, new = _shapes(change.name, before), _shapes(change.name, after)
     ours = {*own_source().splitlines()}
     yield from (f"{mark} {name}" for mark, name in zip(("---", "+++"), _names(change)))
@@ -56,9 +57,10 @@ def _shapes(name: str, lines: list[str]) -> list[str]:
     return shape("\n".join(lines), is_python=name.endswith(".py")).split("\n")
 
 
-def _lines(data: bytes | None) -> list[str]:
+def _lines(name: str, data: bytes | None) -> list[str]:
     """As Python counts them. `str.splitlines` would also end a comment at a form feed."""
-    return [line.decode() for line in decode(data or b"").encode(errors="replace").splitlines()]
+    text = (decode_source if name.lower().endswith(".py") else decode)(data or b"")
+    return [line.decode() for line in text.encode(errors="replace").splitlines()]
 
 
 def _names(change: Change) -> tuple[str, str]:

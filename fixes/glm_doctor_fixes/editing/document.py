@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from glm_doctor_quant.common.decoding import decode, encoding_of
+from glm_doctor_quant.common.decoding import encoding_of
 from glm_doctor_quant.common.text import DoctorError
 
 from .source import Edit
@@ -39,15 +39,9 @@ class Document:
 
     def __init__(self, name: str, data: bytes) -> None:
         self.name, self.data = name, data
+        self.encoding = encoding_of(data)
+        self.text = data.decode(self.encoding)
         self.is_json = name.lower().endswith(".json")
-
-    @cached_property
-    def text(self) -> str:
-        return decode(self.data)
-
-    @cached_property
-    def encoding(self) -> str:
-        return encoding_of(self.data)
 
     @cached_property
     def newline(self) -> str:
@@ -135,17 +129,9 @@ class Document:
         return "".join([*parts, self.text[position:]]).encode(self.encoding)
 
     def can_take(self, edits: Iterable[Edit]) -> bool:
-        """Not if bytes elsewhere would be lost in decoding, or if an edit takes a YAML anchor or block with it."""
+        """Not if an edit takes a YAML anchor or block with it."""
         lost = (self.text[edit.start : edit.end] for edit in edits)
-        return self._decodes_whole and (self.is_json or not any(ANCHOR_OR_BLOCK.search(text) for text in lost))
-
-    @cached_property
-    def _decodes_whole(self) -> bool:
-        try:
-            self.data.decode(self.encoding)
-        except UnicodeDecodeError:
-            return False
-        return True
+        return self.is_json or not any(ANCHOR_OR_BLOCK.search(text) for text in lost)
 
     def _indent(self, position: int) -> str | None:
         """The blanks before `position` on its line, or None if there is more than that."""

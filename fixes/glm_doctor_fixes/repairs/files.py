@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator
-
-from glm_doctor_quant.common.decoding import decode
 
 from ..folder import SETTINGS_FILES, Folder
 from ..repair import Defect, call, defect, repair
@@ -24,9 +21,9 @@ def save_as_utf8(folder: Folder) -> Iterator[Defect]:
             releases = ">=4.51" if source.encoding == "utf-8-sig" else ""
             yield Defect("file-not-utf8", name, 1, source.encoding, releases, files={name: text.encode()})
     for name in SETTINGS_FILES:
-        data = folder.files.get(name, b"")
-        if data.startswith(codecs.BOM_UTF8) or data.decode(errors="replace").encode() != data or b"\0" in data:
-            yield Defect("file-not-utf8", name, 1, "BOM, UTF-16, GBK", files={name: decode(data).encode()})
+        document = folder.documents.get(name)
+        if document and document.text.encode() != document.data:
+            yield Defect("file-not-utf8", name, 1, "BOM, UTF-16, GBK", files={name: document.text.encode()})
 
 
 @repair("use-local-code", "point auto_map at the folder's own code", "让 auto_map 指向目录内的代码")

@@ -114,7 +114,7 @@ def _probe_file(name: str, path: Path, context: Context, model: ModelFolder | No
         )
     folder = Folder({path.name: path.read_bytes()})
     for error in folder.unreadable.values():
-        raise DoctorError(f"{name} cannot be read as Python: {error}", f"{name} 无法作为 Python 文件读取：{error}")
+        raise DoctorError(f"{name} cannot be read: {error}", f"{name} 无法读取：{error}")
     for document in folder.documents.values():
         document.tables  # noqa: B018 - to refuse one that cannot be parsed
     if folder.model_files or path.name == QUANTIZATION_FILE:  # a model's files are repaired together
@@ -159,7 +159,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
     elif (
         any(top_imports(script) & {*LIBRARIES} for script in folder.scripts)
         or any("output_dir" in document.text for document in folder.documents.values())
-        or any(b"transformers" in folder.files[name] for name in folder.unreadable)
+        or any(re.search(b"transformers|output_dir", folder.files[name]) for name in folder.unreadable)
     ):
         kind = "scripts"
     else:

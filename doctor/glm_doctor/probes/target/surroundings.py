@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,11 +38,11 @@ def with_surroundings(context: Context, scripts: list[Source], directory: Path, 
     fixed = [(path, is_adapter) for script in scripts for path, _, is_adapter in loaded_paths(script)]
     found = {path: existing_path(path, directory) for path, _ in fixed}
     shell_scripts = [path for pattern in ("*.sh", "scripts/*.sh", "*.bat") for path in directory.glob(pattern)]
-    commands = (
-        decode(path.read_bytes())
-        for path in shell_scripts
-        if path.is_file() and path.stat().st_size < LARGEST_SHELL_SCRIPT
-    )
+    commands = []
+    for path in shell_scripts:
+        if path.is_file() and path.stat().st_size < LARGEST_SHELL_SCRIPT:
+            with suppress(UnicodeError):  # the verdict lists shell scripts as not examined
+                commands.append(decode(path.read_bytes()))
     return replace(
         context,
         model=replace(model.known, is_named=True) if model else _own_model(scripts, directory),

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...common.decoding import decode
 from ...common.text import DoctorError, Text
 from ..files.reader import Checkpoint
 from ..files.settings import read_settings
@@ -174,7 +173,7 @@ def _is_positive(value: object) -> bool:
 def _rotation(model: Checkpoint) -> dict[str, Any]:
     used = re.findall(r"(\w+)\.ChatGLM", str(model.config.get("auto_map")))
     names = {name for name in model.files if re.fullmatch(r"modeling\w*\.py", name)}
-    sources = (decode(model.content(name)) for name in names.intersection(f"{name}.py" for name in used) or names)
+    sources = (model.content(name) for name in names.intersection(f"{name}.py" for name in used) or names)
     if settings := rotation(float(model.config.get("rope_ratio", 1)), sources):
         return settings
     raise refusal(

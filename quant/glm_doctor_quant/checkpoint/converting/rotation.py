@@ -12,7 +12,7 @@ IS_BASE = re.compile(r"(self\.)?base|10000(\.0)?")
 IS_POSITIONS = re.compile(r"torch\.arange\(.*|seq_idx|position(s|_ids)|t")
 
 
-def rotation(ratio: float, sources: Iterable[str]) -> dict[str, Any] | None:
+def rotation(ratio: float, sources: Iterable[bytes]) -> dict[str, Any] | None:
     """The native GLM's settings, or None if the code does not say.
 
     ChatGLM2-6B-32K divides positions by `rope_ratio`, and later models multiply the base by it.

@@ -40,8 +40,8 @@ def fast_tokenizer(folder: Path, longest: int) -> FastTokenizer:
     if not path.is_file():
         raise DoctorError(f"{path} is missing; copy it from the original model", f"缺少 {path}，请从原模型复制")
     jinja, data = folder / "chat_template.jinja", path.read_bytes()
-    template = decode(jinja.read_bytes()) if jinja.is_file() else settings.get("chat_template")
     try:
+        template = decode(jinja.read_bytes()) if jinja.is_file() else settings.get("chat_template")
         added = _added_tokens(settings, read_settings(folder / "added_tokens.json"))
         if re.match(rb"[\w+/=]+ \d+\r?\n", data):
             parts, names = _from_tiktoken(data), {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>"}
@@ -100,7 +100,7 @@ def _added_tokens(settings: Mapping[str, Any], by_content: Mapping[str, Any]) ->
 def _has_roles(folder: Path, settings: Mapping[str, Any]) -> bool:
     """ChatGLM2 and 3 share a vocabulary file. Only their code, or failing that their name, tells them apart."""
     if code := b"".join(path.read_bytes() for path in folder.glob("tokenization*.py")):
-        return "<|observation|>" in decode(code)
+        return b"<|observation|>" in code
     if found := re.search(r"chatglm([23])", json.dumps(settings), re.I):
         return found[1] == "3"
     raise ValueError("tokenization_chatglm.py is missing, so ChatGLM2 cannot be told from ChatGLM3")

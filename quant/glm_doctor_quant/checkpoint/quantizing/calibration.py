@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,10 +41,12 @@ def read_calibration_text(path: Path) -> str:
             f"{path} is over {LARGEST_TEXT >> 20} MiB; calibration needs about 100 KB of text",
             f"{path} 超过 {LARGEST_TEXT >> 20} MiB；校准只需要约 100 KB 文本",
         )
-    text = decode(path.read_bytes()).replace("\r\n", "\n")
-    if "\0" in text or text.count("\ufffd") > len(text) / 20:
-        raise DoctorError(f"{path} is not a text file", f"{path} 不是文本文件")
-    return text
+    with suppress(UnicodeError):
+        if "\0" not in (text := decode(path.read_bytes())):
+            return text.replace("\r\n", "\n")
+    raise DoctorError(
+        f"{path} is not a text file in UTF-8, UTF-16 or GBK", f"{path} 不是 UTF-8、UTF-16 或 GBK 编码的文本文件"
+    )
 
 
 @torch.no_grad()
