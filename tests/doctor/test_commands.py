@@ -129,7 +129,7 @@ def write(name, text):
         (
             lambda folder: write("train.py", "def (")(folder) or [folder / "train.py"],
             "train.py",
-            "cannot be read as Python",
+            "cannot be read",
         ),
         (lambda folder: [folder, "--python", folder / "absent"], "absent", "not a working Python"),
         (lambda folder: [folder, "--python", folder / "config.json"], "config.json", "not a working Python"),

@@ -11,6 +11,12 @@ def test_text_comes_back_as_it_was_saved(text, encoding):
     assert decode(text.encode(encoding)) == text
 
 
+@pytest.mark.parametrize("text", ['{"author": "José"}', "Ġü", "привет", "“—”", "🤗🤗", "\x85\x9e"])
+def test_utf_8_that_is_valid_gbk_too_stays_utf_8(text):
+    assert text.encode().decode("gb18030", "replace") != text
+    assert decode(text.encode()) == text
+
+
 def test_damaged_bytes_are_refused():
     with pytest.raises(UnicodeError, match="not UTF-8, UTF-16 or GBK"):
         decode("模型".encode()[:-1] + b" \xff")
