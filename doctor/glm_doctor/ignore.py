@@ -15,14 +15,15 @@ from .findings import Report
 from .signatures import SIGNATURES
 
 
-def silenced(report: Report, ids: Iterable[str] = ()) -> Report:
+def without_ignored(report: Report, ids: Iterable[str] = ()) -> Report:
     """The report without `ids`, or those in `[tool.glm-doctor] ignore` of the nearest pyproject.toml."""
-    ignored = ignored_ids(ids)
-    return replace(
-        report,
-        findings=[found for found in report.findings if found.id not in ignored],
-        ignored=[*dict.fromkeys((*report.ignored, *(found.id for found in report.findings if found.id in ignored)))],
-    )
+    return without(report, ignored_ids(ids))
+
+
+def without(report: Report, ids: frozenset[str]) -> Report:
+    kept = [found for found in report.findings if found.id not in ids]
+    left_out = [found.id for found in report.findings if found.id in ids]
+    return replace(report, findings=kept, ignored=[*dict.fromkeys(report.ignored + left_out)])
 
 
 def ignored_ids(ids: Iterable[str] = ()) -> frozenset[str]:

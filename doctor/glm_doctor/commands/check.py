@@ -9,7 +9,7 @@ import click
 from ..diagnose import diagnose
 from ..facts import Facts
 from ..facts.unread import Unread
-from ..ignore import silenced
+from ..ignore import without_ignored
 from ..packages.advice import with_package_plan
 from ..probes.environment.interpreter import probe_interpreter
 from ..probes.environment.probe import probe_environment
@@ -72,4 +72,4 @@ def check(output: Output, targets: Sequence[str], deep: bool, timeout: float, py
         extra["trials"] = {trial.module: trial.outcome for trial in trials}
     else:
         report = diagnose(facts, output.language)
-    return output.report(with_package_plan(silenced(report, output.ignore), output.language), verbose, **extra)
+    return output.report(with_package_plan(without_ignored(report, output.ignore), output.language), verbose, **extra)

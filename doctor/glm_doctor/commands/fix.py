@@ -21,7 +21,7 @@ from ..diagnose import diagnose
 from ..facts import Facts
 from ..facts.target import Target
 from ..findings import Finding, Report
-from ..ignore import ignored_ids, silenced
+from ..ignore import ignored_ids, without_ignored
 from ..packages.advice import with_package_plan
 from ..packages.installer import require_installer
 from ..packages.plan import plan_packages
@@ -148,7 +148,7 @@ def fix(
 
 
 def _examine(output: Output, facts: Facts) -> Report:
-    return with_package_plan(silenced(diagnose(facts, output.language), output.ignore), output.language)
+    return with_package_plan(without_ignored(diagnose(facts, output.language), output.ignore), output.language)
 
 
 def _probe_again(facts: Facts, names: Sequence[str]) -> Facts:

@@ -16,7 +16,7 @@ import click
 from glm_doctor_quant.common.text import DoctorError, Language, Text
 
 from ..findings import Report
-from ..ignore import silenced
+from ..ignore import without_ignored
 from ..language import default_language
 from ..logs.result import LogReport
 from ..report.fit_table import fits
@@ -80,7 +80,7 @@ class Output:
 
     def report(self, report: Report, verbose: bool = False, **extra: Any) -> int:
         """Show the report, and return the exit status that it calls for."""
-        report = silenced(report, self.ignore)
+        report = without_ignored(report, self.ignore)
         facts = asdict(report.facts) if report.facts else None
         if facts:
             del facts["environment"]["python"]["path"], facts["live"]

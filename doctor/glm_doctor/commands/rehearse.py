@@ -15,7 +15,7 @@ from glm_doctor_quant.common.text import DoctorError, Language, Text
 from ..diagnose import diagnose
 from ..facts.unread import Unread
 from ..findings import Finding, Report
-from ..ignore import silenced
+from ..ignore import without_ignored
 from ..rehearsal.host import Stage, rehearse_model
 from ..report.markup import Public, plain
 from ..report.unread import not_examined
@@ -58,7 +58,7 @@ def rehearse(output: Output, model: str, trust_remote_code: bool, python: str | 
     stages = rehearse_model(Path(target.directory), facts.environment.python, trust_remote_code, output.language)
     output.lines(_lines(output, target.name, stages))
     findings = _findings(output, target.name, stages, diagnose(facts, output.language))
-    report = silenced(Report(findings, unread=[Unread("real-weights", target.name, target.name)]), output.ignore)
+    report = without_ignored(Report(findings, unread=[Unread("real-weights", target.name, target.name)]), output.ignore)
     status = output.report(report, verbose=True, stages=_as_data(stages))
     output.lines(["", Public(_verdict(report, stages, output.language))])
     return status

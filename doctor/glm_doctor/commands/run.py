@@ -18,9 +18,9 @@ from glm_doctor_quant.common.text import DoctorError, Text
 from ..diagnose import diagnose
 from ..facts import Facts
 from ..ignore import ignored_ids
-from ..launch.exit_status import explain_death
+from ..launch.exit_status import explain_exit
 from ..launch.process import Exit, end_like, run_through
-from ..launch.python_path import lending_environment
+from ..launch.python_path import environment_with_our_code
 from ..logs import confirm
 from ..probes.environment.interpreter import probe_interpreter
 from ..probes.environment.probe import probe_environment
@@ -52,7 +52,7 @@ def run(output: Output, command: Sequence[str]) -> int:
     """
     with tempfile.TemporaryDirectory(prefix="glm-doctor-") as notes:
         variables = {"NOTES": notes, "LANG": output.language, "IGNORE": " ".join(ignored_ids(output.ignore))}
-        environment = lending_environment() | {f"GLM_DOCTOR_{name}": value for name, value in variables.items()}
+        environment = environment_with_our_code() | {f"GLM_DOCTOR_{name}": value for name, value in variables.items()}
         ended = run_through(_program(command), environment)
         noted = Path(notes, "pythons")
         pythons = os.fsdecode(noted.read_bytes()).splitlines() if noted.exists() else []
@@ -85,7 +85,7 @@ def _program(command: Sequence[str]) -> list[str]:
 def _diagnose(output: Output, ended: Exit, pythons: list[str]) -> None:
     if b"glm_doctor.PreflightError: " in ended.log:  # which is a diagnosis already
         return
-    report = explain_death(ended.status, ended.log, output.language)
+    report = explain_exit(ended.status, ended.log, output.language)
     if not (report.findings or report.unexplained or report.bystanders):
         return
     if report.findings and pythons:

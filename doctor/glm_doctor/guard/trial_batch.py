@@ -15,10 +15,9 @@ from ..findings import Finding, as_warning
 from ..probes.live.lookups import CheckedLookups, OutOfRangeError
 from ..probes.live.parts import Parts, accelerator
 from ..probes.live.samples import is_all_masked, probe_samples
-from ..probes.live.step import probe_trial
+from ..probes.live.step import probe_trial_step
 from ..signatures.live.precision import HALF_FLOAT_MISMATCH, NON_FINITE
 from ..signatures.signature import Sighting
-from .exceptions import explain_exception
 from .messages import language
 
 MOST_TRIALS = 4
@@ -52,6 +51,8 @@ def with_trial(
         is_yet_to_move = parts.devices == ("cpu",) and accelerator() and not isinstance(error, TypeError)
         if "out of memory" in str(error) or job.has_own_step or is_yet_to_move:
             return not_tried(RAISED.format(error=f"{type(error).__name__}: {error}"))
+        from ..logs.exceptions import explain_exception  # which a healthy job does not wait for
+
         findings = explain_exception(traceback.format_exc(), language())
         may_autocast = not job.has_arguments and any(found.id == HALF_FLOAT_MISMATCH.id for found in findings)
         return live, [*map(as_warning, findings)] if may_autocast else findings
@@ -63,7 +64,7 @@ def _first_finite(parts: Parts, live: LiveModel, batches: Sequence[Any]) -> tupl
     chosen = [*suspects[:1], *(batch for batch in batches if not is_all_masked(batch))] or [batches[0]]
     for number, batch in enumerate(chosen[:MOST_TRIALS]):
         with CheckedLookups() if suspects else nullcontext():
-            trial, gradients = probe_trial(parts, batch, live.job)
+            trial, gradients = probe_trial_step(parts, batch, live.job)
         live = live.with_facts(trial=trial, gradients=gradients)
         if trial.loss_is_finite and not (live.knows("gradients") and gradients.non_finite):
             return live, [finding(NON_FINITE, [Sighting("warning", SOME_BATCHES)], language())] if number else []

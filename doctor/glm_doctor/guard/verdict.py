@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Text
 
 from ..diagnose import finding
 from ..findings import SEVERITIES, Finding, Report, as_warning, with_findings
+from ..ignore import without
 from ..packages.advice import with_package_plan
 from ..signatures.live.distributed import RANKS_DISAGREE, disagreements, ranks_named
 from .examine import examine
@@ -61,12 +62,6 @@ def verdict(subject: Subject, repair: bool, raise_on_error: bool, ignore: Iterab
     if report.errors and raise_on_error:
         raise reported_elsewhere(report, "rank 0") if reporter else PreflightError(report)
     return report
-
-
-def without(report: Report, ids: frozenset[str]) -> Report:
-    left_out = {found.id for found in report.findings} & ids
-    findings = [found for found in report.findings if found.id not in left_out]
-    return replace(report, findings=findings, ignored=sorted({*report.ignored, *left_out}))
 
 
 def _merged(own: Report, answers: Sequence[dict[str, Any]]) -> Report:

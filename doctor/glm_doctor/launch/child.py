@@ -40,7 +40,7 @@ def _log_environment() -> None:
     """It stops nothing, since this process may never use what is broken."""
     from ..guard.examine import examine
     from ..guard.subject import Subject
-    from ..guard.verdict import without
+    from ..ignore import without
     from ..packages.advice import with_package_plan
 
     report = without(examine(Subject(), repair=False).report, ignored())

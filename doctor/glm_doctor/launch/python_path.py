@@ -9,7 +9,7 @@ from pathlib import Path
 from .site.sitecustomize import OURS, REQUIREMENTS
 
 
-def lending_environment() -> dict[str, str]:
+def environment_with_our_code() -> dict[str, str]:
     specs = filter(None, map(find_spec, (*OURS, *REQUIREMENTS)))
     homes = (Path(spec.origin).parents[bool(spec.submodule_search_locations)] for spec in specs if spec.origin)
     python_path = filter(None, (str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")))

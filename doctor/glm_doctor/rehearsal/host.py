@@ -15,9 +15,9 @@ from glm_doctor_quant.common.text import DoctorError, Language, Text, verbatim
 from ..diagnose import finding
 from ..facts.environment import Interpreter
 from ..findings import Finding
-from ..guard.exceptions import explain_exception
-from ..launch.exit_status import explain_death
-from ..launch.python_path import lending_environment
+from ..launch.exit_status import explain_exit
+from ..launch.python_path import environment_with_our_code
+from ..logs.exceptions import explain_exception
 from ..signatures import SIGNATURES
 from ..signatures.live.learning import STEP_FAILED, WRONG_RESULT
 from ..signatures.signature import Sighting
@@ -58,7 +58,7 @@ def rehearse_model(model: Path, python: Interpreter, trust_remote_code: bool, la
 
 def _run_child(python: Interpreter, scratch: Path, trust_remote_code: bool, language: Language) -> int | None:
     """The exit status, or None if it hung."""
-    environment = lending_environment()
+    environment = environment_with_our_code()
     environment.pop("GLM_DOCTOR_NOTES", None)  # under `run`, the pre-flight would repair what we are to judge
     # The child works in the scratch folder, where whatever the model's code writes is harmless.
     paths = (str(Path(path).absolute()) for path in environment["PYTHONPATH"].split(os.pathsep))
@@ -92,7 +92,7 @@ def _diagnosed(outcome: Outcome, language: Language) -> Stage:
 def _cut_short(names: tuple[str, ...], status: int | None, log: bytes, language: Language) -> Iterator[Stage]:
     if names:
         words = HUNG.format(seconds=SECONDS) if status is None else ENDED.format(status=status)
-        findings = explain_death(status, log, language).errors if status else []
+        findings = explain_exit(status, log, language).errors if status else []
         findings = findings or [finding(STEP_FAILED, [Sighting("error", words)], language, "confirmed")]
         yield Stage(names[0], "failed", words(language), tuple(findings))
         yield from (Stage(name, "not-testable", NOT_REACHED(language)) for name in names[1:])

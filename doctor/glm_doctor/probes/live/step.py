@@ -19,7 +19,7 @@ from .values import is_finite, non_finite
 NO_BACKWARD_PASS = unknown("the trial step made no backward pass", "试算没有进行反向传播")
 
 
-def probe_trial(parts: Parts, batch: Any, job: Job) -> tuple[TrialStep, Gradients]:
+def probe_trial_step(parts: Parts, batch: Any, job: Job) -> tuple[TrialStep, Gradients]:
     learns = job.trains or (job.has_labels and not job.has_arguments)
     # A hook on a gradient can be an optimizer, as in GaLore and LOMO.
     hooked = any(
