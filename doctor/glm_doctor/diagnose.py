@@ -14,7 +14,7 @@ from .facts.target import CodeDefect, Target
 from .findings import SEVERITIES, Confidence, Finding, Report
 from .fix_command import run_fix, why_not_fix
 from .signatures import SIGNATURES
-from .signatures.inputs import NO_TARGET, OF_FINDERS, Need, needs_in_code, needs_in_environment, needs_in_target
+from .signatures.needs import MODEL_CODE, NO_TARGET, Need
 from .signatures.signature import Sighting, Signature, UnknownError
 
 THE_REST = Text("{fix} For what is left: {remedy}", "{fix}其余部分：{remedy}")
@@ -95,20 +95,19 @@ def _outcomes(signature: Signature, facts: Facts, language: Language) -> Iterato
         return _target_finding(signature, sightings, facts, target, language)
 
     if signature.in_environment:
-        yield outcome(partial(signature.in_environment, environment), needs_in_environment(signature.id))
+        yield outcome(partial(signature.in_environment, environment), signature.environment_needs)
     if signature.in_live_model and facts.live:
         yield outcome(partial(signature.in_live_model, facts.live), ())
     for target in facts.targets:
         if signature.in_target:
-            needs = needs_in_target(signature.id, signature.area)
-            yield outcome(partial(signature.in_target, environment, target), needs, target)
+            yield outcome(partial(signature.in_target, environment, target), signature.target_needs, target)
     for target in facts.targets:
         if defects := [defect for defect in target.defects if defect.id == signature.id]:
             sightings = [_defect_sighting(signature, defect, facts, target) for defect in defects]
             safe = all(defect.safe for defect in defects if defect.repair)
             yield _target_finding(signature, sightings, facts, target, language, safe)
-        elif signature.in_code or signature.id in OF_FINDERS:
-            yield _unmet(needs_in_code(signature.id), facts, target)
+        elif signature.in_code or signature.code_needs:
+            yield _unmet(signature.code_needs or MODEL_CODE, facts, target)
 
 
 def _unmet(needs: Sequence[Need], facts: Facts, target: Target) -> Skipped | None:
@@ -118,11 +117,12 @@ def _unmet(needs: Sequence[Need], facts: Facts, target: Target) -> Skipped | Non
 
 def _defect_sighting(signature: Signature, defect: CodeDefect, facts: Facts, target: Target) -> Sighting:
     environment, place = facts.environment, f"{defect.file}:{defect.line}: {defect.code}"
-    if defect.transformers and not environment.has("transformers", defect.transformers):
+    releases = signature.affected_releases(defect.form)
+    if releases and not environment.has("transformers", releases):
         # `fix` repairs it all the same, so that the folder works on every stack.
         return Sighting(
             "info" if environment.has("transformers") else "warning",
-            verbatim(f"{place} (transformers {defect.transformers})"),
+            verbatim(f"{place} (transformers {releases})"),
             repair=defect.repair,
         )
     usual = signature.in_code(environment, target) if callable(signature.in_code) else signature.in_code or "error"

@@ -4,8 +4,7 @@ from .repair import Repair
 from .repairs import adapters, files, generation, loading, quantization, scripts, settings, tokenizer, training
 
 REPAIRS: tuple[Repair, ...] = tuple(
-    value
+    repair
     for module in (files, settings, adapters, tokenizer, quantization, loading, generation, training, *scripts.MODULES)
-    for value in vars(module).values()
-    if isinstance(value, Repair)
+    for repair in module.REPAIRS
 )

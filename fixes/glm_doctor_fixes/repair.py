@@ -36,7 +36,7 @@ class Defect:
     file: str
     line: int
     code: str
-    transformers: str = ""  # the releases on which it bites, as specifiers joined by "|"; "" for all
+    form: str = ""  # a name for the shape of the code, where the signature has a range of releases for each shape
     edits: tuple[Edit, ...] = ()
     wires: tuple[Wire, ...] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)  # whole files to write
@@ -69,7 +69,7 @@ def defect(
     source: Source,
     node: Located,
     *changes: Edit | Wire,
-    transformers: str = "",
+    form: str = "",
     files: Mapping[str, bytes] | None = None,
     safe: bool = True,
     severity: Severity | None = None,
@@ -78,7 +78,7 @@ def defect(
     code = source.lines[node.lineno - 1].decode().strip()[:100]
     edits = tuple(change for change in changes if isinstance(change, Edit))
     wires = tuple(change for change in changes if isinstance(change, Wire))
-    return Defect(id, source.name, node.lineno, code, transformers, edits, wires, files or {}, safe, severity, advice)
+    return Defect(id, source.name, node.lineno, code, form, edits, wires, files or {}, safe, severity, advice)
 
 
 @dataclass(frozen=True)

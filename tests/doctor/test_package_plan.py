@@ -140,7 +140,7 @@ def test_model_code_is_repaired_and_no_package_goes_back_for_it(tmp_path):
     assert not plan(stack(LATE_2025), target, unsafe=True)
 
 
-def test_transformers_is_not_taken_past_what_the_models_code_can_take():
+def test_transformers_is_not_taken_past_what_the_models_code_can_take(monkeypatch):
     skewed = {
         "transformers": "4.42.4",
         "tokenizers": "0.19.1",
@@ -148,7 +148,8 @@ def test_transformers_is_not_taken_past_what_the_models_code_can_take():
         "peft": "0.14.0",
         "bitsandbytes": "0.45.5",
     }
-    defect = CodeDefect("extract-past-api-drift", "modeling.py", 1, "code", ">=4.43", None, True)
+    monkeypatch.setitem(SIGNATURES, "made-up", replace(SIGNATURES["extract-past-api-drift"], affects=">=4.43"))
+    defect = CodeDefect("made-up", "modeling.py", 1, "code", "", None, True)
     assert plan(stack(EARLY_2024, **skewed)).moves.keys() == {"transformers"}
     for target in (replace(MODEL, defects=(defect,)), replace(MODEL, unrecognised=("modeling.py",))):
         assert plan(stack(EARLY_2024, **skewed), target).moves == {"peft": "0.13.2", "bitsandbytes": "0.44.1"}

@@ -123,4 +123,10 @@ def test_repairs_in_any_order_end_in_the_same_bytes(tmp_path):
 def test_each_id_that_a_repair_reports_has_a_signature():
     code = "".join(path.read_text("utf-8") for path in Path(repairs.__file__).parent.rglob("*.py"))
     ids = set(re.findall(r'"([a-z][a-z0-9]*(?:-[a-z0-9]+)+)"', code)) - {"utf-8-sig", *(r.name for r in REPAIRS)}
+    ids -= {
+        form
+        for signature in SIGNATURES.values()
+        if not isinstance(signature.affects, str)
+        for form in signature.affects
+    }
     assert {id for id, signature in SIGNATURES.items() if signature.in_code} <= ids <= SIGNATURES.keys()

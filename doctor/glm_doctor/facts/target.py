@@ -20,7 +20,7 @@ class CodeDefect:
     file: str
     line: int
     code: str
-    transformers: str
+    form: str
     repair: str | None  # None if `fix` has no change for it
     safe: bool
     severity: Severity | None = None

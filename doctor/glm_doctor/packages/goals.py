@@ -12,6 +12,7 @@ from ..facts.target import Target
 from ..findings import Finding
 from ..knowledge.releases import PLANNED, first_release_with, newest, number, releases
 from ..knowledge.rules import broken_rules
+from ..signatures import SIGNATURES
 from ..signatures.environment.evidence import broken_imports, unmet_requirements
 from ..signatures.environment.kernels import wanted_binary
 from ..signatures.environment.packages import DISTRIBUTIONS, absent_imports
@@ -128,5 +129,6 @@ def what_works_now(facts: Facts) -> Iterator[Constraint]:
             )
         if (target.unrecognised or target.code_elsewhere) and environment.has("transformers"):
             yield within("transformers", f"<={number(environment.packages['transformers'])}")
-        for releases_ in sorted({defect.transformers for defect in target.defects if defect.transformers}):
+        affected = {SIGNATURES[defect.id].affected_releases(defect.form) for defect in target.defects}
+        for releases_ in sorted(affected - {""}):
             yield Constraint(("transformers",), lambda v, bites=releases_: not is_among(v["transformers"], bites))  # type: ignore[misc]

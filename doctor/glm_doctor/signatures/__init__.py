@@ -17,7 +17,7 @@ from .model import (
 from .signature import Signature
 
 SIGNATURES: dict[str, Signature] = {
-    value.id: value
+    signature.id: signature
     for module in (
         *environment.MODULES,
         weights,
@@ -34,6 +34,5 @@ SIGNATURES: dict[str, Signature] = {
         generation,
         speed,
     )
-    for value in vars(module).values()
-    if isinstance(value, Signature)
+    for signature in module.SIGNATURES
 }

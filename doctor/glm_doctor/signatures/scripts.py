@@ -13,6 +13,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ..facts.environment import Environment
 from ..facts.target import Target
 from ..shell import shell_word
+from . import needs
 from .listing import listed
 from .signature import Clue, Sighting, Signature, clues, file_faults
 
@@ -100,6 +101,7 @@ REMOVED_IMPORT = Signature(
             detail=_successor,
         ),
     ),
+    repairs=("update-imports",),
 )
 
 TRAINER_API_CHANGED = Signature(
@@ -168,6 +170,7 @@ TRAINER_API_CHANGED = Signature(
             )
         ),
     ),
+    repairs=("update-training-arguments", "update-trainer"),
 )
 
 LOAD_IN_KBIT_KWARG = Signature(
@@ -198,6 +201,7 @@ LOAD_IN_KBIT_KWARG = Signature(
         Clue("as a kwarg when passing `quantization_config`"),
         Clue("can't pass `load_in_4bit`or `load_in_8bit` as a kwarg"),
     ),
+    repairs=("update-load-keywords",),
 )
 
 MODEL_PATH_OR_HUB_UNREACHABLE = Signature(
@@ -355,6 +359,7 @@ SPECIAL_TOKEN_NOT_IN_LIST = Signature(
         Clue("You have to add either [MASK] or [gMASK] in your input"),
     ),
     in_target=_foreign_ids,
+    target_needs=(needs.MODEL, *needs.MODEL_CODE),
 )
 
 PREFIX_ENCODER_MISSING = Signature(
@@ -389,6 +394,7 @@ SCRIPT_NEEDS_GPU = Signature(
     in_target=lambda environment, target: listed(
         "warning", target.cuda_calls if environment.is_cpu_only else (), "at", "位于"
     ),
+    target_needs=(*needs.SCRIPT_CODE, needs.DEVICE),
 )
 
 
@@ -410,6 +416,7 @@ PROJECT_CARRIES_MODEL_CODE = Signature(
     ),
     Text("A subfolder is repaired only if you name it as a target.", "子目录只有被指定为目标时才会修复。"),
     in_target=_carried_code,
+    target_needs=(needs.PROJECT, needs.ALL_SCRIPTS),
 )
 
 SCRIPT_UNREADABLE = Signature(
@@ -427,4 +434,21 @@ SCRIPT_UNREADABLE = Signature(
     in_target=lambda environment, target: [
         Sighting("warning", verbatim(f"{name}: {cause}")) for name, cause in target.passed_over.items()
     ],
+    target_needs=needs.SCRIPT_CODE,
+)
+
+
+SIGNATURES = (
+    REMOVED_IMPORT,
+    TRAINER_API_CHANGED,
+    LOAD_IN_KBIT_KWARG,
+    MODEL_PATH_OR_HUB_UNREACHABLE,
+    REMOTE_CODE_NOT_TRUSTED,
+    MODEL_CHAT_METHOD_MISSING,
+    SCRIPT_MODEL_GENERATION_MISMATCH,
+    SPECIAL_TOKEN_NOT_IN_LIST,
+    PREFIX_ENCODER_MISSING,
+    SCRIPT_NEEDS_GPU,
+    PROJECT_CARRIES_MODEL_CODE,
+    SCRIPT_UNREADABLE,
 )

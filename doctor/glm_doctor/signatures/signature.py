@@ -15,6 +15,7 @@ from ..facts.live import LiveModel
 from ..facts.target import Target
 from ..facts.unknown import UnknownError as UnknownError
 from ..findings import Severity
+from .needs import MODEL, TRANSFORMERS, Need
 
 Area = Literal["libraries", "gpu", "memory", "kernels", "model", "weights", "code", "run"]
 Rating = Union[Severity, Callable[[Environment, Target], Severity]]
@@ -85,6 +86,17 @@ class Signature:
     in_environment: Callable[[Environment], Iterable[Sighting]] | None = None
     in_target: Callable[[Environment, Target], Iterable[Sighting]] | None = None
     in_live_model: Callable[[LiveModel], Iterable[Sighting]] | None = None
+    # What each test must have had to count as passed. The first need that is not met is the reason for skipping it.
+    environment_needs: tuple[Need, ...] = (TRANSFORMERS,)
+    target_needs: tuple[Need, ...] = (MODEL,)
+    code_needs: tuple[Need, ...] = ()  # where `in_code` is set, the default is the model's own code
+    # The transformers releases that a defect affects, as specifiers joined by "|"; "" for all.
+    # Where that depends on the code's shape, one range for each `form` that the finders report.
+    affects: str | Mapping[str, str] = ""
+    repairs: tuple[str, ...] = ()  # the names of the repairs that `fix` has for it
+
+    def affected_releases(self, form: str) -> str:
+        return self.affects if isinstance(self.affects, str) else self.affects[form]
 
     @property
     def has_own_remedy(self) -> bool:

@@ -93,3 +93,6 @@ def require_quantizer(folder: Folder) -> Iterator[Defect]:
         lock = document.insert_before(entry, "id2label", labels)
     settings = document.replace(entry, config["quantization_config"] | {"format": FORMAT})
     yield setting_defect("quantized-codes-load-as-weights", document, entry, lock, settings)
+
+
+REPAIRS = (drop_idle_settings, require_quantizer)

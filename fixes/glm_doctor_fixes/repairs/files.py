@@ -18,12 +18,12 @@ def save_as_utf8(folder: Folder) -> Iterator[Defect]:
         source = folder.sources[name]
         if source.utf8 != folder.files[name]:
             text = CODING_LINE.sub(r"\1utf-8", source.text)
-            releases = ">=4.51" if source.encoding == "utf-8-sig" else ""
-            yield Defect("file-not-utf8", name, 1, source.encoding, releases, files={name: text.encode()})
+            form = "code-with-bom" if source.encoding == "utf-8-sig" else "other"
+            yield Defect("file-not-utf8", name, 1, source.encoding, form, files={name: text.encode()})
     for name in SETTINGS_FILES:
         document = folder.documents.get(name)
         if document and document.text.encode() != document.data:
-            yield Defect("file-not-utf8", name, 1, "BOM, UTF-16, GBK", files={name: document.text.encode()})
+            yield Defect("file-not-utf8", name, 1, "BOM, UTF-16, GBK", "other", files={name: document.text.encode()})
 
 
 @repair("use-local-code", "point auto_map at the folder's own code", "让 auto_map 指向目录内的代码")
@@ -45,4 +45,7 @@ def save_code(folder: Folder) -> Iterator[Defect]:
     owners = [(code.base, "config.json") for code in folder.model_code]
     for cls, settings in (*owners, *((tokenizer, "tokenizer_config.json") for tokenizer in folder.tokenizers)):
         wire = call("saving.save_code_too", cls.name, repr(settings))
-        yield defect("remote-code-not-saved", cls.source, cls.node, wire, transformers="<5")
+        yield defect("remote-code-not-saved", cls.source, cls.node, wire)
+
+
+REPAIRS = (save_as_utf8, use_local_code, save_code)

@@ -31,10 +31,11 @@ def read_cache_directly(folder: Folder) -> Iterator[Defect]:
                     continue
                 cache = f"{code.source.segment(outputs)}.past_key_values"
                 edit = code.source.replace(use, f'("past_key_values", {cache})' if wants_pair else cache)
-                gone = ">=4.44" if keyword(use, "standardize_cache_format") else ">=4.49"
-                changed = "<4.42" if wants_pair else f">=4.42,<{gone[2:]}"
-                yield defect("extract-past-api-drift", code.source, use, edit, transformers=gone)
-                yield defect("kv-cache-tuple-drift", code.source, use, edit, transformers=changed)
+                form = "passes-cache-format" if keyword(use, "standardize_cache_format") else "plain-call"
+                yield defect("extract-past-api-drift", code.source, use, edit, form=form)
+                yield defect(
+                    "kv-cache-tuple-drift", code.source, use, edit, form="expects-pair" if wants_pair else form
+                )
 
 
 @repair(
@@ -53,14 +54,14 @@ def bridge_generate(folder: Folder) -> Iterator[Defect]:
                 f"generation.{'inherit_generation' if takes_cache_objects else 'bridge_generation'}", model.name
             )
             if not any(last_name(base) == "GenerationMixin" for base in model.node.bases):
-                yield defect("remote-code-transformers-5", source, model.node, wire, transformers=">=5.5")
+                yield defect("remote-code-transformers-5", source, model.node, wire, form="no-generation-mixin")
             if takes_cache_objects:
                 continue
             update = model.method("_update_model_kwargs_for_generation")
-            releases = ">=4.54" if update else ">=4.54,<5"
-            yield defect("dynamic-cache-into-legacy-code", source, prepare, wire, transformers=releases)
+            form = "own-cache-update" if update else "inherited-cache-update"
+            yield defect("dynamic-cache-into-legacy-code", source, prepare, wire, form=form)
             if update and model.method("_reorder_cache"):
-                yield defect("beam-cache-not-reordered", source, update, wire, transformers=">=5.24")
+                yield defect("beam-cache-not-reordered", source, update, wire)
             for branch in nodes(prepare, ast.If):
                 if mentions(branch.test, "is_first_forward") and not mentions(branch, "past_key_values"):
                     yield defect("generate-without-cache-wrong", source, branch, wire)
@@ -79,7 +80,7 @@ def stream_through_generate(folder: Folder) -> Iterator[Defect]:
                 last_yield = max((node.lineno for node in nodes(stream, ast.Yield)), default=0)
                 yields_last_token = all(node.lineno > last_yield for node in nodes(stream, ast.Break))
                 wire = call("streaming.stream_through_generate", model.name, f"{yields_last_token=}")
-                yield defect("stream-generate-private-api", code.source, place, wire, transformers=">=4.42")
+                yield defect("stream-generate-private-api", code.source, place, wire)
 
 
 @repair(
@@ -132,3 +133,13 @@ def multiply_plainly(folder: Folder) -> Iterator[Defect]:
                 yield defect(
                     "attention-reads-stale-memory", source, use, source.replace(use.func, "torch.bmm"), *removals
                 )
+
+
+REPAIRS = (
+    read_cache_directly,
+    bridge_generate,
+    stream_through_generate,
+    read_tool_calls_as_data,
+    accept_one_line_replies,
+    multiply_plainly,
+)

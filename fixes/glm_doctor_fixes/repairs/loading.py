@@ -20,7 +20,7 @@ def keep_config_attributes(folder: Folder) -> Iterator[Defect]:
         constructor = config.method("__init__")
         if constructor and not mentions(constructor, "use_cache"):
             wire = call("config.keep_generation_settings", config.name)
-            yield defect("config-attribute-missing", config.source, constructor, wire, transformers=">=5")
+            yield defect("config-attribute-missing", config.source, constructor, wire)
         if constructor and not (declared_model_type(config.node) and mentions(constructor, "vocab_size")):
             wire = call("config.supply_standard_names", config.name, repr(config.family.model_type))
             yield defect("config-names-missing", config.source, config.node, wire)
@@ -38,13 +38,13 @@ def load_on_transformers_5(folder: Folder) -> Iterator[Defect]:
             constructor = model.method("__init__")
             if constructor and not calls(constructor, "post_init"):
                 yield defect(
-                    id, code.source, constructor, call("loading.call_post_init", model.name), transformers=">=5"
+                    id, code.source, constructor, call("loading.call_post_init", model.name), form="no-post-init"
                 )
         for table in code.classes("RotaryEmbedding"):
             # ChatGLM2 and later use their buffer only for its dtype and device.
             if mentions(table, "cos_cached"):
                 wire = call("loading.keep_computed_tables", code.base.name, table.name)
-                yield defect(id, code.source, table, wire, transformers=">=5")
+                yield defect(id, code.source, table, wire, form="computed-table")
 
 
 @repair("declare-tied-head", "declare that the output head shares the embeddings", "声明输出层与词嵌入共享权重")
@@ -59,7 +59,7 @@ def declare_tied_head(folder: Folder) -> Iterator[Defect]:
             ):
                 names = "lm_head.weight", "transformer.word_embeddings.weight"
                 wire = call("loading.declare_tied_head", model.name, *map(repr, names))
-                yield defect("tied-head-undeclared", code.source, head, wire, transformers=">=4.42")
+                yield defect("tied-head-undeclared", code.source, head, wire)
 
 
 @repair("parse-torch-dtype", "turn a torch_dtype string into a dtype", "把字符串形式的 torch_dtype 转成 dtype")
@@ -68,7 +68,7 @@ def parse_torch_dtype(folder: Folder) -> Iterator[Defect]:
         for model in code.models:
             if place := mentions(model.method("__init__"), "torch_dtype"):
                 wire = call("loading.parse_torch_dtype", model.name)
-                yield defect("torch-dtype-is-string", code.source, place, wire, transformers="==4.49.0")
+                yield defect("torch-dtype-is-string", code.source, place, wire)
 
 
 @repair("keep-loaded-weights", "do not initialise weights that were loaded", "不再重新初始化已加载的权重")
@@ -76,7 +76,7 @@ def keep_loaded_weights(folder: Folder) -> Iterator[Defect]:
     for code in folder.model_code:
         if place := mentions(code.base.method("_init_weights"), "data"):
             wire = call("loading.keep_loaded_weights", code.base.name)
-            yield defect("weights-reinitialised", code.source, place, wire, transformers=">=5,<5.2")
+            yield defect("weights-reinitialised", code.source, place, wire)
 
 
 @repair(
@@ -101,13 +101,17 @@ def load_on_old_transformers(folder: Folder) -> Iterator[Defect]:
                     "        return False",
                 ]
                 yield defect(
-                    NEEDS_NEWER, source, statement, source.replace(statement, "\n".join(lines)), transformers="<4.32"
+                    NEEDS_NEWER,
+                    source,
+                    statement,
+                    source.replace(statement, "\n".join(lines)),
+                    form="imports-npu-check",
                 )
         reads = [node for node in nodes(source.tree, ast.Attribute) if node.attr == "_attn_implementation"]
         for model in code.models:
             if reads and model.method("__init__"):
                 wire = call("loading.choose_attention", model.name)
-                yield defect(NEEDS_NEWER, source, reads[0], wire, transformers="<4.36")
+                yield defect(NEEDS_NEWER, source, reads[0], wire, form="reads-attn-implementation")
 
 
 @repair(
@@ -119,4 +123,15 @@ def refuse_lost_adapter(folder: Folder) -> Iterator[Defect]:
     for code in folder.model_code:
         if not code.base.method("load_adapter"):
             wire = call("loading.refuse_lost_adapter", code.base.name)
-            yield defect("adapter-lost-in-offloaded-layer", code.source, code.base.node, wire, transformers=">=5")
+            yield defect("adapter-lost-in-offloaded-layer", code.source, code.base.node, wire)
+
+
+REPAIRS = (
+    keep_config_attributes,
+    load_on_transformers_5,
+    declare_tied_head,
+    parse_torch_dtype,
+    keep_loaded_weights,
+    load_on_old_transformers,
+    refuse_lost_adapter,
+)

@@ -130,3 +130,6 @@ def _faults(source: Source) -> Iterator[tuple[str, Located]]:
         else mentions(layer, "W8A16LinearCPU"),
     }
     return ((id, node) for id, node in places.items() if node is not None)
+
+
+REPAIRS = (own_quantization, baichuan_with_bitsandbytes)

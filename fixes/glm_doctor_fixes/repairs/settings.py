@@ -104,3 +104,6 @@ def _set(id: str, document: Document, key: str, value: Any, severity: Severity, 
         )
     edit = document.insert_before(next(iter(table.values())), key, value)
     return Defect(id, document.name, 1, f'"{key}": ?', edits=(edit,), severity=severity, advice=advice)
+
+
+REPAIRS = (complete_auto_map, declare_quantization, pad_on_the_left, restore_stop_ids, write_merges_as_text)

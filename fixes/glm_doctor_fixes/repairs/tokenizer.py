@@ -40,7 +40,7 @@ def vocabulary_first(folder: Folder) -> Iterator[Defect]:
             text = "".join(source.between(*span).rstrip("\r\n") + "\n" for span in spans)
             edits = [Edit(start, start, text), *(Edit(*span, "") for span in spans)]
             movable = all(map(source.has_own_lines, [base_call, *moved]))
-            yield defect("tokenizer-init-order", source, base_call, *(edits if movable else ()), transformers=">=4.34")
+            yield defect("tokenizer-init-order", source, base_call, *(edits if movable else ()))
 
 
 @repair("accept-padding-side", "let _pad take padding_side", "让 _pad 接受 padding_side 参数")
@@ -49,7 +49,7 @@ def accept_padding_side(folder: Folder) -> Iterator[Defect]:
         pad = tokenizer.method("_pad")
         if pad and "padding_side" not in parameters(pad) and not pad.args.kwarg:
             wire = call("tokenizer.accept_padding_side", tokenizer.name)
-            yield defect("tokenizer-pad-padding-side-kwarg", tokenizer.source, pad, wire, transformers=">=4.45")
+            yield defect("tokenizer-pad-padding-side-kwarg", tokenizer.source, pad, wire)
 
 
 @repair(
@@ -85,7 +85,7 @@ def list_every_id(folder: Folder) -> Iterator[Defect]:
         ]
         if blanks and mentions(tokenizer.node, "tokenizer"):
             wire = call("tokenizer.list_every_id", tokenizer.name)
-            yield defect("added-token-reuses-id", source, blanks[0], wire, transformers=">=4.34")
+            yield defect("added-token-reuses-id", source, blanks[0], wire)
 
 
 @repair("decode-padding-rows", "decode ids that have no piece as nothing", "把没有对应词条的 id 解码为空")
@@ -116,10 +116,10 @@ def tokenizer_on_transformers_5(folder: Folder) -> Iterator[Defect]:
         # ChatGLM2's caller is in the modeling file, and uses `build_prompt`.
         if caller := mentions(tokenizer.node, "batch_encode_plus") or tokenizer.method("build_prompt"):
             wire = call("tokenizer.supply_batch_encode_plus", name)
-            yield defect("tokenizer-batch-encode-missing", source, caller, wire, transformers=">=5")
+            yield defect("tokenizer-batch-encode-missing", source, caller, wire)
         if place := mentions(tokenizer.method("convert_tokens_to_string"), "bytes"):
             wire = call("tokenizer.keep_special_tokens_in_text", name)
-            yield defect("tokenizer-output-drift", source, place, wire, transformers=">=5")
+            yield defect("tokenizer-output-drift", source, place, wire, form="joins-bytes")
         for append in nodes(tokenizer.method("build_inputs_with_special_tokens"), ast.AugAssign)[:1]:
             if last_name(append.target).startswith("token_ids"):
                 yield defect(
@@ -127,7 +127,7 @@ def tokenizer_on_transformers_5(folder: Folder) -> Iterator[Defect]:
                     source,
                     append,
                     call("tokenizer.encode_from_copies", name),
-                    transformers=">=5",
+                    form="changes-its-input",
                 )
 
 
@@ -138,7 +138,7 @@ def split_at_special_tokens(folder: Folder) -> Iterator[Defect]:
         place = mentions(tokenizer.method("__init__"), "AddedToken")
         if place and tokenizer.family is BAICHUAN:
             wire = call("tokenizer.split_inside_words", tokenizer.name)
-            yield defect("special-token-read-as-text", tokenizer.source, place, wire, transformers=">=4.34,<5")
+            yield defect("special-token-read-as-text", tokenizer.source, place, wire)
 
 
 @repair(
@@ -158,7 +158,7 @@ def keep_own_markers_private(folder: Folder) -> Iterator[Defect]:
                 Edit(source.span(this)[0], source.span(then)[0], "") for this, then in pairs if this.arg in markers
             ]
             wire = call("tokenizer.take_markers_back", tokenizer.name, *map(repr, markers))
-            yield defect("tokenizer-output-drift", source, constructor, wire, *removals, transformers=">=5")
+            yield defect("tokenizer-output-drift", source, constructor, wire, *removals, form="own-markers")
 
 
 @repair("save-tokenizer-whole", "save every setting that the tokenizer was built with", "保存构建分词器时的全部设置")
@@ -172,8 +172,8 @@ def save_tokenizer_whole(folder: Folder) -> Iterator[Defect]:
         own = sorted(name for name, default in settings if isinstance(constant(default), int) or _is_own_marker(name))
         if lost := [name for name in own if name not in passed_on or name in ("add_bos_token", "add_eos_token")]:
             wire = call("tokenizer.save_own_settings", tokenizer.name, *map(repr, lost))
-            releases = ">=5" if passed_on.issuperset(lost) else ""
-            yield defect("tokenizer-output-drift", source, base_call, wire, transformers=releases)
+            form = "setting-passed-on" if passed_on.issuperset(lost) else "setting-not-passed-on"
+            yield defect("tokenizer-output-drift", source, base_call, wire, form=form)
         saver = tokenizer.method("save_vocabulary")
         if (
             saver
@@ -196,7 +196,7 @@ def tokenizer_on_old_transformers(folder: Folder) -> Iterator[Defect]:
             ]
             own_template = tokenizer.method("apply_chat_template")
             id = "remote-code-needs-newer-transformers"
-            yield defect(id, tokenizer.source, place, *wires[: 1 if own_template else 2], transformers="<4.34")
+            yield defect(id, tokenizer.source, place, *wires[: 1 if own_template else 2], form="relies-on-saved-tokens")
 
 
 def _fixed_tokens(tokenizer: Class) -> dict[str, ast.FunctionDef]:
@@ -262,3 +262,17 @@ def _writes(root: ast.AST) -> set[str]:
     ]
     targets += [node.value for node in targets if isinstance(node, (ast.Attribute, ast.Subscript))]
     return {name for node in targets if (name := _variable(node))}
+
+
+REPAIRS = (
+    vocabulary_first,
+    accept_padding_side,
+    reload_tokenizer,
+    list_every_id,
+    decode_padding_rows,
+    tokenizer_on_transformers_5,
+    split_at_special_tokens,
+    keep_own_markers_private,
+    save_tokenizer_whole,
+    tokenizer_on_old_transformers,
+)

@@ -40,9 +40,11 @@ def checkpointing_switch(folder: Folder) -> Iterator[Defect]:
                 call("training.drop_empty_enable", code.base.name),
             )
         if switch and "value" in parameters(switch):
-            yield defect("gradient-checkpointing-old-signature", code.source, switch, wire, transformers="==4.35.*")
+            yield defect("gradient-checkpointing-old-signature", code.source, switch, wire)
         elif not switch and (place := mentions(code.base.node, "supports_gradient_checkpointing")):
-            yield defect("remote-code-needs-newer-transformers", code.source, place, wire, transformers="<4.35")
+            yield defect(
+                "remote-code-needs-newer-transformers", code.source, place, wire, form="no-checkpointing-switch"
+            )
 
 
 @repair(
@@ -68,7 +70,6 @@ def keep_gradient_path(folder: Folder) -> Iterator[Defect]:
                 source,
                 uses[0],
                 Edit(start, start, "import torch.utils.checkpoint\n"),
-                transformers="<4.35",
             )
         for use in uses:
             # Re-entrant checkpointing, the default, records nothing unless one of its inputs needs a gradient.
@@ -78,7 +79,7 @@ def keep_gradient_path(folder: Folder) -> Iterator[Defect]:
                 and constant(keyword(use, "use_reentrant")) is not False
             ):
                 edit = source.replace(use.args[1], f"{use.args[1].id}.requires_grad_()")
-                yield defect("no-gradient-path", source, use, edit, transformers="<5")
+                yield defect("no-gradient-path", source, use, edit)
 
 
 @repair(
@@ -94,10 +95,10 @@ def average_accumulated_loss(folder: Folder) -> Iterator[Defect]:
             if not forward or "labels" not in parameters(forward) or _averages_itself(forward):
                 continue
             wire = call("accumulation.average_over_batches", model.name)
-            yield defect(id, code.source, forward, wire, transformers=">=4.46,<4.48")
+            yield defect(id, code.source, forward, wire, form="any-forward")
             if forward.args.kwarg:
                 wire = call("training.decline_loss_arguments", model.name)
-                yield defect(id, code.source, forward, wire, transformers=">=4.48")
+                yield defect(id, code.source, forward, wire, form="forward-takes-kwargs")
 
 
 def _averages_itself(forward: ast.FunctionDef) -> bool:
@@ -120,10 +121,10 @@ def mend_p_tuning(folder: Folder) -> Iterator[Defect]:
                 if not (mentions(constructor, "prefix_encoder") and mentions(constructor, "prefix_tokens")):
                     continue
                 wire = call("prefix.initialise_new_prefix", code.base.name, last_name(build))
-                yield defect("prefix-uninitialised", code.source, build, wire, transformers=">=4.36")
+                yield defect("prefix-uninitialised", code.source, build, wire)
                 if freeze := mentions(constructor, "requires_grad"):
                     wire = call("prefix.freeze_base_again", code.base.name)
-                    yield defect("base-model-unfrozen", code.source, freeze, wire, transformers=">=4.43,<4.49|>=5")
+                    yield defect("base-model-unfrozen", code.source, freeze, wire)
 
 
 @repair("mask-the-prefix", "extend the attention mask over a P-tuning prefix", "让注意力掩码覆盖 P-tuning 前缀")
@@ -158,7 +159,7 @@ def mend_classifier(folder: Folder) -> Iterator[Defect]:
                 continue
             if not nodes(code.base.method("_init_weights"), ast.Call):
                 wire = call("new_layers.initialise_if_new", code.base.name, model.name, repr("classifier_head"))
-                yield defect("classifier-head-uninitialised", code.source, head, wire, transformers=">=4.36")
+                yield defect("classifier-head-uninitialised", code.source, head, wire)
             wire = call("new_layers.train_new_head", model.name, repr("classifier_head"))
             yield defect("classifier-head-not-trained", code.source, head, wire)
             forward = model.method("forward")
@@ -206,3 +207,16 @@ def resize_embeddings(folder: Folder) -> Iterator[Defect]:
             yield defect(id, code.source, head, resizable, *accessors)
         for own_head in code.classes("NormHead"):
             yield defect(id, code.source, own_head, resizable)
+
+
+REPAIRS = (
+    cast_at_norms,
+    checkpointing_switch,
+    keep_gradient_path,
+    average_accumulated_loss,
+    mend_p_tuning,
+    mask_the_prefix,
+    mend_classifier,
+    accept_inputs_embeds,
+    resize_embeddings,
+)

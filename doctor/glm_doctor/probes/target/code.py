@@ -93,7 +93,7 @@ def code_defects(folder: Folder) -> tuple[CodeDefect, ...]:
             d.file,
             d.line,
             d.code,
-            d.transformers,
+            d.form,
             repair.name if d.is_mendable else None,
             d.safe,
             d.severity,

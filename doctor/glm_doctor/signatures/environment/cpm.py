@@ -8,6 +8,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
 from ...facts.target import Target
+from .. import needs
 from ..signature import Clue, Sighting, Signature, clues
 from .evidence import stated
 
@@ -68,6 +69,7 @@ CUDA_LIBRARY_NOT_FOUND = Signature(
     ),
     leads_to=NOT_LOADED,
     in_target=_libraries_not_found,
+    target_needs=(*needs.CPM_KERNELS, needs.CUDA),
 )
 
 
@@ -100,6 +102,7 @@ ON_MACOS = Signature(
     ),
     leads_to=NOT_LOADED,
     in_target=_on_macos,
+    target_needs=needs.CPM_KERNELS,
 )
 
 
@@ -124,4 +127,8 @@ WINDOWS_PATH_ENTRY = Signature(
     ),
     leads_to=NOT_LOADED,
     in_target=_file_on_path,
+    target_needs=needs.CPM_KERNELS,
 )
+
+
+SIGNATURES = (CUDA_LIBRARY_NOT_FOUND, ON_MACOS, WINDOWS_PATH_ENTRY)

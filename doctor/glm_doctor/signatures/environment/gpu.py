@@ -9,6 +9,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import DRIVER_FLOORS, Environment, TorchBuild
 from ...facts.target import Target
+from .. import needs
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
 from .evidence import stated
 
@@ -117,6 +118,8 @@ TORCH_CANNOT_USE_GPU = Signature(
     leads_to=("bf16-unsupported", "half-on-cpu", "bnb-reported-unavailable", "quantize-weights-not-on-cuda"),
     in_environment=_unusable_gpu,
     in_target=_bitsandbytes_without_gpu,
+    environment_needs=(needs.TORCH, needs.ANY_GPU),
+    target_needs=(needs.USES_BITSANDBYTES, needs.BITSANDBYTES, needs.ANY_GPU),
 )
 
 
@@ -155,6 +158,7 @@ GPU_ARCH_NOT_IN_TORCH_BUILD = Signature(
         Clue("PyTorch no longer supports this GPU because it is too old", fatal=False),
     ),
     in_environment=_unsupported_cards,
+    environment_needs=(needs.CUDA,),
 )
 
 
@@ -184,4 +188,8 @@ MPS_HALF_PRECISION_ABORT = Signature(
         Clue("'anec.matmul' op Invalid configuration", fatal=False),
     ),
     in_target=_half_on_old_mps,
+    target_needs=(needs.MODEL, needs.MPS, needs.DTYPE),
 )
+
+
+SIGNATURES = (TORCH_CANNOT_USE_GPU, GPU_ARCH_NOT_IN_TORCH_BUILD, MPS_HALF_PRECISION_ABORT)

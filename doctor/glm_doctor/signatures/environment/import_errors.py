@@ -9,6 +9,7 @@ from glm_doctor_quant.common.text import Text
 
 from ...facts.environment import Environment
 from ...facts.target import Target
+from .. import needs
 from ..signature import Clue, Sighting, Signature, clues
 
 DEEP = Text(
@@ -92,6 +93,7 @@ REMOTE_CODE_IMPORT_MASKED = Signature(
         ),
     ),
     in_target=_siblings_as_packages,
+    target_needs=(needs.MODEL, needs.OWN_CODE, needs.ALL_CODE),
 )
 
 IMPORT_FAILS = Signature(
@@ -143,3 +145,6 @@ KERNEL_FAILS = Signature(
         "只看 `torch.cuda.is_available()`：它不会运行任何内核。",
     ),
 )
+
+
+SIGNATURES = (LAZY_IMPORT_MASKED, REMOTE_CODE_IMPORT_MASKED, IMPORT_FAILS, IMPORT_CRASHES, KERNEL_FAILS)

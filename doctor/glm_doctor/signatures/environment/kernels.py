@@ -8,6 +8,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import FIRST_WITH, Environment
 from ...facts.target import Target
+from .. import needs
 from ..listing import listed
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
 from .evidence import by_rules, stated
@@ -91,6 +92,7 @@ BNB_NATIVE_LIBRARY_MISSING = Signature(
         "on a GPU, with no CUDA library loaded",
         "位于 GPU 上，却没有加载 CUDA 库",
     ),
+    environment_needs=(needs.BITSANDBYTES, needs.CUDA),
 )
 
 
@@ -130,6 +132,8 @@ BNB_REPORTED_UNAVAILABLE = Signature(
     ),
     in_environment=by_rules("bnb-reported-unavailable"),
     in_target=_unavailable,
+    environment_needs=(needs.BITSANDBYTES, needs.TRANSFORMERS),
+    target_needs=(needs.USES_BITSANDBYTES, needs.TRANSFORMERS),
 )
 
 BNB_INT8_CUBLASLT = Signature(
@@ -148,6 +152,7 @@ BNB_INT8_CUBLASLT = Signature(
     log=clues("cublasLt ran into an error", "cuBLAS API failed with status 15"),
     in_environment=by_rules("bnb-int8-cublaslt"),
     has_package_plan=True,
+    environment_needs=(needs.BITSANDBYTES, needs.CUDA, needs.CAPABILITY),
 )
 
 
@@ -196,6 +201,7 @@ FLASH_ATTN_UNUSABLE = Signature(
     ),
     leads_to=MASKS,
     in_environment=_unusable_flash_attn,
+    environment_needs=(needs.installed("flash_attn"), needs.CUDA, needs.CAPABILITY, needs.FLASH_ATTN_BUILD),
 )
 
 
@@ -243,4 +249,14 @@ DEEPSPEED_TOOLKIT_MISMATCH = Signature(
         ),
     ),
     in_environment=_other_toolkit,
+    environment_needs=(needs.installed("deepspeed"), needs.TOOLKIT),
+)
+
+
+SIGNATURES = (
+    BNB_NATIVE_LIBRARY_MISSING,
+    BNB_REPORTED_UNAVAILABLE,
+    BNB_INT8_CUBLASLT,
+    FLASH_ATTN_UNUSABLE,
+    DEEPSPEED_TOOLKIT_MISMATCH,
 )

@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.target import Target
 from ...knowledge.releases import first_release_with, newest
+from .. import needs
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
 from .evidence import by_rules, stated
 
@@ -79,6 +80,7 @@ MODEL_TYPE_UNKNOWN = Signature(
         Clue("cannot import name 'Glm{name}' from 'transformers'"),
     ),
     in_target=_unknown_model_type,
+    target_needs=(needs.BUILT_IN,),
 )
 
 WEIGHTS_ONLY = Signature(
@@ -102,4 +104,8 @@ WEIGHTS_ONLY = Signature(
         Clue("Weights only load failed", unless=("Unsupported operand",), wrapper=True),
     ),
     in_environment=by_rules("torch-load-weights-only"),
+    environment_needs=(needs.TORCH, needs.TRANSFORMERS),
 )
+
+
+SIGNATURES = (MODEL_TYPE_UNKNOWN, WEIGHTS_ONLY)

@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.target import Target
 from ...knowledge.libraries import COMPANIONS, LIBRARIES, STANDARD, THIRD_PARTY, TOKENIZER_LIBRARIES
+from .. import needs
 from ..signature import Clue, Sighting, Signature, clues
 from .evidence import by_rules, if_used
 
@@ -255,4 +256,9 @@ LIBRARY_MISSING = Signature(
     ),
     in_environment=_core_libraries,
     in_target=_imported_libraries,
+    environment_needs=(),
+    target_needs=(needs.PYTHON, needs.TRANSFORMERS),
 )
+
+
+SIGNATURES = (SHADOWED, DAMAGED, FOREIGN, DUPLICATED, PKG_RESOURCES_MISSING, LIBRARY_MISSING)

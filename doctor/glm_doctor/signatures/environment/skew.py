@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.target import Target
 from ...knowledge.rules import broken_rules
+from .. import needs
 from ..signature import Clue, Sighting, Signature, clues
 from .evidence import by_rules, stated
 from .packages import MASKS
@@ -80,6 +81,7 @@ TORCH_TOO_OLD = Signature(
     leads_to=(*MASKS, "library-missing"),
     in_environment=by_rules("torch-too-old"),
     has_package_plan=True,
+    environment_needs=(needs.TORCH, needs.TRANSFORMERS),
 )
 
 NUMPY2_ABI = Signature(
@@ -106,6 +108,7 @@ NUMPY2_ABI = Signature(
     leads_to=MASKS,
     in_environment=by_rules("numpy2-abi"),
     has_package_plan=True,
+    environment_needs=(needs.TORCH, needs.installed("numpy")),
 )
 
 ACCELERATE_SKEW = Signature(
@@ -153,6 +156,7 @@ ACCELERATE_SKEW = Signature(
     leads_to=MASKS,
     in_environment=by_rules("accelerate-skew"),
     has_package_plan=True,
+    environment_needs=(needs.ACCELERATE, needs.TRANSFORMERS),
 )
 
 
@@ -192,6 +196,8 @@ PEFT_TRANSFORMERS_SKEW = Signature(
     in_environment=by_rules("peft-transformers-skew"),
     in_target=_adapter_needs_newer_peft,
     has_package_plan=True,
+    environment_needs=(needs.PEFT, needs.TRANSFORMERS),
+    target_needs=(needs.ADAPTER, needs.PEFT, needs.TRANSFORMERS),
 )
 
 PEFT_BNB_SKEW = Signature(
@@ -212,6 +218,7 @@ PEFT_BNB_SKEW = Signature(
     ),
     in_environment=by_rules("peft-bnb-skew"),
     has_package_plan=True,
+    environment_needs=(needs.PEFT, needs.BITSANDBYTES),
 )
 
 TORCHAO_SKEW = Signature(
@@ -238,6 +245,7 @@ TORCHAO_SKEW = Signature(
     leads_to=MASKS,
     in_environment=by_rules("torchao-skew"),
     has_package_plan=True,
+    environment_needs=(needs.installed("torchao"), needs.TORCH),
 )
 
 
@@ -280,6 +288,7 @@ TORCHVISION_MISMATCH = Signature(
     leads_to=MASKS,
     in_environment=_torchvision,
     has_package_plan=True,
+    environment_needs=(needs.installed("torchvision"), needs.TORCH),
 )
 
 BNB_TRITON_OPS = Signature(
@@ -299,6 +308,7 @@ BNB_TRITON_OPS = Signature(
     leads_to=MASKS,
     in_environment=by_rules("bnb-triton-ops"),
     has_package_plan=True,
+    environment_needs=(needs.BITSANDBYTES, needs.installed("triton")),
 )
 
 
@@ -327,6 +337,7 @@ PROTOBUF_DESCRIPTORS = Signature(
     log=clues("Descriptors cannot not be created directly", "Descriptors cannot be created directly"),
     leads_to=MASKS,
     in_target=_old_descriptors,
+    target_needs=(needs.PYTHON, needs.installed("icetk"), needs.installed("protobuf")),
 )
 
 LIBRARY_SKEW = Signature(
@@ -342,4 +353,19 @@ LIBRARY_SKEW = Signature(
     leads_to=MASKS,
     in_environment=by_rules("library-skew"),
     has_package_plan=True,
+)
+
+
+SIGNATURES = (
+    PIN_VIOLATED,
+    TORCH_TOO_OLD,
+    NUMPY2_ABI,
+    ACCELERATE_SKEW,
+    PEFT_TRANSFORMERS_SKEW,
+    PEFT_BNB_SKEW,
+    TORCHAO_SKEW,
+    TORCHVISION_MISMATCH,
+    BNB_TRITON_OPS,
+    PROTOBUF_DESCRIPTORS,
+    LIBRARY_SKEW,
 )

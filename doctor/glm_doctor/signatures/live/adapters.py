@@ -10,6 +10,7 @@ from ...facts.environment import Environment
 from ...facts.live import LiveModel
 from ...facts.target import Target
 from ...findings import Severity
+from .. import needs
 from ..listing import error_if, listed
 from ..model.adapters import empty_adapter, idle_adapter
 from ..signature import Clue, Sighting, Signature
@@ -46,6 +47,8 @@ WEIGHTS_EMPTY = Signature(
     ),
     in_target=empty_adapter,
     in_live_model=_will_save_nothing,
+    target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA),
+    repairs=("save-the-adapter",),
 )
 
 
@@ -79,6 +82,8 @@ LOADS_AS_NO_OP = Signature(
     ),
     in_target=idle_adapter,
     in_live_model=_adapters_of_zeros,
+    target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
+    repairs=("rename-adapter-keys",),
 )
 
 
@@ -109,4 +114,8 @@ EXPERTS_NOT_ADAPTED = Signature(
     Text("A higher rank, which still reaches no expert.", "调高秩：仍然覆盖不到任何专家。"),
     in_target=_has_fused_experts,
     in_live_model=_experts_passed_over,
+    target_needs=(needs.BUILT_IN, needs.TRANSFORMERS),
 )
+
+
+SIGNATURES = (WEIGHTS_EMPTY, LOADS_AS_NO_OP, EXPERTS_NOT_ADAPTED)

@@ -91,3 +91,6 @@ LABELS_ALL_MASKED = Signature(
     ),
     in_live_model=_masked_samples,
 )
+
+
+SIGNATURES = (ID_OUT_OF_RANGE, LABELS_ALL_MASKED)

@@ -96,6 +96,7 @@ UNDER_DISTRIBUTED = Signature(
         Clue("DistributedDataParallel device_ids and output_device arguments only work with single-device"),
     ),
     in_live_model=_clashes_with_launcher,
+    repairs=("one-replica-a-process",),
 )
 
 
@@ -164,3 +165,6 @@ FSDP_QUANTIZED_DTYPE = Signature(
     ),
     in_live_model=_integers_under_fsdp,
 )
+
+
+SIGNATURES = (RANKS_DISAGREE, UNDER_DISTRIBUTED, MARKED_READY_TWICE, FSDP_QUANTIZED_DTYPE)

@@ -60,6 +60,8 @@ NO_GRADIENT_PATH = Signature(
     ),
     in_code="warning",
     in_live_model=_no_gradient,
+    affects="<5",
+    repairs=("keep-gradient-path",),
 )
 
 WEIGHTS_NOT_CHANGING = Signature(
@@ -118,3 +120,6 @@ PROCESS_CRASHED = Signature(
     ),
     Text("`try` and `except`, which cannot catch a signal.", "`try` 和 `except`：它们捕获不到信号。"),
 )
+
+
+SIGNATURES = (NO_GRADIENT_PATH, WEIGHTS_NOT_CHANGING, STEP_FAILED, WRONG_RESULT, PROCESS_CRASHED)

@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Text
 from ...facts.environment import Environment
 from ...facts.live import LiveModel
 from ...facts.target import Target
+from .. import needs
 from ..listing import error_if, listed
 from ..signature import Clue, Sighting, Signature, UnknownError
 
@@ -53,6 +54,8 @@ MODEL_MOVED = Signature(
         Clue("You cannot cast a bitsandbytes model in a new `dtype`"),
     ),
     in_environment=_accelerate_moves_4_bit,
+    environment_needs=(needs.BITSANDBYTES, needs.ACCELERATE, needs.TRANSFORMERS),
+    repairs=("place-while-loading",),
 )
 
 
@@ -90,6 +93,7 @@ PACKED_IN_MATMUL = Signature(
     in_live_model=lambda model: listed(
         "error", model.packing.read_as_matrix, "a plain layer holds packed weights", "普通层持有打包的权重"
     ),
+    target_needs=(needs.MODEL, needs.USES_BITSANDBYTES, needs.PEFT),
 )
 
 
@@ -145,3 +149,6 @@ MERGE_INTO_QUANTIZED = Signature(
     ),
     in_live_model=lambda model: listed("warning", model.packing.merged_into, "merged", "已合并"),
 )
+
+
+SIGNATURES = (MODEL_MOVED, PACKED_IN_MATMUL, WITHOUT_ADAPTER, MERGE_INTO_QUANTIZED)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.live import LiveModel
+from .. import needs
 from ..listing import error_if, listed
 from ..signature import Clue, Sighting, Signature
 
@@ -39,6 +40,8 @@ OFFLOAD_DIR_REQUIRED = Signature(
         Clue("You are trying to offload the whole model to the disk"),
     ),
     in_code="warning",
+    code_needs=needs.SCRIPT_CODE,
+    repairs=("merge-on-cpu",),
 )
 
 
@@ -171,3 +174,6 @@ TWO_DEVICES = Signature(
     ),
     in_live_model=_split_without_hooks,
 )
+
+
+SIGNATURES = (OFFLOAD_DIR_REQUIRED, META_TENSOR_COPY, WRONG_MODULE_NAMES, DEVICE_ABSENT, TWO_DEVICES)

@@ -9,6 +9,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.live import FIRST_WITH_BF16, LiveModel
 from ...facts.target import Target
+from .. import needs
 from ..listing import all_of, error_if, listed
 from ..model.adapters import non_finite_adapter
 from ..signature import Clue, Sighting, Signature, UnknownError
@@ -57,6 +58,7 @@ HALF_ON_CPU = Signature(
     ),
     in_target=_half_checkpoint_on_cpu,
     in_live_model=_half_model_on_cpu,
+    target_needs=(needs.MODEL, needs.TORCH, needs.DTYPE, needs.DEVICE),
 )
 
 
@@ -106,6 +108,7 @@ HALF_FLOAT_MISMATCH = Signature(
     ),
     in_code="warning",
     in_live_model=_mixed_dtypes,
+    repairs=("cast-at-norms",),
 )
 
 
@@ -162,6 +165,8 @@ WHOLE_LOOP_AUTOCAST = Signature(
     Text("A higher learning rate.", "调高学习率。"),
     in_code="error",
     in_live_model=_inside_autocast,
+    code_needs=needs.SCRIPT_CODE,
+    repairs=("autocast-each-step",),
 )
 
 
@@ -211,6 +216,7 @@ BF16_UNSUPPORTED = Signature(
     ),
     in_target=_bf16_model_on_old_cards,
     in_live_model=all_of(_bf16_asked_of_old_card, _bf16_weights_on_old_card),
+    target_needs=(needs.MODEL, needs.CUDA, needs.CAPABILITY, needs.DTYPE),
 )
 
 
@@ -267,4 +273,8 @@ NON_FINITE = Signature(
     ),
     in_target=non_finite_adapter,
     in_live_model=all_of(_non_finite_weights, _non_finite_trial),
+    target_needs=(needs.TUNED, needs.WEIGHTS),
 )
+
+
+SIGNATURES = (HALF_ON_CPU, HALF_FLOAT_MISMATCH, GRAD_SCALER_DTYPE, WHOLE_LOOP_AUTOCAST, BF16_UNSUPPORTED, NON_FINITE)

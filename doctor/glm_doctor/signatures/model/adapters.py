@@ -13,6 +13,7 @@ from ...facts.environment import Environment
 from ...facts.target import Target
 from ...facts.weights import AdapterFacts
 from ...findings import Severity
+from .. import needs
 from ..listing import listed
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
 
@@ -123,6 +124,7 @@ ADAPTER_CONFIG_MISSING = Signature(
     ),
     leads_to=("model-path-or-hub-unreachable",),
     in_target=_no_config,
+    target_needs=(needs.ADAPTER, needs.WEIGHTS),
 )
 
 
@@ -173,6 +175,7 @@ ADAPTER_CONFIG_UNKNOWN_KEY = Signature(
         ),
         Clue("Unexpected keyword arguments {keys} for class LoraConfig", fatal=False),
     ),
+    repairs=("drop-idle-settings",),
 )
 
 
@@ -240,6 +243,7 @@ ADAPTER_SHAPE_MISMATCH = Signature(
         ),
     ),
     in_target=_misshapen,
+    target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
 )
 
 ADAPTER_WRONG_BASE = Signature(
@@ -253,6 +257,7 @@ ADAPTER_WRONG_BASE = Signature(
     Text("Load it onto the model that it was trained on.", "把它加载到训练时所用的模型上。"),
     Text("Taking a load without errors for proof that it fits.", "把加载时没有报错当作二者匹配的证据。"),
     in_target=_against_its_base(lambda environment, adapter: _faults(adapter, "other base")),
+    target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
 )
 
 
@@ -304,6 +309,9 @@ TARGET_MODULES_NOT_FOUND = Signature(
         ),
     ),
     in_target=_unmatched_targets,
+    target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
+    code_needs=(*needs.SCRIPT_CODE, needs.SCRIPTS_MODEL),
+    repairs=("aim-lora",),
 )
 
 
@@ -363,6 +371,7 @@ PTUNING_CHECKPOINT_MISLOADED = Signature(
     ),
     leads_to=("mixed-revision-model-files", "meta-tensor-copy"),
     in_target=_prefix_checkpoint,
+    target_needs=(needs.PREFIX,),
 )
 
 OFFLOADED_MERGE_WRONG = Signature(
@@ -378,4 +387,16 @@ OFFLOADED_MERGE_WRONG = Signature(
         "用 `glm-doctor merge BASE ADAPTER --out DIR` 直接合并文件；或用 `device_map={'': 'cpu'}` 加载两者。",
     ),
     Text("Passing `offload_folder` to get past the error.", "传入 `offload_folder` 来绕过报错。"),
+    repairs=("merge-on-cpu",),
+)
+
+
+SIGNATURES = (
+    ADAPTER_CONFIG_MISSING,
+    ADAPTER_CONFIG_UNKNOWN_KEY,
+    ADAPTER_SHAPE_MISMATCH,
+    ADAPTER_WRONG_BASE,
+    TARGET_MODULES_NOT_FOUND,
+    PTUNING_CHECKPOINT_MISLOADED,
+    OFFLOADED_MERGE_WRONG,
 )

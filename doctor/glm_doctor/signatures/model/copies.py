@@ -9,6 +9,7 @@ from glm_doctor_quant.common.text import Text
 
 from ...facts.environment import Environment
 from ...facts.target import Target
+from .. import needs
 from ..signature import Sighting, Signature, UnknownError, some
 
 LINK = Text("{names}: a link to {original}", "{names}：链接到 {original}")
@@ -43,4 +44,9 @@ WEIGHTS_LINKED_TO_ORIGINAL = Signature(
         "把目录设为只读，这保护不了链接指向的文件。",
     ),
     in_target=_linked_weights,
+    target_needs=(needs.CHECKPOINT, needs.WEIGHTS),
+    repairs=("copy-linked-weights",),
 )
+
+
+SIGNATURES = (WEIGHTS_LINKED_TO_ORIGINAL,)

@@ -12,6 +12,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.live import LiveModel
 from ...facts.target import Target
+from .. import needs
 from ..signature import Clue, Sighting, Signature, clues, file_faults, some
 
 REFRESH = "refresh-repairs"  # every plan writes the blocks and helpers anew, so this is not in the registry
@@ -35,6 +36,7 @@ TOKENIZER_OF_ANOTHER_MODEL = Signature(
     ),
     leads_to=("dynamic-module-cache-race", "tokenizer-model-file-corrupt", "token-id-out-of-range"),
     in_target=lambda environment, target: file_faults(target.foreign_tokenizer),
+    target_needs=(needs.MODEL, needs.VOCABULARY, needs.COMPARED_VOCABULARY, needs.ALL_CODE),
 )
 
 TOKENIZER_FILE_CORRUPT = Signature(
@@ -57,6 +59,7 @@ TOKENIZER_FILE_CORRUPT = Signature(
         Clue("stat: path should be string", also=("tokenization_chatglm", "tokenization_baichuan")),
     ),
     in_target=lambda environment, target: file_faults(target.vocabulary_faults),
+    target_needs=(needs.MODEL, needs.VOCABULARY),
 )
 
 FILE_NOT_UTF8 = Signature(
@@ -69,6 +72,9 @@ FILE_NOT_UTF8 = Signature(
     ),
     Text("Save the file as UTF-8 without a byte-order mark.", "把该文件另存为不带 BOM 的 UTF-8。"),
     in_code="error",
+    code_needs=(needs.MODEL, needs.ALL_CODE),
+    affects={"code-with-bom": ">=4.51", "other": ""},
+    repairs=("save-as-utf8",),
 )
 
 
@@ -106,6 +112,9 @@ REMOTE_CODE_FILE_MISSING = Signature(
     ),
     in_code="error",
     in_target=lambda environment, target: file_faults(target.unreadable),
+    target_needs=(needs.OWN_CODE, needs.ALL_CODE),
+    code_needs=(needs.OWN_CODE, needs.ALL_CODE),
+    repairs=("own-quantization",),
 )
 
 
@@ -129,6 +138,9 @@ AUTO_MAP_POINTS_AT_HUB = Signature(
     ),
     in_code="warning",
     in_target=_code_elsewhere,
+    target_needs=(needs.MODEL, needs.OWN_CODE),
+    code_needs=(needs.MODEL, needs.OWN_CODE),
+    repairs=("use-local-code",),
 )
 
 
@@ -170,6 +182,7 @@ DYNAMIC_MODULE_BAD_PATH = Signature(
         Clue("No module named 'transformers_modules'", also=("in get_class_in_module",)),
     ),
     in_target=_dotted_name,
+    target_needs=(needs.MODEL, needs.OWN_CODE, needs.ALL_CODE, needs.TRANSFORMERS),
 )
 
 
@@ -200,6 +213,7 @@ DYNAMIC_MODULE_CACHE_RACE = Signature(
         ),
     ),
     in_target=_racy_cache,
+    target_needs=(needs.MODEL, needs.OWN_CODE, needs.ALL_CODE, needs.TRANSFORMERS),
 )
 
 
@@ -232,6 +246,9 @@ AUTO_MAP_ENTRY_MISSING = Signature(
     ),
     in_code="warning",
     in_target=_no_tokenizer,
+    target_needs=(needs.MODEL, needs.OWN_CODE, needs.ALL_CODE),
+    code_needs=(needs.MODEL, *needs.MODEL_CODE),
+    repairs=("complete-auto-map",),
 )
 
 
@@ -271,6 +288,9 @@ TOKENIZER_JSON_TOO_NEW = Signature(
     ),
     in_code="error",
     in_target=_unreadable_merges,
+    target_needs=(needs.TOKENIZER_JSON, needs.installed("tokenizers")),
+    code_needs=(needs.TOKENIZER_JSON, needs.installed("tokenizers")),
+    repairs=("write-merges-as-text",),
 )
 
 MODEL_CODE_UNRECOGNISED = Signature(
@@ -283,6 +303,7 @@ MODEL_CODE_UNRECOGNISED = Signature(
     ),
     Text("Use the transformers release that it was written for.", "请使用编写该代码时对应的 transformers 版本。"),
     in_target=lambda environment, target: [Sighting("warning", verbatim(name)) for name in target.unrecognised],
+    target_needs=(needs.OWN_CODE, needs.ALL_CODE),
 )
 
 
@@ -308,6 +329,7 @@ REPAIRS_OUTDATED = Signature(
     ),
     log=(Clue("does not appear to have a file named glm_doctor_"),),
     in_target=_stale_repairs,
+    target_needs=(needs.OWN_CODE, needs.ALL_CODE),
 )
 
 
@@ -337,4 +359,23 @@ REMOTE_CODE_NOT_SAVED = Signature(
         "部分 transformers 4 版本不保存 .py 文件，或让副本指向 Hub。",
     ),
     in_code="warning",
+    affects="<5",
+    repairs=("save-code",),
+)
+
+
+SIGNATURES = (
+    TOKENIZER_OF_ANOTHER_MODEL,
+    TOKENIZER_FILE_CORRUPT,
+    FILE_NOT_UTF8,
+    REMOTE_CODE_FILE_MISSING,
+    AUTO_MAP_POINTS_AT_HUB,
+    DYNAMIC_MODULE_BAD_PATH,
+    DYNAMIC_MODULE_CACHE_RACE,
+    AUTO_MAP_ENTRY_MISSING,
+    TOKENIZER_JSON_TOO_NEW,
+    MODEL_CODE_UNRECOGNISED,
+    REPAIRS_OUTDATED,
+    MODEL_LOADED_UNREPAIRED,
+    REMOTE_CODE_NOT_SAVED,
 )

@@ -2,6 +2,7 @@
 
 from glm_doctor_quant.common.text import Text
 
+from .. import needs
 from ..signature import Clue, Signature, clues
 
 EXTRACT_PAST_API_DRIFT = Signature(
@@ -21,6 +22,8 @@ EXTRACT_PAST_API_DRIFT = Signature(
         Clue("object has no attribute '_extract_past_from_model_output'"),
     ),
     in_code="error",
+    affects={"passes-cache-format": ">=4.44", "plain-call": ">=4.49"},
+    repairs=("read-cache-directly",),
 )
 
 KV_CACHE_TUPLE_DRIFT = Signature(
@@ -53,6 +56,8 @@ KV_CACHE_TUPLE_DRIFT = Signature(
         ),
     ),
     in_code="error",
+    affects={"expects-pair": "<4.42", "passes-cache-format": ">=4.42,<4.44", "plain-call": ">=4.42,<4.49"},
+    repairs=("read-cache-directly",),
 )
 
 DYNAMIC_CACHE = Signature(
@@ -72,6 +77,8 @@ DYNAMIC_CACHE = Signature(
         *clues("'DynamicCache' object is not subscriptable", "Cache only has 0 layers", also=("chatglm", "baichuan")),
     ),
     in_code="error",
+    affects={"own-cache-update": ">=4.54", "inherited-cache-update": ">=4.54,<5"},
+    repairs=("bridge-generate",),
 )
 
 BEAM_CACHE_NOT_REORDERED = Signature(
@@ -84,6 +91,8 @@ BEAM_CACHE_NOT_REORDERED = Signature(
     ),
     wrong_remedy=Text("Tuning the beams or the length penalty.", "调整束宽或长度惩罚。"),
     in_code="warning",
+    affects=">=5.24",
+    repairs=("bridge-generate",),
 )
 
 GENERATE_WITHOUT_CACHE = Signature(
@@ -96,6 +105,7 @@ GENERATE_WITHOUT_CACHE = Signature(
     ),
     wrong_remedy=Text("Training again, as if the fine-tune had failed.", "以为微调失败而重新训练。"),
     in_code="warning",
+    repairs=("bridge-generate",),
 )
 
 STREAM_GENERATE_PRIVATE_API = Signature(
@@ -114,6 +124,8 @@ STREAM_GENERATE_PRIVATE_API = Signature(
         Clue("stopping_criteria() missing 1 required positional argument", also=("stream_generate",)),
     ),
     in_code="warning",
+    affects=">=4.42",
+    repairs=("stream-through-generate",),
 )
 
 EVAL_ON_MODEL_OUTPUT = Signature(
@@ -128,6 +140,7 @@ EVAL_ON_MODEL_OUTPUT = Signature(
         "Filtering the prompt: a reply can spell code in any way.", "过滤提示词：回复可以用任意方式拼出代码。"
     ),
     in_code="warning",
+    repairs=("read-tool-calls-as-data",),
 )
 
 PROCESS_RESPONSE_UNPACK = Signature(
@@ -146,6 +159,7 @@ PROCESS_RESPONSE_UNPACK = Signature(
         ),
     ),
     in_code="warning",
+    repairs=("accept-one-line-replies",),
 )
 
 RUNAWAY_OUTPUT = Signature(
@@ -162,6 +176,8 @@ RUNAWAY_OUTPUT = Signature(
     ),
     Text("A repetition penalty, or downloading the model again.", "加重复惩罚，或重新下载模型。"),
     in_code="warning",
+    code_needs=(needs.MODEL, needs.TOKENIZER_SETTINGS, needs.VOCABULARY),
+    repairs=("restore-stop-ids",),
 )
 
 STALE_MEMORY = Signature(
@@ -176,4 +192,19 @@ STALE_MEMORY = Signature(
     in_code=lambda environment, target: (
         "warning" if environment.is_cpu_only and environment.has("torch", "<2.1") else "info"
     ),
+    repairs=("multiply-plainly",),
+)
+
+
+SIGNATURES = (
+    EXTRACT_PAST_API_DRIFT,
+    KV_CACHE_TUPLE_DRIFT,
+    DYNAMIC_CACHE,
+    BEAM_CACHE_NOT_REORDERED,
+    GENERATE_WITHOUT_CACHE,
+    STREAM_GENERATE_PRIVATE_API,
+    EVAL_ON_MODEL_OUTPUT,
+    PROCESS_RESPONSE_UNPACK,
+    RUNAWAY_OUTPUT,
+    STALE_MEMORY,
 )

@@ -28,6 +28,13 @@ NEEDS_NEWER_TRANSFORMERS = Signature(
         Clue("ChatGLMConfig' object has no attribute '_attn_implementation'"),
     ),
     in_code="error",
+    affects={
+        "imports-npu-check": "<4.32",
+        "relies-on-saved-tokens": "<4.34",
+        "no-checkpointing-switch": "<4.35",
+        "reads-attn-implementation": "<4.36",
+    },
+    repairs=("tokenizer-on-old-transformers", "load-on-old-transformers", "checkpointing-switch"),
 )
 
 CONFIG_ATTRIBUTE_MISSING = Signature(
@@ -47,6 +54,8 @@ CONFIG_ATTRIBUTE_MISSING = Signature(
         for name in ("max_length", "use_cache", "num_hidden_layers")
     ),
     in_code="error",
+    affects=">=5",
+    repairs=("keep-config-attributes",),
 )
 
 REMOTE_CODE_TRANSFORMERS_5 = Signature(
@@ -68,6 +77,8 @@ REMOTE_CODE_TRANSFORMERS_5 = Signature(
         Clue("BaichuanForCausalLM' object has no attribute 'generate'"),
     ),
     in_code="error",
+    affects={"no-post-init": ">=5", "computed-table": ">=5", "no-generation-mixin": ">=5.5"},
+    repairs=("load-on-transformers-5", "bridge-generate"),
 )
 
 TORCH_DTYPE_IS_STRING = Signature(
@@ -81,6 +92,8 @@ TORCH_DTYPE_IS_STRING = Signature(
     wrong_remedy=Text("Changing torch.", "更换 torch。"),
     log=(Clue("dtype=str", also=("empty() received an invalid combination of arguments",)),),
     in_code="error",
+    affects="==4.49.0",
+    repairs=("parse-torch-dtype",),
 )
 
 WEIGHTS_REINITIALISED = Signature(
@@ -93,6 +106,8 @@ WEIGHTS_REINITIALISED = Signature(
     ),
     wrong_remedy=Text("Downloading the weights again: the files are sound.", "重新下载权重：文件本身没有问题。"),
     in_code="error",
+    affects=">=5,<5.2",
+    repairs=("keep-loaded-weights",),
 )
 
 TIED_HEAD_UNDECLARED = Signature(
@@ -104,4 +119,16 @@ TIED_HEAD_UNDECLARED = Signature(
         "保存为 safetensors 时会拒绝共享的张量，transformers 5 则不再绑定它们。",
     ),
     in_code="warning",
+    affects=">=4.42",
+    repairs=("declare-tied-head",),
+)
+
+
+SIGNATURES = (
+    NEEDS_NEWER_TRANSFORMERS,
+    CONFIG_ATTRIBUTE_MISSING,
+    REMOTE_CODE_TRANSFORMERS_5,
+    TORCH_DTYPE_IS_STRING,
+    WEIGHTS_REINITIALISED,
+    TIED_HEAD_UNDECLARED,
 )

@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Text
 from ...facts.environment import Environment
 from ...facts.target import Target
 from ...fit import Fit, estimate_fit
+from .. import needs
 from ..signature import Clue, Sighting, Signature, UnknownError, clues, gibibytes
 
 UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -189,6 +190,7 @@ CUDA_OOM = Signature(
         ),
     ),
     in_target=_too_big_for_gpu,
+    target_needs=(needs.MODEL, needs.CUDA),
 )
 
 
@@ -220,4 +222,8 @@ QUANTIZED_MODEL_DOES_NOT_FIT = Signature(
     ),
     log=clues("Some modules are dispatched on the CPU or the disk", "precision with CPU or disk offload"),
     in_target=_too_big_even_quantized,
+    target_needs=(needs.MODEL, needs.CUDA),
 )
+
+
+SIGNATURES = (HOST_RAM_EXHAUSTED, CUDA_OOM, QUANTIZED_MODEL_DOES_NOT_FIT)

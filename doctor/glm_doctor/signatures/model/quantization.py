@@ -9,6 +9,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.target import Target
 from ...findings import Severity
+from .. import needs
 from ..environment.cpm import cpm_kernels_cannot_load
 from ..environment.evidence import by_rules
 from ..listing import listed
@@ -65,6 +66,7 @@ INTEGER_TENSOR_REQUIRES_GRAD = Signature(
         ),
     ),
     in_code=_gradients_switched_on,
+    repairs=("own-quantization",),
 )
 
 
@@ -115,6 +117,8 @@ CPM_KERNELS_NOT_LOADED = Signature(
     in_live_model=lambda model: listed(
         "error", model.packing.without_cpm_kernels, "no kernel is loaded for", "没有可用的内核"
     ),
+    environment_needs=(needs.installed("cpm_kernels"),),
+    repairs=("own-quantization",),
 )
 
 
@@ -148,6 +152,7 @@ WEIGHTS_NOT_ON_CUDA = Signature(
         ),
     ),
     in_code=_needs_cuda,
+    repairs=("own-quantization",),
 )
 
 
@@ -192,6 +197,7 @@ CPU_KERNEL_BUILD_FAILED = Signature(
         Clue("[WinError 193]", also=("quantization_kernels", "load_cpu_kernel")),
     ),
     in_code=_needs_gcc,
+    repairs=("own-quantization",),
 )
 
 CPU_SCALE_MISREAD = Signature(
@@ -208,6 +214,7 @@ CPU_SCALE_MISREAD = Signature(
     ),
     wrong_remedy=Text("`.half()` or `.bfloat16()`, to save memory.", "为了省内存而调用 `.half()` 或 `.bfloat16()`。"),
     in_code=lambda environment, target: "warning" if environment.is_cpu_only else "info",
+    repairs=("own-quantization",),
 )
 
 TARGET_MODULE_UNSUPPORTED = Signature(
@@ -243,6 +250,7 @@ TARGET_MODULE_UNSUPPORTED = Signature(
         Clue("must have the same dtype, but got {dtype} and Char", also=("lora", "peft")),
     ),
     in_code=lambda environment, target: "warning" if target.quantization_bit else "info",
+    repairs=("own-quantization",),
 )
 
 QUANTIZE_METHOD_UNUSABLE = Signature(
@@ -262,6 +270,7 @@ QUANTIZE_METHOD_UNUSABLE = Signature(
     ),
     log=(Clue("'ChatGLMForConditionalGeneration' object has no attribute 'quantize'"),),
     in_code="info",
+    repairs=("own-quantization",),
 )
 
 
@@ -297,6 +306,7 @@ BAICHUAN_QUANTIZED_LOADER = Signature(
         Clue("object has no attribute 'hf_quantizer'", also=("baichuan",)),
     ),
     in_code=_reads_list_state,
+    repairs=("baichuan-with-bitsandbytes",),
 )
 
 
@@ -313,6 +323,7 @@ BAICHUAN_REFUSES_BNB_CONFIG = Signature(
         "在模型的 `__init__` 中，删除检查 `config.quantization_config` 并调用 `quantize_offline` 的那段代码。",
     ),
     in_code="warning",
+    repairs=("baichuan-with-bitsandbytes",),
 )
 
 
@@ -355,6 +366,8 @@ CODES_LOAD_AS_WEIGHTS = Signature(
         "按照 transformers 的警告删除 `quantization_config`。",
     ),
     in_code="warning",
+    code_needs=(needs.BUILT_IN,),
+    repairs=("require-quantizer",),
 )
 
 
@@ -397,4 +410,23 @@ PARAMS4BIT_REWRAPPED = Signature(
     in_code="error",
     in_environment=by_rules("params4bit-rewrapped"),
     in_target=_served_by_sharding,
+    environment_needs=(needs.BITSANDBYTES, needs.ACCELERATE, needs.TRANSFORMERS),
+    target_needs=(needs.USES_BITSANDBYTES, needs.installed("lmdeploy")),
+    code_needs=needs.SCRIPT_CODE,
+)
+
+
+SIGNATURES = (
+    INTEGER_TENSOR_REQUIRES_GRAD,
+    CPM_KERNELS_NOT_LOADED,
+    WEIGHTS_NOT_ON_CUDA,
+    CPU_KERNEL_BUILD_FAILED,
+    CPU_SCALE_MISREAD,
+    TARGET_MODULE_UNSUPPORTED,
+    QUANTIZE_METHOD_UNUSABLE,
+    BAICHUAN_QUANTIZED_LOADER,
+    BAICHUAN_REFUSES_BNB_CONFIG,
+    QUANTIZER_NOT_IMPORTED,
+    CODES_LOAD_AS_WEIGHTS,
+    PARAMS4BIT_REWRAPPED,
 )

@@ -9,6 +9,7 @@ from glm_doctor_quant.kernels import OLDEST_GPU, OLDEST_NUMBA, OLDEST_TRITON
 
 from ...facts.environment import Environment
 from ...facts.target import Target
+from .. import needs
 from ..signature import Sighting, Signature
 
 UNREPAIRED = ("target-module-unsupported", "quantize-method-unusable")  # open until our layers are wired in
@@ -83,4 +84,8 @@ QUANTIZED_KERNEL_PATH = Signature(
         "无需任何配置：每一层都会自动选用已安装的最快路径。",
     ),
     in_target=_paths,
+    target_needs=(needs.QUANTIZED, needs.TORCH, *needs.MODEL_CODE),
 )
+
+
+SIGNATURES = (QUANTIZED_KERNEL_PATH,)

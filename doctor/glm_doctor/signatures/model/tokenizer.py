@@ -2,6 +2,7 @@
 
 from glm_doctor_quant.common.text import Text
 
+from .. import needs
 from ..signature import Clue, Signature, clues
 
 TOKENIZER_INIT_ORDER = Signature(
@@ -29,6 +30,9 @@ TOKENIZER_INIT_ORDER = Signature(
         ),
     ),
     in_code="error",
+    code_needs=needs.TOKENIZER_CODE,
+    affects=">=4.34",
+    repairs=("vocabulary-first",),
 )
 
 PADDING_SIDE_KWARG = Signature(
@@ -42,6 +46,9 @@ PADDING_SIDE_KWARG = Signature(
     wrong_remedy=Text("Going back to 4.44, where generation breaks instead.", "退回 4.44：生成又会出错。"),
     log=(Clue("_pad() got an unexpected keyword argument 'padding_side'"),),
     in_code="error",
+    code_needs=needs.TOKENIZER_CODE,
+    affects=">=4.45",
+    repairs=("accept-padding-side",),
 )
 
 SPECIAL_TOKEN_NO_SETTER = Signature(
@@ -65,6 +72,8 @@ SPECIAL_TOKEN_NO_SETTER = Signature(
         ),
     ),
     in_code="warning",
+    code_needs=needs.TOKENIZER_CODE,
+    repairs=("reload-tokenizer",),
 )
 
 SETTING_PASSED_TWICE = Signature(
@@ -77,6 +86,8 @@ SETTING_PASSED_TWICE = Signature(
     ),
     log=(Clue("got multiple values for keyword argument 'clean_up_tokenization_spaces'"),),
     in_code="warning",
+    code_needs=needs.TOKENIZER_CODE,
+    repairs=("reload-tokenizer",),
 )
 
 ADDED_TOKEN_REUSES_ID = Signature(
@@ -92,6 +103,9 @@ ADDED_TOKEN_REUSES_ID = Signature(
         "把词嵌入调整为 `len(tokenizer)`：词嵌入会变小，冲突依然存在。",
     ),
     in_code="warning",
+    code_needs=needs.TOKENIZER_CODE,
+    affects=">=4.34",
+    repairs=("list-every-id",),
 )
 
 BATCH_ENCODE_MISSING = Signature(
@@ -104,6 +118,9 @@ BATCH_ENCODE_MISSING = Signature(
     ),
     log=(Clue("Tokenizer has no attribute batch_encode_plus", also=("chatglm",)),),
     in_code="warning",
+    code_needs=needs.TOKENIZER_CODE,
+    affects=">=5",
+    repairs=("tokenizer-on-transformers-5",),
 )
 
 OUTPUT_DRIFT = Signature(
@@ -116,6 +133,15 @@ OUTPUT_DRIFT = Signature(
     ),
     wrong_remedy=Text("Patching the decoded text, while the ids stay wrong.", "修补解码后的文本：id 仍然是错的。"),
     in_code="warning",
+    code_needs=needs.TOKENIZER_CODE,
+    affects={
+        "joins-bytes": ">=5",
+        "changes-its-input": ">=5",
+        "own-markers": ">=5",
+        "setting-passed-on": ">=5",
+        "setting-not-passed-on": "",
+    },
+    repairs=("tokenizer-on-transformers-5", "keep-own-markers-private", "save-tokenizer-whole"),
 )
 
 SPECIAL_TOKEN_READ_AS_TEXT = Signature(
@@ -128,6 +154,9 @@ SPECIAL_TOKEN_READ_AS_TEXT = Signature(
     ),
     wrong_remedy=Text("Cutting the reply at the text `</s>`.", "在文本 `</s>` 处截断回复。"),
     in_code="warning",
+    code_needs=needs.TOKENIZER_CODE,
+    affects=">=4.34,<5",
+    repairs=("split-at-special-tokens",),
 )
 
 CANNOT_SAVE = Signature(
@@ -140,6 +169,8 @@ CANNOT_SAVE = Signature(
     ),
     log=(Clue("ChatGLMTokenizer' object has no attribute 'vocab_file'"),),
     in_code="warning",
+    code_needs=needs.TOKENIZER_CODE,
+    repairs=("save-tokenizer-whole",),
 )
 
 RIGHT_PADDING = Signature(
@@ -160,6 +191,8 @@ RIGHT_PADDING = Signature(
         Clue('assert self.padding_side == "left"', also=("AssertionError",), alone=True),
     ),
     in_code="error",
+    code_needs=needs.TOKENIZER_CODE,
+    repairs=("pad-on-the-left", "pad-scripts-on-the-left"),
 )
 
 DECODE_ID_OUT_OF_RANGE = Signature(
@@ -177,4 +210,21 @@ DECODE_ID_OUT_OF_RANGE = Signature(
     Text("Changing the ids in config.json.", "修改 config.json 中的 id。"),
     log=(Clue("piece id is out of range"), Clue("out of range integral type conversion attempted", also=("decode",))),
     in_code="warning",
+    code_needs=needs.TOKENIZER_CODE,
+    repairs=("decode-padding-rows",),
+)
+
+
+SIGNATURES = (
+    TOKENIZER_INIT_ORDER,
+    PADDING_SIDE_KWARG,
+    SPECIAL_TOKEN_NO_SETTER,
+    SETTING_PASSED_TWICE,
+    ADDED_TOKEN_REUSES_ID,
+    BATCH_ENCODE_MISSING,
+    OUTPUT_DRIFT,
+    SPECIAL_TOKEN_READ_AS_TEXT,
+    CANNOT_SAVE,
+    RIGHT_PADDING,
+    DECODE_ID_OUT_OF_RANGE,
 )

@@ -9,6 +9,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.live import LiveModel
 from ...facts.target import Target
+from .. import needs
 from ..listing import error_if, listed
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
 
@@ -28,6 +29,8 @@ CHECKPOINTING_OLD_SIGNATURE = Signature(
     ),
     log=(Clue("_set_gradient_checkpointing() got an unexpected keyword argument 'enable'"),),
     in_code="warning",
+    affects="==4.35.*",
+    repairs=("checkpointing-switch",),
 )
 
 CONFIG_NAMES_MISSING = Signature(
@@ -40,6 +43,7 @@ CONFIG_NAMES_MISSING = Signature(
     ),
     log=(Clue("ChatGLMConfig' object has no attribute 'vocab_size'"),),
     in_code="warning",
+    repairs=("keep-config-attributes",),
 )
 
 CHECKPOINTING_IGNORED = Signature(
@@ -51,6 +55,7 @@ CHECKPOINTING_IGNORED = Signature(
         "模型用一个什么也不做的方法覆盖了 `gradient_checkpointing_enable`。",
     ),
     in_code="warning",
+    repairs=("checkpointing-switch",),
 )
 
 CHECKPOINT_NOT_IMPORTED = Signature(
@@ -63,6 +68,8 @@ CHECKPOINT_NOT_IMPORTED = Signature(
     ),
     log=(Clue("module 'torch.utils' has no attribute 'checkpoint'", also=("modeling_baichuan", "modeling_chatglm")),),
     in_code="warning",
+    affects="<4.35",
+    repairs=("keep-gradient-path",),
 )
 
 LOSS_NOT_AVERAGED = Signature(
@@ -74,6 +81,8 @@ LOSS_NOT_AVERAGED = Signature(
         "Trainer 把求平均交给模型，而模型没有这样做。transformers 4.46 和 4.47 对所有模型都如此，之后的版本则只在 `forward` 接受 `**kwargs` 时如此。",
     ),
     in_code="warning",
+    affects={"any-forward": ">=4.46,<4.48", "forward-takes-kwargs": ">=4.48"},
+    repairs=("average-accumulated-loss",),
 )
 
 
@@ -111,6 +120,7 @@ TRAINER_SUMS_GRADIENTS = Signature(
         "安装 transformers 4.49 或更高版本，或使用 `gradient_accumulation_steps=1` 训练。",
     ),
     in_target=_trainer_sums_gradients,
+    target_needs=(needs.BUILT_IN, needs.TRANSFORMERS),
 )
 
 ADAPTER_LOST_ON_DISK = Signature(
@@ -130,6 +140,8 @@ ADAPTER_LOST_ON_DISK = Signature(
     ),
     log=(Clue("load_adapter cannot fill {name} because its layer is offloaded to disk"),),
     in_code="warning",
+    affects=">=5",
+    repairs=("refuse-lost-adapter",),
 )
 
 
@@ -160,6 +172,8 @@ PREFIX_UNINITIALISED = Signature(
     ),
     in_code="warning",
     in_live_model=_unfilled_prefix,
+    affects=">=4.36",
+    repairs=("mend-p-tuning",),
 )
 
 BASE_MODEL_UNFROZEN = Signature(
@@ -177,6 +191,8 @@ BASE_MODEL_UNFROZEN = Signature(
     wrong_remedy=Text("A larger GPU, for the memory that this takes.", "因为显存不够而换更大的 GPU。"),
     in_code="warning",
     in_live_model=_unfrozen_base,
+    affects=">=4.43,<4.49|>=5",
+    repairs=("mend-p-tuning",),
 )
 
 CLASSIFIER_HEAD_UNINITIALISED = Signature(
@@ -189,6 +205,8 @@ CLASSIFIER_HEAD_UNINITIALISED = Signature(
     ),
     wrong_remedy=Text("Lowering the learning rate, or changing the dtype.", "降低学习率或更换 dtype。"),
     in_code="warning",
+    affects=">=4.36",
+    repairs=("mend-classifier",),
 )
 
 CLASSIFIER_HEAD_NOT_TRAINED = Signature(
@@ -204,6 +222,7 @@ CLASSIFIER_HEAD_NOT_TRAINED = Signature(
         "重新加载后准确率降到随机水平，却去延长训练。",
     ),
     in_code="warning",
+    repairs=("mend-classifier",),
 )
 
 CLASSIFIER_REFUSES_PEFT = Signature(
@@ -219,6 +238,7 @@ CLASSIFIER_REFUSES_PEFT = Signature(
     ),
     log=(Clue("ChatGLMForSequenceClassification.forward() got an unexpected keyword argument 'output_attentions'"),),
     in_code="warning",
+    repairs=("mend-classifier",),
 )
 
 INPUTS_EMBEDS_UNSUPPORTED = Signature(
@@ -230,6 +250,7 @@ INPUTS_EMBEDS_UNSUPPORTED = Signature(
         "它们只传入 `inputs_embeds`，而模型总是读取 `input_ids`。",
     ),
     in_code="warning",
+    repairs=("accept-inputs-embeds",),
 )
 
 EMBEDDING_RESIZE = Signature(
@@ -272,6 +293,7 @@ EMBEDDING_RESIZE = Signature(
     ),
     leads_to=("adapter-shape-mismatch",),
     in_code="warning",
+    repairs=("resize-embeddings",),
 )
 
 
@@ -314,4 +336,24 @@ PREFIX_MASK_MISMATCH = Signature(
         ),
     ),
     in_code="warning",
+    repairs=("mask-the-prefix",),
+)
+
+
+SIGNATURES = (
+    CHECKPOINTING_OLD_SIGNATURE,
+    CONFIG_NAMES_MISSING,
+    CHECKPOINTING_IGNORED,
+    CHECKPOINT_NOT_IMPORTED,
+    LOSS_NOT_AVERAGED,
+    TRAINER_SUMS_GRADIENTS,
+    ADAPTER_LOST_ON_DISK,
+    PREFIX_UNINITIALISED,
+    BASE_MODEL_UNFROZEN,
+    CLASSIFIER_HEAD_UNINITIALISED,
+    CLASSIFIER_HEAD_NOT_TRAINED,
+    CLASSIFIER_REFUSES_PEFT,
+    INPUTS_EMBEDS_UNSUPPORTED,
+    EMBEDDING_RESIZE,
+    PREFIX_MASK_MISMATCH,
 )

@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.target import Target
 from ...facts.weights import Weights
+from .. import needs
 from ..signature import Clue, Sighting, Signature, UnknownError, clues, file_faults, some
 
 THE_FILE = Text("The file is {file}.", "出问题的文件是 {file}。")
@@ -84,6 +85,7 @@ WEIGHTS_FILE_CORRUPT = Signature(
     ),
     leads_to=("torch-load-weights-only",),
     in_target=_damaged_weights,
+    target_needs=(needs.CHECKPOINT, needs.WEIGHTS),
 )
 
 
@@ -113,6 +115,7 @@ TORCH_LOAD_CVE_GATE = Signature(
         "CVE-2025-32434",
     ),
     in_target=_refused_pickles,
+    target_needs=(needs.MODEL, needs.TORCH, needs.TRANSFORMERS, needs.WEIGHTS),
 )
 
 
@@ -142,6 +145,7 @@ ROPE_SCALING_IGNORED = Signature(
     ),
     log=(Clue("because earlier releases ignore its rope_scaling"),),
     in_target=_scaling_ignored,
+    target_needs=(needs.BUILT_IN, needs.WEIGHTS, needs.TRANSFORMERS),
 )
 
 
@@ -162,6 +166,8 @@ QUANTIZATION_BIT_MISSING = Signature(
         "`ignore_mismatched_sizes=True`：得到的是随机权重。",
     ),
     in_code="error",
+    code_needs=(needs.MODEL, *needs.MODEL_CODE, needs.WEIGHTS),
+    repairs=("declare-quantization",),
 )
 
 
@@ -225,4 +231,14 @@ MIXED_REVISION_MODEL_FILES = Signature(
         Clue("[MASK] is already defined"),
     ),
     in_target=lambda environment, target: [Sighting("error", fault) for fault in _weights(target).mismatches],
+    target_needs=(needs.MODEL, needs.WEIGHTS, needs.COMPARED_WEIGHTS),
+)
+
+
+SIGNATURES = (
+    WEIGHTS_FILE_CORRUPT,
+    TORCH_LOAD_CVE_GATE,
+    ROPE_SCALING_IGNORED,
+    QUANTIZATION_BIT_MISSING,
+    MIXED_REVISION_MODEL_FILES,
 )

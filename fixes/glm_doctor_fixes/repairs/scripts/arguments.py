@@ -333,3 +333,6 @@ def _in_document(document: Document, release: Release, is_read: set[object]) -> 
                 severity="error" if is_plain else "warning",
                 advice=release.advice(name, bool(edits) and document.can_take(edits)),
             )
+
+
+REPAIRS = (update_training_arguments,)

@@ -90,3 +90,6 @@ def _without_cache(script: Source, autocast: ast.Call) -> Rewrite:
     if not _is_torchs(script, autocast) or len(autocast.args) > 2 or ast.Starred in map(type, autocast.args):
         return BY_HAND
     return writing(script, autocast, ["cache_enabled"], *add_keywords(script, autocast, "cache_enabled=False"))
+
+
+REPAIRS = (autocast_each_step,)

@@ -192,3 +192,6 @@ def _import_text(script: Source, node: ast.ImportFrom, homes: dict[str, str]) ->
     kept = [text] if len(lines) < len(node.names) else re.findall(r"#[^\r\n]*", text)
     margin = script.margin(node)
     return ("; " if margin is None else f"\n{margin}").join([*kept, *lines])
+
+
+REPAIRS = (update_imports,)

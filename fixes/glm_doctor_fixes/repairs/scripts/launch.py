@@ -67,3 +67,6 @@ def one_replica_a_process(folder: Folder) -> Iterator[Defect]:
                 None if rewrite.edits else NO_MAP,
                 "error" if is_launched and device_map not in chosen else "warning",
             )
+
+
+REPAIRS = (one_replica_a_process,)

@@ -152,3 +152,6 @@ def _into_config(script: Source, load: ast.Call, switches: list[ast.keyword]) ->
 
 def _operand(script: Source, value: ast.expr) -> str:
     return f"({script.segment(value)})" if isinstance(value, ast.IfExp) else script.segment(value)
+
+
+REPAIRS = (update_load_keywords,)

@@ -145,3 +145,6 @@ def _keeper(script: Source, override: ast.Assign) -> ast.Assign | None:
         return None
     variable, inside = index(script).variables.get(keeper.targets[0]), {*nodes(override, ast.Name)}
     return keeper if variable and variable.scope and all(read in inside for read in variable.reads) else None
+
+
+REPAIRS = (aim_lora, save_the_adapter)

@@ -98,3 +98,6 @@ def pad_scripts_on_the_left(folder: Folder) -> Iterator[Defect]:
         for side in (side for side in sides if constant(side) == "right" and not is_conditional(script, side)):
             # A collator may count on labels that start at the left edge.
             yield defect("tokenizer-right-padding-assert", script, side, script.replace(side, '"left"'), safe=False)
+
+
+REPAIRS = (report_other_generation, pad_scripts_on_the_left)

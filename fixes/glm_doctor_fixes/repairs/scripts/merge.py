@@ -146,3 +146,6 @@ def _is_only_called(script: Source, function: ast.AST) -> bool:
         return False
     variable = index(script).variables[function]
     return len(variable.bindings) == 1 and bool(variable.reads) and all(call_of(script, r) for r in variable.reads)
+
+
+REPAIRS = (merge_on_cpu, report_quantized_merge)

@@ -82,3 +82,6 @@ def _means_the_model(script: Source, is_named: bool) -> bool:
         for uses in (model_loads(script), calls(script.tree, "save_pretrained"))
     )
     return len(loaded - saved) <= 1 and (is_named or not loaded or bool(model_names(script)))
+
+
+REPAIRS = (report_absent_paths,)

@@ -200,3 +200,6 @@ def report_meta_move(folder: Folder) -> Iterator[Defect]:
         if mentions(script.tree, "Linear4bit", "Linear8bitLt") or any(constant(on) is not False for on in switches):
             on_models = (move for move in moves if last_name(owner_of(move)) not in ("weight", "data"))
             yield from (defect("params4bit-rewrapped", script, move) for move in on_models)
+
+
+REPAIRS = (place_while_loading, report_meta_move)

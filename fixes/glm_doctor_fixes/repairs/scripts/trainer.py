@@ -196,3 +196,6 @@ def _widen(script: Source, override: ast.FunctionDef, lacking: list[str]) -> Rew
         return BY_HAND
     note = "" if script.margin(body[0]) is None else "  # this loss is a mean over one batch"
     return Rewrite.of(added, insert_before(script, body[0], f"{signature.args[0].arg}.{DECLINE_COUNT}{note}"))
+
+
+REPAIRS = (update_trainer,)

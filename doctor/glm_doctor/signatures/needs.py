@@ -29,14 +29,14 @@ def _fact(is_met: Callable[[Target], object], en: str, zh: str) -> Need:
     return Need(lambda environment, target: is_met(target), Text(en, zh))
 
 
-def _installed(*names: str) -> Need:
+def installed(*names: str) -> Need:
     """Any one of them."""
     why_not = Text(f"{' or '.join(names)} is not installed", f"未安装 {' 或 '.join(names)}")
     return Need(lambda environment, target: any(map(environment.has, names)), why_not, leaves_a_gap=False)
 
 
-TORCH, TRANSFORMERS, PEFT = _installed("torch"), _installed("transformers"), _installed("peft")
-BITSANDBYTES, ACCELERATE = _installed("bitsandbytes"), _installed("accelerate")
+TORCH, TRANSFORMERS, PEFT = installed("torch"), installed("transformers"), installed("peft")
+BITSANDBYTES, ACCELERATE = installed("bitsandbytes"), installed("accelerate")
 CUDA = Need(
     lambda environment, target: environment.can_use_cuda,
     Text("torch has no NVIDIA GPU here", "这里的 torch 没有可用的 NVIDIA GPU"),
@@ -158,111 +158,4 @@ TOKENIZING = _fact(
 MODEL_CODE = (OWN_CODE, ALL_CODE, MODELING)
 TOKENIZER_CODE = (OWN_CODE, ALL_CODE, TOKENIZING)
 SCRIPT_CODE = (SCRIPTS, ALL_SCRIPTS)
-CPM_KERNELS = (_installed("cpm_kernels"), QUANTIZED, *MODEL_CODE)
-
-# The first need that is not met gives the reason. Each table has a default for the ids that it leaves out.
-OF_ENVIRONMENT_TESTS: dict[str, tuple[Need, ...]] = {
-    "library-missing": (),
-    "torch-too-old": (TORCH, TRANSFORMERS),
-    "torch-load-weights-only": (TORCH, TRANSFORMERS),
-    "numpy2-abi": (TORCH, _installed("numpy")),
-    "accelerate-skew": (ACCELERATE, TRANSFORMERS),
-    "peft-transformers-skew": (PEFT, TRANSFORMERS),
-    "peft-bnb-skew": (PEFT, BITSANDBYTES),
-    "torchao-skew": (_installed("torchao"), TORCH),
-    "torchvision-mismatch": (_installed("torchvision"), TORCH),
-    "bnb-triton-ops": (BITSANDBYTES, _installed("triton")),
-    "torch-cannot-use-gpu": (TORCH, ANY_GPU),
-    "gpu-arch-not-in-torch-build": (CUDA,),
-    "bnb-native-library-missing": (BITSANDBYTES, CUDA),
-    "bnb-reported-unavailable": (BITSANDBYTES, TRANSFORMERS),
-    "bnb-int8-cublaslt": (BITSANDBYTES, CUDA, CAPABILITY),
-    "flash-attn-unusable": (_installed("flash_attn"), CUDA, CAPABILITY, FLASH_ATTN_BUILD),
-    "deepspeed-toolkit-mismatch": (_installed("deepspeed"), TOOLKIT),
-    "cpm-kernels-not-loaded": (_installed("cpm_kernels"),),
-    "params4bit-rewrapped": (BITSANDBYTES, ACCELERATE, TRANSFORMERS),
-    "quantized-model-moved": (BITSANDBYTES, ACCELERATE, TRANSFORMERS),
-}
-USUAL_OF_ENVIRONMENT_TESTS = (TRANSFORMERS,)
-
-OF_TARGET_TESTS: dict[str, tuple[Need, ...]] = {
-    "library-missing": (PYTHON, TRANSFORMERS),
-    "peft-transformers-skew": (ADAPTER, PEFT, TRANSFORMERS),
-    "protobuf-descriptors": (PYTHON, _installed("icetk"), _installed("protobuf")),
-    "model-type-unknown": (BUILT_IN,),
-    "torch-cannot-use-gpu": (USES_BITSANDBYTES, BITSANDBYTES, ANY_GPU),
-    "mps-half-precision-abort": (MODEL, MPS, DTYPE),
-    "bnb-reported-unavailable": (USES_BITSANDBYTES, TRANSFORMERS),
-    "cpm-kernels-cuda-library-not-found": (*CPM_KERNELS, CUDA),
-    "cpm-kernels-on-macos": CPM_KERNELS,
-    "cpm-kernels-windows-path-entry": CPM_KERNELS,
-    "remote-code-import-masked": (MODEL, OWN_CODE, ALL_CODE),
-    "torch-load-cve-gate": (MODEL, TORCH, TRANSFORMERS, WEIGHTS),
-    "mixed-revision-model-files": (MODEL, WEIGHTS, COMPARED_WEIGHTS),
-    "tokenizer-model-file-corrupt": (MODEL, VOCABULARY),
-    "tokenizer-of-another-model": (MODEL, VOCABULARY, COMPARED_VOCABULARY, ALL_CODE),
-    "tokenizer-json-too-new": (TOKENIZER_JSON, _installed("tokenizers")),
-    "remote-code-file-missing-or-broken": (OWN_CODE, ALL_CODE),
-    "auto-map-points-at-hub": (MODEL, OWN_CODE),
-    "auto-map-entry-missing": (MODEL, OWN_CODE, ALL_CODE),
-    "dynamic-module-bad-path": (MODEL, OWN_CODE, ALL_CODE, TRANSFORMERS),
-    "dynamic-module-cache-race": (MODEL, OWN_CODE, ALL_CODE, TRANSFORMERS),
-    "model-code-unrecognised": (OWN_CODE, ALL_CODE),
-    "repairs-outdated": (OWN_CODE, ALL_CODE),
-    "adapter-shape-mismatch": (ADAPTER, WEIGHTS, LORA, BASE),
-    "target-modules-not-found": (ADAPTER, WEIGHTS, LORA, BASE),
-    "adapter-loads-as-no-op": (ADAPTER, WEIGHTS, LORA, BASE),
-    "adapter-wrong-base": (ADAPTER, WEIGHTS, LORA, BASE),
-    "rope-scaling-ignored": (BUILT_IN, WEIGHTS, TRANSFORMERS),
-    "trainer-sums-accumulated-gradients": (BUILT_IN, TRANSFORMERS),
-    "adapter-config-missing": (ADAPTER, WEIGHTS),
-    "adapter-weights-empty": (ADAPTER, WEIGHTS, LORA),
-    "ptuning-checkpoint-misloaded": (PREFIX,),
-    "non-finite-loss-or-logits": (TUNED, WEIGHTS),
-    "script-needs-gpu": (*SCRIPT_CODE, DEVICE),
-    "project-carries-model-code": (PROJECT, ALL_SCRIPTS),
-    "script-unreadable": SCRIPT_CODE,
-    "params4bit-rewrapped": (USES_BITSANDBYTES, _installed("lmdeploy")),
-    "host-ram-exhausted": (MODEL,),
-    "cuda-oom": (MODEL, CUDA),
-    "quantized-model-does-not-fit": (MODEL, CUDA),
-    "packed-4bit-weight-in-matmul": (MODEL, USES_BITSANDBYTES, PEFT),
-    "moe-experts-not-adapted": (BUILT_IN, TRANSFORMERS),
-    "half-on-cpu": (MODEL, TORCH, DTYPE, DEVICE),
-    "bf16-unsupported": (MODEL, CUDA, CAPABILITY, DTYPE),
-    "quantized-kernel-path": (QUANTIZED, TORCH, *MODEL_CODE),
-    "special-token-not-in-list": (MODEL, *MODEL_CODE),
-}
-USUAL_OF_WEIGHTS_TESTS = (CHECKPOINT, WEIGHTS)
-USUAL_OF_TARGET_TESTS = (MODEL,)
-
-# Of the repairs' finders.
-OF_FINDERS: dict[str, tuple[Need, ...]] = {
-    "quantization-bit-missing": (MODEL, *MODEL_CODE, WEIGHTS),
-    "file-not-utf8": (MODEL, ALL_CODE),
-    "remote-code-file-missing-or-broken": (OWN_CODE, ALL_CODE),
-    "auto-map-points-at-hub": (MODEL, OWN_CODE),
-    "auto-map-entry-missing": (MODEL, *MODEL_CODE),
-    "tokenizer-json-too-new": (TOKENIZER_JSON, _installed("tokenizers")),
-    "added-token-reuses-id": TOKENIZER_CODE,
-    "special-token-read-as-text": TOKENIZER_CODE,
-    "quantized-codes-load-as-weights": (BUILT_IN,),
-    "decode-id-out-of-range": TOKENIZER_CODE,
-    "runaway-or-garbage-output": (MODEL, TOKENIZER_SETTINGS, VOCABULARY),
-    "target-modules-not-found": (*SCRIPT_CODE, SCRIPTS_MODEL),
-    "params4bit-rewrapped": SCRIPT_CODE,
-    "offload-dir-required": SCRIPT_CODE,
-    "whole-loop-autocast": SCRIPT_CODE,
-}
-
-
-def needs_in_environment(id: str) -> tuple[Need, ...]:
-    return OF_ENVIRONMENT_TESTS.get(id, USUAL_OF_ENVIRONMENT_TESTS)
-
-
-def needs_in_target(id: str, area: str) -> tuple[Need, ...]:
-    return OF_TARGET_TESTS.get(id, USUAL_OF_WEIGHTS_TESTS if area == "weights" else USUAL_OF_TARGET_TESTS)
-
-
-def needs_in_code(id: str) -> tuple[Need, ...]:
-    return OF_FINDERS.get(id, TOKENIZER_CODE if id.startswith("tokenizer-") else MODEL_CODE)
+CPM_KERNELS = (installed("cpm_kernels"), QUANTIZED, *MODEL_CODE)
