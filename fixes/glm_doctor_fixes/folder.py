@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_quant.common.families import FAMILIES, Family
+from glm_doctor_quant.common.families import BAICHUAN, CHATGLM, Family
 
 from .context import NO_CONTEXT, Context
 from .editing.document import SUFFIXES, Document
@@ -119,7 +119,7 @@ class Folder:
         return [
             Class(source, node, family)
             for source, node in self._companions("PretrainedConfig", "PreTrainedConfig")
-            for family in FAMILIES
+            for family in (CHATGLM, BAICHUAN)
             if declared_model_type(node) == family.model_type or node.name.lower() == f"{family.model_type}config"
         ]
 
@@ -186,7 +186,7 @@ class Folder:
         return [
             Class(source, node, family)
             for source, node in self._companions("PreTrainedTokenizer")
-            for family in FAMILIES
+            for family in (CHATGLM, BAICHUAN)
             if family.tokenizer_name in node.name.lower() and method(node, "get_vocab")
         ]
 
@@ -253,8 +253,8 @@ def _subclasses(source: Source, *bases: str) -> list[ast.ClassDef]:
 
 def _model_code(source: Source) -> ModelCode | None:
     for base in _subclasses(source, "PreTrainedModel"):
-        for family in FAMILIES:
+        for family in (CHATGLM, BAICHUAN):
             models = tuple(Class(source, node, family) for node in _subclasses(source, base.name))
-            if models and all(mentions(source.tree, name) for name in family.model_names):
+            if models and all(mentions(source.tree, name) for name in family.code_names):
                 return ModelCode(Class(source, base, family), models)
     return None

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from glm_doctor_quant.common.families import shrunk
+from glm_doctor.rehearsal.twin_folder import shrunk
 from support.models import edit, lay_out, repair, snapshot
 from support.training import finished
 from support.using import doctor, doctor_json, installed

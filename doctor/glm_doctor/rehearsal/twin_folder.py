@@ -4,15 +4,30 @@ from __future__ import annotations
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from glm_doctor_quant.common.decoding import decode
-from glm_doctor_quant.common.families import shrunk
+from glm_doctor_quant.common.families import ALL_SIZES, family_of
 from glm_doctor_quant.common.text import DoctorError
 
 COPIED = (".py", ".json", ".model", ".txt", ".tiktoken", ".jinja", ".c")
 LARGEST_FILE = 64 << 20
+# The most that a twin has of each setting. The vocabulary stays, so that the real tokenizer fits.
+TWIN_SIZES = {
+    **dict.fromkeys(ALL_SIZES.layers, 2),
+    **dict.fromkeys(ALL_SIZES.hidden, 64),
+    **dict.fromkeys(ALL_SIZES.heads, 4),
+    **dict.fromkeys((*ALL_SIZES.key_heads, "num_experts_per_tok"), 2),
+    **dict.fromkeys(ALL_SIZES.mlp, 128),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
+    **dict.fromkeys(("n_routed_experts", "num_experts", "num_local_experts"), 4),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+    "kv_channels": 16,
+    "seq_length": 2048,
+    "num_nextn_predict_layers": 0,
+}
 
 
 def lay_out_twin(model: Path, twin: Path, trust_remote_code: bool) -> None:
@@ -33,6 +48,23 @@ def lay_out_twin(model: Path, twin: Path, trust_remote_code: bool) -> None:
         if is_wanted and path.is_file() and path.stat().st_size <= LARGEST_FILE:
             shutil.copyfile(path, twin / path.name)
     (twin / "config.json").write_text(json.dumps(shrunk(config), indent=2))
+
+
+def shrunk(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of a model that has the same code paths, and two narrow layers."""
+    most = {**TWIN_SIZES, **family_of(config).twin}
+    layers = next((config[name] for name in ALL_SIZES.layers if name in config), None)
+    twin = {name: value for name, value in config.items() if name != "quantization_config"}
+    for name, value in twin.items():
+        if name in most and type(value) is int:
+            twin[name] = min(value, most[name])
+        elif "layer" in name and isinstance(value, list) and len(value) == layers:
+            twin[name] = value[:1] + value[1:][-1:]
+    # Where each head has its own keys, the model's code may know no other way.
+    for keys, heads in product(ALL_SIZES.key_heads, ALL_SIZES.heads):
+        if keys in config and heads in config and config[keys] == config[heads]:
+            twin[keys] = twin[heads]
+    return twin
 
 
 def _settings(path: Path) -> dict[str, Any]:

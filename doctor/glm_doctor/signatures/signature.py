@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Union
 
-from glm_doctor_quant.common.families import FAMILIES
+from glm_doctor_quant.common.families import WITH_CODE
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ..facts.environment import Environment
@@ -118,7 +118,7 @@ class Signature:
 def _other_makers_model(log: str) -> str | None:
     """The model that the log shows, unless it also shows one of a family that we repair."""
     names = [file or cls for file, cls in re.findall(MODEL_NAME, log)]
-    is_ours = any(family.tokenizer_name in name.lower() for name in names for family in FAMILIES)
+    is_ours = any(family.tokenizer_name in name.lower() for name in names for family in WITH_CODE)
     return names[-1] if names and not is_ours else None
 
 

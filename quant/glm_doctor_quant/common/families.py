@@ -1,54 +1,288 @@
-"""What we know of each family: the names that tell its code from other code, its LoRA targets, and how it shrinks."""
+"""One row for each family of models, or generation of one. No other code knows a family by name.
+
+To add a family, add a row to `FAMILIES`. What a row leaves out is as in Llama.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from . import chat_templates
+
+Strings = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Family:
+class Layers(NamedTuple):
+    """The last part of each module's name, by its role."""
+
+    attention: Strings = ("q_proj", "k_proj", "v_proj")  # one name means one matrix for all three
+    attention_out: Strings = ("o_proj",)
+    mlp_in: Strings = ("gate_proj", "up_proj")
+    mlp_out: Strings = ("down_proj",)
+    others: Strings = ()  # linear layers of a block that have no single counterpart in other families
+    lora: Strings = ("q_proj", "v_proj")  # what LoRA trains if the user names nothing
+    transposed: Strings = ()  # stored as `[in, out]`
+    blocks: str = "layers"
+    embeddings: Strings = ("embed_tokens",)
+    head: str = "lm_head"
+    task_heads: Strings = ("score",)  # what a task adds to the checkpoint
+
+    @property
+    def roles(self) -> tuple[Strings, ...]:
+        return self.attention, self.attention_out, self.mlp_in, self.mlp_out
+
+    @property
+    def linears(self) -> Strings:
+        return *self.attention, *self.attention_out, *self.mlp_in, *self.mlp_out, *self.others
+
+
+class Sizes(NamedTuple):
+    """The config's names for each size. The first that it has counts."""
+
+    layers: Strings = ("num_hidden_layers",)
+    hidden: Strings = ("hidden_size",)
+    heads: Strings = ("num_attention_heads",)
+    key_heads: Strings = ("num_key_value_heads",)
+    mlp: Strings = ("intermediate_size",)
+    vocabulary: Strings = ("vocab_size",)
+
+
+class Prompt(NamedTuple):
+    template: str = ""  # for a converted tokenizer that brings none
+    start: Strings = ()  # the tokens before every text
+    markers: Strings = ()  # special tokens that its code appends to the vocabulary file's, in their order
+    stops: Strings = ()  # the tokens that end a reply. The first also ends a text.
+    builder: str = ""  # the tokenizer's method that the model's `chat` calls, which then passes the stops itself
+    helpers: Strings = ()  # the tokenizer's other methods for prompts
+    # The settings with the ids that the model searches its input for, each with the published ids, the default first.
+    marker_ids: Mapping[str, tuple[int, ...]] = {}
+
+
+class Family(NamedTuple):
+    name: str
     model_type: str
-    model_names: tuple[str, ...]
-    tokenizer_name: str
+    type_prefix: str = ""  # model types that start with this, and have no row of their own, are alike
+
+    # A family that brings its own code. Only such code is repaired.
+    code_names: Strings = ()  # its modeling file has all of these
+    tokenizer_name: str = ""  # a part of its tokenizer's class name, in lower case
+    # What tells it from other rows of the same model type.
+    mark: str = ""  # a setting, in its config or its code
+    tokenizer_marks: Strings = ()  # its tokenizer's code has one of these
+
+    published: str = ""  # a pattern for the whole names of its published models
+    lineage: str = ""  # a pattern for the part of a name that says whose weights a model started from
+    owners: Strings = ()  # on the hubs, each with the same models
+
+    layers: Layers = Layers()
+    sizes: Sizes = Sizes()
+    prompt: Prompt = Prompt()
+    vocabulary_files: Strings = ("tokenizer.json", "tokenizer.model")
+    pieces: Mapping[int, int] = {}  # for each published number of embedding rows, the pieces in the vocabulary file
+    image_tokens: Mapping[int, int] = {}  # likewise, the rows that come before those of the pieces
+    has_plain_vocabulary: bool = True  # the embeddings have a row for each token, and more only for padding
+
+    twin: Mapping[str, int] = {}  # the most that a rehearsal's twin has of a setting, beyond or instead of the usual
+    reads_quantization_bit: bool = False  # or else a quantized copy gets a `quantization_config`
+    native_type: str = ""  # the model of transformers that `convert` turns it into
+    repairs: Strings = ()  # those that the shape of code cannot justify, so that a family must ask for them
 
 
-CHATGLM = Family("chatglm", ("query_key_value", "dense_h_to_4h", "get_masks"), "glm")
-BAICHUAN = Family("baichuan", ("W_pack", "gate_proj"), "baichuan")
-FAMILIES = (CHATGLM, BAICHUAN)
+_GLM_OWNERS = ("THUDM", "zai-org", "ZhipuAI")
+_GLM_START = ("[gMASK]", "<sop>")
+# ChatGLM2 and 3 call the last two `sop` and `eop`. A fast tokenizer would find those in "philosophy" and "people".
+_GLM_MARKERS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
+_GLM_4_STOPS = ("<|endoftext|>", "<|user|>", "<|observation|>")
+_CHATGLM_VARIANTS = r"-6b(-base|-32k|-128k)?(-int[48])?"
+# What the generations of ChatGLM share. This is ChatGLM2's layout.
+_CHATGLM = Family(
+    "ChatGLM",
+    "chatglm",
+    type_prefix="chatglm",
+    code_names=("query_key_value", "dense_h_to_4h", "get_masks"),
+    tokenizer_name="glm",
+    mark="padded_vocab_size",
+    owners=_GLM_OWNERS,
+    layers=Layers(
+        attention=("query_key_value",),
+        attention_out=("dense",),
+        mlp_in=("dense_h_to_4h",),
+        mlp_out=("dense_4h_to_h",),
+        lora=("query_key_value",),
+        embeddings=("word_embeddings",),
+        head="output_layer",
+        task_heads=("classifier_head",),
+    ),
+    sizes=Sizes(
+        layers=("num_layers", "num_hidden_layers"),
+        key_heads=("multi_query_group_num",),
+        mlp=("ffn_hidden_size", "inner_hidden_size"),
+        vocabulary=("padded_vocab_size", "vocab_size"),
+    ),
+    vocabulary_files=("tokenizer.model",),
+    reads_quantization_bit=True,
+    native_type="glm",
+    repairs=("decode-padding-rows",),
+)
+_NATIVE_GLM = Family(
+    "native GLM",
+    "glm",
+    owners=_GLM_OWNERS,
+    layers=Layers(mlp_in=("gate_up_proj",)),
+    prompt=Prompt(stops=_GLM_4_STOPS),
+)
 
-# The attention projections of these families, of native GLM and its like, and of GPT-2.
-LORA_TARGETS = ("query_key_value", "W_pack", "q_proj", "q_b_proj", "v_proj", "c_attn")
-LAYER_COUNTS = ("num_layers", "num_hidden_layers", "n_layer")
-# The most that a tiny twin has of each setting. The vocabulary stays, so that the real tokenizer fits.
-TWIN_SIZES = {
-    **dict.fromkeys(LAYER_COUNTS, 2),
-    **dict.fromkeys(("hidden_size", "n_embd"), 64),
-    **dict.fromkeys(("num_attention_heads", "n_head"), 4),
-    **dict.fromkeys(("num_key_value_heads", "multi_query_group_num", "num_experts_per_tok"), 2),
-    **dict.fromkeys(("ffn_hidden_size", "inner_hidden_size", "intermediate_size", "n_inner"), 128),
-    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
-    **dict.fromkeys(("n_routed_experts", "num_experts", "num_local_experts"), 4),
-    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
-    "kv_channels": 16,
-    "seq_length": 2048,
-    "num_nextn_predict_layers": 0,
-}
+FAMILIES = (
+    _CHATGLM._replace(
+        name="ChatGLM-6B",
+        mark="position_encoding_2d",
+        tokenizer_marks=("num_image_tokens", "ice_text.model"),
+        published=f"chatglm{_CHATGLM_VARIANTS}",
+        lineage=r"chatglm(?=[-_]6b)",
+        layers=_CHATGLM.layers._replace(head="lm_head"),
+        prompt=Prompt(
+            marker_ids={
+                "mask_token_id": (150000, 130000),
+                "gmask_token_id": (150001, 130001),
+                "bos_token_id": (150004, 130004),
+            }
+        ),
+        vocabulary_files=("ice_text.model",),
+        pieces={130528: 130344, 150528: 130344},
+        image_tokens={130528: 0, 150528: 20000},
+        # It calls baddbmm(beta=0) on an empty tensor, which gives NaN on narrower heads in torch 2.0.
+        twin={"hidden_size": 128, "num_attention_heads": 2},
+        native_type="",
+    ),
+    _CHATGLM._replace(
+        name="ChatGLM2",
+        published=f"chatglm2{_CHATGLM_VARIANTS}|codegeex2-6b",
+        lineage=r"chatglm2(?=[-_]6b)|codegeex2",
+        prompt=Prompt(
+            chat_templates.CHATGLM2,
+            start=_GLM_START,
+            markers=_GLM_MARKERS,
+            stops=("</s>",),
+            builder="build_prompt",
+            helpers=("get_command",),
+        ),
+        pieces={65024: 64789},
+    ),
+    _CHATGLM._replace(
+        name="ChatGLM3",
+        published=f"chatglm3{_CHATGLM_VARIANTS}",
+        lineage=r"chatglm3(?=[-_]6b)",
+        prompt=Prompt(
+            chat_templates.CHATGLM3,
+            start=_GLM_START,
+            markers=(*_GLM_MARKERS, "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
+            stops=("</s>", "<|user|>", "<|observation|>"),
+            builder="build_chat_input",
+            helpers=("get_command", "build_single_message"),
+        ),
+        pieces={65024: 64789},
+    ),
+    _CHATGLM._replace(
+        name="GLM-4",
+        tokenizer_marks=("tiktoken", "mergeable_ranks"),
+        published=r"glm-4-9b(-chat)?(-1m)?",
+        lineage=r"glm-?4(?=[-_]9b)|codegeex4",
+        prompt=Prompt(chat_templates.GLM4, start=_GLM_START, stops=_GLM_4_STOPS),
+        pieces={151552: 151329},
+        repairs=("tokenizer-on-old-transformers",),
+    ),
+    Family(
+        "Baichuan",
+        "baichuan",
+        type_prefix="baichuan",
+        code_names=("W_pack", "gate_proj"),
+        tokenizer_name="baichuan",
+        published=r"baichuan2?-(7|13)b(-base|-chat)?",
+        lineage=r"baichuan2?(?=[-_]\d+b)",
+        layers=Layers(attention=("W_pack",), lora=("W_pack",)),
+        pieces={64000: 64000, 125696: 125696},
+        reads_quantization_bit=True,
+        repairs=("split-at-special-tokens", "baichuan-with-bitsandbytes"),
+    ),
+    _NATIVE_GLM._replace(type_prefix="glm", published=r"glm-4-\d+b(-chat)?(-1m)?-hf"),
+    _NATIVE_GLM._replace(name="GLM-4-0414", model_type="glm4", published=r"glm-(4|z1)-\d+b(-base)?-0414"),
+    Family("Llama", "llama", type_prefix="llama"),
+    Family("Mistral", "mistral", type_prefix="mistral"),
+    Family("Qwen", "qwen2", type_prefix="qwen"),
+    Family(
+        "GPT-2",
+        "gpt2",
+        type_prefix="gpt2",
+        layers=Layers(
+            attention=("c_attn",),
+            attention_out=(),
+            mlp_in=(),
+            mlp_out=(),
+            others=("c_fc", "c_proj"),
+            lora=("c_attn",),
+            transposed=("c_attn", "q_attn", "c_proj", "c_fc"),
+            blocks="h",
+            embeddings=("wte",),
+        ),
+        sizes=Sizes(layers=("n_layer",), hidden=("n_embd",), heads=("n_head",), mlp=("n_inner",)),
+        vocabulary_files=("vocab.json", "merges.txt"),
+    ),
+)
+# The row of every other model, with names that are usual among them. Little may be assumed of it.
+UNKNOWN = Family(
+    "",
+    "",
+    layers=Layers(
+        attention=("qkv_proj",),
+        attention_out=("out_proj",),
+        others=("fc1", "fc2", "q_a_proj", "q_b_proj"),
+        lora=("qkv_proj", "q_b_proj"),
+        blocks="blocks",
+        embeddings=("shared", "embed_in", "tok_embeddings", "embedding", "embeddings"),
+        task_heads=("pre_classifier", "classifier", "qa_outputs"),
+    ),
+    prompt=Prompt(helpers=("build_inputs_for_generation",)),
+    vocabulary_files=("spiece.model", "vocab.txt"),
+    has_plain_vocabulary=False,
+)
 
 
-def shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config of a model that has the same code paths, and two narrow layers."""
-    layers = next((config[name] for name in LAYER_COUNTS if name in config), None)
-    twin = {name: value for name, value in config.items() if name != "quantization_config"}
-    for name, value in twin.items():
-        if name in TWIN_SIZES and type(value) is int:
-            twin[name] = min(value, TWIN_SIZES[name])
-        elif "layer" in name and isinstance(value, list) and len(value) == layers:
-            twin[name] = value[:1] + value[1:][-1:]
-    if "inner_hidden_size" in config and config.get("hidden_size", 0) > 128:
-        # ChatGLM-6B calls baddbmm(beta=0) on an empty tensor, which gives NaN on narrower heads in torch 2.0.
-        twin |= {"hidden_size": 128, "num_attention_heads": 2}
-    if "num_key_value_heads" in config and config["num_key_value_heads"] == config.get("num_attention_heads"):
-        twin["num_key_value_heads"] = twin["num_attention_heads"]
-    return twin
+def of_all(names: Callable[[Family], Iterable[str]], rows: Iterable[Family] = (*FAMILIES, UNKNOWN)) -> Strings:
+    """What the rows have in one field, each name once."""
+    return tuple(dict.fromkeys(name for family in rows for name in names(family) if name))
+
+
+WITH_CODE = tuple(family for family in FAMILIES if family.code_names)
+BLOCK_LINEARS = of_all(lambda family: family.layers.linears)
+TRANSPOSED = of_all(lambda family: family.layers.transposed)
+LORA_TARGETS = of_all(lambda family: family.layers.lora)
+EMBEDDINGS = of_all(lambda family: family.layers.embeddings)
+HEADS = of_all(lambda family: [family.layers.head])
+TASK_HEADS = of_all(lambda family: family.layers.task_heads)
+NEW_MODULES = (*TASK_HEADS, "v_head", "pooler")  # what training may add to a base model
+VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
+LINEAGE = "|".join(of_all(lambda family: [family.lineage]))
+ALL_SIZES = Sizes(*map(lambda role: of_all(lambda family: getattr(family.sizes, role)), Sizes._fields))
+
+
+def families_of(config: Mapping[str, Any]) -> list[Family]:
+    """The rows that a config may be of. It cannot tell all generations apart."""
+    model_type = str(config.get("model_type") or _CHATGLM.model_type)  # early ChatGLM2 configs have none
+    exact = [family for family in FAMILIES if family.model_type == model_type]
+    return exact or [family for family in FAMILIES if family.type_prefix and model_type.startswith(family.type_prefix)]
+
+
+def family_of(config: Mapping[str, Any]) -> Family:
+    """The first of those rows whose mark the config has, or else the latest."""
+    families = families_of(config) or [UNKNOWN]
+    return next((family for family in families if family.mark in config), families[-1])
+
+
+def families_by_code(config: Mapping[str, Any]) -> list[Family]:
+    """The rows whose own code a config names, by its model type or its `auto_map`."""
+    names = f"{config.get('model_type')} {config.get('auto_map')}"
+    return [family for family in WITH_CODE if family.model_type in names]
+
+
+CHATGLM, BAICHUAN = WITH_CODE[0], WITH_CODE[-1]
