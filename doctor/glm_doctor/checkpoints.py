@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Place = Union[str, Path]
 Progress = Callable[[Text, int, int], object]  # the stage, and how much of how much is done
 
-LIBRARIES = ("torch", "numpy", "sentencepiece", "tiktoken", "transformers", "accelerate")
+NEEDED_LIBRARIES = ("torch", "numpy", "sentencepiece", "tiktoken", "transformers", "accelerate")
 WRITING, CALIBRATING = Text("Writing", "写入"), Text("Calibrating", "校准")
 NEEDS_IMPORT = Text(
     "To load it, `import glm_doctor_quant` before `from_pretrained`.",
@@ -200,7 +200,7 @@ def _libraries() -> Iterator[None]:
 
         yield
     except ModuleNotFoundError as error:
-        if error.name not in LIBRARIES:
+        if error.name not in NEEDED_LIBRARIES:
             raise
         raise DoctorError(
             f"this needs {error.name}, which is not installed beside glm-doctor. Install glm-doctor in the environment "

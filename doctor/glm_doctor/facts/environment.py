@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import takewhile
 from typing import Literal
 
-from glm_doctor_fixes.libraries.versions import is_among as _is_among
+from glm_doctor_fixes.libraries.versions import is_among
 
 from .packages import Installation
 
@@ -126,11 +125,3 @@ class Environment:
     def capabilities(self) -> list[tuple[int, int]]:
         """Of the cards that torch would use."""
         return [gpu.capability for gpu in self.nvidia.visible_gpus if gpu.capability] if self.can_use_cuda else []
-
-
-@cache
-def is_among(version: str | None, releases: str) -> bool:
-    """With None for a package that is not installed, which only the choice "absent" takes in."""
-    if version is None:
-        return "absent" in releases
-    return not releases or any(_is_among(version, choice) for choice in releases.split("|") if choice != "absent")

@@ -14,8 +14,6 @@ from glm_doctor_quant.common.text import Text
 
 from .unknown import UnknownError
 
-FIRST_WITH_BF16 = (8, 0)  # the compute capability of Ampere
-
 
 @dataclass(frozen=True)
 class Unknown:

@@ -10,7 +10,8 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes")
+from ..knowledge.libraries import LIBRARIES
+
 ANY_JOB = ["import torch", "from transformers import AutoModel, AutoTokenizer"]
 SECONDS = 120
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..facts.environment import Environment, is_among
+from glm_doctor_fixes.libraries.versions import is_among
+
+from ..facts.environment import Environment
 from ..findings import Severity
 
 # From each release of transformers on, the oldest neighbour that it does not treat as absent.
@@ -68,6 +70,10 @@ def _trainer(symptom: str, **releases: str) -> Rule:
     return Rule("accelerate-skew", releases, f"Trainer: {symptom}", "warning")
 
 
+SAFE_TORCH_LOAD = "2.6"  # the first torch in which `weights_only` cannot be got round
+TORCH_LOAD_GATE = Rule(
+    "torch-load-cve-gate", {"transformers": ">=4.52", "torch": f"<{SAFE_TORCH_LOAD}"}, ".bin weights", is_tolerable=True
+)
 RULES = (
     _import("accelerate-skew", "clear_device_cache", peft=">=0.15", accelerate="<0.32"),
     _import("accelerate-skew", "is_npu_available", peft=">=0.5,<0.15", accelerate="<0.21"),
@@ -187,7 +193,7 @@ RULES = (
         "warning",
         is_tolerable=True,
     ),
-    Rule("torch-load-cve-gate", {"transformers": ">=4.52", "torch": "<2.6"}, ".bin weights", is_tolerable=True),
+    TORCH_LOAD_GATE,
     Rule(
         "params4bit-rewrapped",
         {"transformers": ">=5", "accelerate": "<1.13", "bitsandbytes": "<0.50"},
@@ -205,8 +211,4 @@ def rules_for(environment: Environment) -> list[Rule]:
 
 
 def broken_rules(environment: Environment, id: str) -> list[Rule]:
-    return [
-        rule
-        for rule in RULES
-        if rule.id == id and rule.holds(environment.packages) and (rule.only_if is None or rule.only_if(environment))
-    ]
+    return [rule for rule in rules_for(environment) if rule.id == id and rule.holds(environment.packages)]

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from glm_doctor_fixes.libraries.versions import is_among
+
 from ..facts import Facts
-from ..facts.environment import Environment, is_among
+from ..facts.environment import Environment
 from ..facts.packages import BrokenImport
 from ..facts.target import Target
 from ..findings import Finding
 from ..knowledge.releases import PLANNED, first_release_with, newest, number, releases
-from ..knowledge.rules import broken_rules
+from ..knowledge.rules import SAFE_TORCH_LOAD, TORCH_LOAD_GATE, Rule, broken_rules
 from ..signatures import SIGNATURES
 from ..signatures.environment.evidence import broken_imports, unmet_requirements
 from ..signatures.environment.kernels import wanted_binary
@@ -35,12 +37,16 @@ def within(package: str, releases: str) -> Constraint:
     return Constraint((package,), lambda versions: is_among(versions[package], releases))
 
 
+def avoiding(rule: Rule) -> Constraint:
+    return Constraint(tuple(rule.releases), lambda versions: not rule.holds(versions))
+
+
 def goals(finding: Finding, facts: Facts) -> Iterator[Constraint | Install]:
     """Only names from our own tables and the installed metadata get here: none from a model, a script or a log."""
     environment, id = facts.environment, finding.id
     for rule in broken_rules(environment, id):
         if not rule.is_tolerable:
-            yield Constraint(tuple(rule.releases), lambda versions, rule=rule: not rule.holds(versions))  # type: ignore[misc]
+            yield avoiding(rule)
     for broken in broken_imports(environment, id):
         yield from _for_import(broken, environment)
     for unmet in unmet_requirements(environment, id):
@@ -51,7 +57,7 @@ def goals(finding: Finding, facts: Facts) -> Iterator[Constraint | Install]:
     if id == "library-missing":
         yield from (_present(name) for name in ("torch", "transformers") if not environment.has(name))
     if id == "torch-load-cve-gate":  # going back to a transformers without the gate would leave the hole open
-        yield within("torch", ">=2.6")
+        yield within("torch", f">={SAFE_TORCH_LOAD}")
     if id == "torchvision-mismatch" and torchvision_is_of_another_build(environment):
         yield within("torchvision", "absent")
     if id == "bnb-native-library-missing" and not environment.kernels.bitsandbytes_override:
@@ -123,10 +129,7 @@ def what_works_now(facts: Facts) -> Iterator[Constraint]:
                 f">={first_release_with(target.model_type or '') or environment.packages['transformers']}",
             )
         if target.weights and any(file.endswith(".bin") for file in target.weights.files):
-            yield Constraint(
-                ("transformers", "torch"),
-                lambda v: not (is_among(v["transformers"], ">=4.52") and is_among(v["torch"], "<2.6")),
-            )
+            yield avoiding(TORCH_LOAD_GATE)
         if (target.unrecognised or target.code_elsewhere) and environment.has("transformers"):
             yield within("transformers", f"<={number(environment.packages['transformers'])}")
         affected = {SIGNATURES[defect.id].affected_releases(defect.form) for defect in target.defects}

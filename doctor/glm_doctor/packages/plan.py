@@ -9,15 +9,16 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_fixes.libraries.versions import is_among
 
 from ..facts import Facts
-from ..facts.environment import DRIVER_FLOORS, Interpreter, is_among
+from ..facts.environment import DRIVER_FLOORS, Interpreter
 from ..findings import Finding
 from ..knowledge.releases import PLANNED, REMOVABLE, Release, by_preference, companions, releases
-from ..knowledge.rules import Rule, rules_for
+from ..knowledge.rules import rules_for
 from ..probes.environment.requirements import applies, requirements
 from ..signatures.environment.evidence import unmet_requirements
-from .goals import LEFT_TO_THE_INSTALLER, Install, covers_the_gpu, goals, what_works_now
+from .goals import LEFT_TO_THE_INSTALLER, Install, avoiding, covers_the_gpu, goals, what_works_now
 from .installer import Command, commands
 from .solver import Constraint, Solver, Versions
 
@@ -86,7 +87,7 @@ class Planner:
         for kept in (*what_works_now(self.facts), *self._other_packages_needs()):
             if kept.is_met(self.installed) and solver.is_feasible([*constraints, kept]):
                 constraints.append(kept)
-        wishes = [_avoiding(rule) for rule in rules_for(self.environment)]
+        wishes = [avoiding(rule) for rule in rules_for(self.environment)]
         after = solver.fewest_moves(
             constraints, [w for w in wishes if not w.is_met(self.installed)] + self._tolerable()
         )
@@ -96,13 +97,13 @@ class Planner:
         return PackagePlan(moves, needed, tuple(dict.fromkeys(id for id, _ in asks if id not in failed)), is_unsafe)
 
     def _tolerable(self) -> list[Constraint]:
-        return [_avoiding(rule) for rule in rules_for(self.environment) if rule.is_tolerable]
+        return [avoiding(rule) for rule in rules_for(self.environment) if rule.is_tolerable]
 
     def _must_keep(self) -> Iterator[Constraint]:
         """No move makes a known-bad pair, or breaks a requirement between the packages that we plan."""
         for rule in rules_for(self.environment):
             if not rule.is_tolerable and not rule.holds(self.installed):
-                yield _avoiding(rule)
+                yield avoiding(rule)
         for package in PLANNED:
             names = {name for release in self._releases[package].values() for name in release}
             for needed in sorted(names.intersection(PLANNED)):
@@ -195,10 +196,6 @@ class Planner:
         has_driver = int((nvidia.driver or "0").split(".")[0]) >= DRIVER_FLOORS[12 if torch else max(DRIVER_FLOORS)]
         is_covered = not torch or all((5, 0) <= (gpu.capability or (0, 0)) <= (9, 0) for gpu in nvidia.gpus)
         return self.environment.python.platform == "linux" and has_driver and is_covered
-
-
-def _avoiding(rule: Rule) -> Constraint:
-    return Constraint(tuple(rule.releases), lambda versions: not rule.holds(versions))
 
 
 def _unless_both_stay(constraint: Constraint, installed: Versions) -> Constraint:

@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_fixes.libraries.versions import is_among
 
-from ...facts.environment import Environment, Interpreter, is_among
+from ...facts.environment import Environment, Interpreter
 from ...facts.packages import Installation
 from ...facts.target import Target
 from ...knowledge.libraries import STANDARD, THIRD_PARTY

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from glm_doctor_fixes.libraries.installed import Installed, canonical
+from glm_doctor_fixes.libraries.versions import is_among
 
-from ...facts.environment import Interpreter, is_among
+from ...facts.environment import Interpreter
 from ...facts.packages import Unmet
 from .packages import read_if_possible
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...facts.environment import Environment
+from ...knowledge.libraries import LIBRARIES
 
 if TYPE_CHECKING:
     from .parts import Parts
 
-LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", "tokenizers", "deepspeed")
+COMPARED = (*LIBRARIES, "tokenizers", "deepspeed")
 TEXT_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "added_tokens.json", "*.index.json")
 BINARY_FILES = ("*.model", "model*.safetensors", "pytorch_model*.bin")
 WHOLE_BYTES, PIECES, PIECE_BYTES = 16 << 20, 16, 4096
@@ -21,7 +22,7 @@ WHOLE_BYTES, PIECES, PIECE_BYTES = 16 << 20, 16, 4096
 def library_versions(environment: Environment) -> dict[str, str]:
     """Without the build tag, since machines with other cards may need other builds."""
     versions = {}
-    for name in LIBRARIES:
+    for name in COMPARED:
         installed = environment.packages.get(name, "").partition("+")[0]
         imported = str(vars(sys.modules[name]).get("__version__", "")) if sys.modules.get(name) else ""
         if installed:

@@ -12,8 +12,8 @@ from torch import nn
 
 from glm_doctor_quant.matmul import autocast_dtype
 
-from ...facts.environment import Environment
-from ...facts.live import FIRST_WITH_BF16, Precision
+from ...facts.environment import FIRST_WITH, Environment
+from ...facts.live import Precision
 from .parts import FLOATS, Parts, accelerator, is_packed
 
 
@@ -51,9 +51,9 @@ def _card_without_bf16(environment: Environment) -> str | None:
     if torch.version.hip:
         return None
     if torch.cuda.is_initialized():
-        return torch.cuda.get_device_name() if torch.cuda.get_device_capability() < FIRST_WITH_BF16 else None
+        return torch.cuda.get_device_name() if torch.cuda.get_device_capability() < FIRST_WITH["bf16"] else None
     cards = environment.nvidia.gpus if environment.can_use_cuda else ()
-    all_old = all(card.capability and card.capability < FIRST_WITH_BF16 for card in cards)
+    all_old = all(card.capability and card.capability < FIRST_WITH["bf16"] for card in cards)
     return cards[0].name if cards and all_old else None
 
 

@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Text
 from ...facts.environment import Environment
 from ...facts.live import LiveModel
 from ...facts.target import Target
+from ...knowledge.rules import broken_rules
 from .. import needs
 from ..listing import error_if, listed
 from ..signature import Clue, Sighting, Signature, UnknownError
@@ -18,9 +19,8 @@ SMALLEST_PACKED = 2**16  # bytes
 
 
 def _accelerate_moves_4_bit(environment: Environment) -> Iterator[Sighting]:
-    releases = {"transformers": "<4.45", "accelerate": ">=1.2", "bitsandbytes": ">=0.43.2"}
-    if all(environment.has(*pair) for pair in releases.items()):
-        versions = ", ".join(f"{name} {environment.packages[name]}" for name in releases)
+    for rule in broken_rules(environment, "quantized-model-moved"):
+        versions = ", ".join(f"{name} {environment.packages[name]}" for name in rule.releases)
         yield Sighting(
             "warning",
             Text("{versions}: loading in 4 bits fails", "{versions}：4 位加载会失败").format(versions=versions),

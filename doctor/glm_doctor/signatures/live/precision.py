@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from glm_doctor_quant.common.text import Text, verbatim
 
-from ...facts.environment import Environment
-from ...facts.live import FIRST_WITH_BF16, LiveModel
+from ...facts.environment import FIRST_WITH, Environment
+from ...facts.live import LiveModel
 from ...facts.target import Target
 from .. import needs
 from ..listing import all_of, error_if, listed
@@ -175,7 +175,7 @@ def _bf16_model_on_old_cards(environment: Environment, target: Target) -> Iterat
     if (
         target.dtype == "bfloat16"
         and cards
-        and all(card.capability and card.capability < FIRST_WITH_BF16 for card in cards)
+        and all(card.capability and card.capability < FIRST_WITH["bf16"] for card in cards)
     ):
         words = Text("the model is bfloat16, and the card is {card}", "模型是 bfloat16，而显卡是 {card}")
         yield Sighting("warning", words.format(card=cards[0].name))

@@ -9,6 +9,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.target import Target
 from ...findings import Severity
+from ...knowledge.rules import broken_rules
 from .. import needs
 from ..environment.cpm import cpm_kernels_cannot_load
 from ..environment.evidence import by_rules
@@ -19,8 +20,7 @@ CHATGLM_FRAMES = ("quantization.py", "chatglm")
 
 
 def _gradients_switched_on(environment: Environment, target: Target) -> Severity:
-    by_transformers = environment.has("transformers", ">=4.43,<4.50") and environment.has("torch", "==2.1.*")
-    if not (by_transformers or environment.has("accelerate", "<0.27")):
+    if not broken_rules(environment, "integer-tensor-requires-grad"):
         return "info"
     return "error" if target.quantization_bit else "info"
 

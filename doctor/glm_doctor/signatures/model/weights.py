@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.target import Target
 from ...facts.weights import Weights
+from ...knowledge.rules import TORCH_LOAD_GATE
 from .. import needs
 from ..signature import Clue, Sighting, Signature, UnknownError, clues, file_faults, some
 
@@ -91,7 +92,7 @@ WEIGHTS_FILE_CORRUPT = Signature(
 
 def _refused_pickles(environment: Environment, target: Target) -> Iterator[Sighting]:
     pickled = target.kind == "model" and _weights(target).files[0].endswith(".bin")
-    if pickled and environment.has("transformers", ">=4.52") and environment.has("torch", "<2.6"):
+    if pickled and TORCH_LOAD_GATE.holds(environment.packages):
         versions = ", ".join(f"{name} {environment.packages[name]}" for name in ("transformers", "torch"))
         yield Sighting("error", verbatim(f"{_weights(target).files[0]}; {versions}"))
 

@@ -18,7 +18,7 @@ from .edits import BY_HAND, THEN, Rewrite, add_keywords, remove_item, report, sp
 from .flow import call_of, origin
 from .guards import allows_for_versions
 
-LIBRARIES = ("transformers", "peft", "accelerate")
+CHECKED_LIBRARIES = ("transformers", "peft", "accelerate")
 MOVED_MODULES = {
     "transformers.deepspeed": "transformers.integrations.deepspeed",
     "transformers.integrations.deepspeed": "transformers.deepspeed",
@@ -52,12 +52,12 @@ NOW_AT = Text("Import `{home}` in its place.", "请改为导入 `{home}`。")
 def update_imports(folder: Folder) -> Iterator[Defect]:
     installed = folder.installed
     for script in folder.scripts:
-        if not any(library in script.text for library in LIBRARIES):
+        if not any(library in script.text for library in CHECKED_LIBRARIES):
             continue
         adapted: dict[Variable, list[Edit] | None] = {}
         for node, module, names in _uses(script):
             library = module.partition(".")[0]
-            if library not in LIBRARIES or not (version := installed.version(library)):
+            if library not in CHECKED_LIBRARIES or not (version := installed.version(library)):
                 continue
             lost = [name for name in names if name != "*" and _lacks(installed, module, name)]
             if not lost or allows_for_versions(script, node):
@@ -78,13 +78,13 @@ def _uses(script: Source) -> Iterator[tuple[ast.stmt | ast.expr, str, list[str]]
         if node.module and not node.level:
             yield node, node.module, [alias.name for alias in node.names]
     modules = [alias.name for plain in nodes(script.tree, ast.Import) for alias in plain.names]
-    if not any(module.partition(".")[0] in LIBRARIES for module in modules):
+    if not any(module.partition(".")[0] in CHECKED_LIBRARIES for module in modules):
         return
     for plain in nodes(script.tree, ast.Import):
         paths = (alias.name.rpartition(".") for alias in plain.names)
         yield from ((plain, module, [name]) for module, _, name in paths if module)
     for attribute in nodes(script.tree, ast.Attribute):
-        if isinstance(attribute.ctx, ast.Load) and (module := origin(script, attribute.value)) in LIBRARIES:
+        if isinstance(attribute.ctx, ast.Load) and (module := origin(script, attribute.value)) in CHECKED_LIBRARIES:
             variable = index(script).variables.get(attribute)
             if not (variable and variable.bindings):  # else the script puts it there itself
                 yield attribute, module, [attribute.attr]
