@@ -1,4 +1,4 @@
-"""What `merge`, `quantize` and `convert` share: their options, their progress and their report."""
+"""What `merge`, `quantize` and `convert` share: their options and their report."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import click
 
-from glm_doctor_quant.checkpoint.files.tensors import FLOAT_DTYPES
+from glm_doctor_quant.checkpoint.reading import FLOAT_DTYPES
 from glm_doctor_quant.common.text import Text
 
 from ..checkpoints import Written

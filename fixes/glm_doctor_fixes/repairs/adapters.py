@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from glm_doctor_quant.checkpoint.adapter.settings import CONFIG
 from glm_doctor_quant.checkpoint.files.quantized_config import FORMAT
+from glm_doctor_quant.checkpoint.files.shards import ADAPTER_CONFIG
 from glm_doctor_quant.checkpoint.files.stored_config import IMPORT_LOCK, loads_codes_as_weights, with_lock
 from glm_doctor_quant.common.text import Text
 
@@ -58,7 +58,7 @@ FUSED = Text(
     "drop-idle-settings", "drop unused settings that the installed peft refuses", "去掉当前 peft 不认识且未使用的设置"
 )
 def drop_idle_settings(folder: Folder) -> Iterator[Defect]:
-    settings = folder.settings(CONFIG)
+    settings = folder.settings(ADAPTER_CONFIG)
     if settings.get("peft_type") != "LORA":
         return
     modules = ("peft.config", "peft.utils.config", "peft.tuners.lora", "peft.tuners.lora.config")
@@ -66,7 +66,7 @@ def drop_idle_settings(folder: Folder) -> Iterator[Defect]:
     known = fields(source, "LoraConfig", "PeftConfig", "PeftConfigMixin")
     is_refused = folder.has("peft", ">=0.6,<0.14")  # other releases pass over them
     for key in (key for key in settings if key not in known and "lora_alpha" in known):
-        document = folder.documents[CONFIG]
+        document = folder.documents[ADAPTER_CONFIG]
         entry = document.tables[0][key]
         if settings[key] and key not in INERT:
             advice = FUSED if key == "enable_lora" else NEEDS_IT.format(key=key)

@@ -44,14 +44,13 @@ class Quantizer(HfQuantizer):
             unused -= patterns
             if patterns and not aliases & floats:
                 weight, has_bias = layer.weight, layer.bias is not None
-                shape = weight.shape if type(layer).__name__ == "Conv1D" else weight.shape[::-1]
-                packed = QuantizedLinear(
-                    shape[0], shape[1], has_bias, bits=config.bits, device="meta", dtype=weight.dtype
-                )
+                is_conv1d = type(layer).__name__ == "Conv1D"
+                inputs, outputs = weight.shape if is_conv1d else weight.shape[::-1]
+                packed = QuantizedLinear(inputs, outputs, has_bias, bits=config.bits, device="meta", dtype=weight.dtype)
                 parent, _, child = name.rpartition(".")
                 owner = model.get_submodule(parent)
                 setattr(owner, child, packed)
-                if type(layer).__name__ == "Conv1D" and not any(buffer.is_meta for buffer in owner.buffers()):
+                if is_conv1d and not any(buffer.is_meta for buffer in owner.buffers()):
                     owner._is_hf_initialized = True  # or GPT-2 on transformers 4 would draw random numbers for codes
         if unused:
             raise ValueError(f"the checkpoint has quantized layers that this model lacks: {sorted(unused)}")

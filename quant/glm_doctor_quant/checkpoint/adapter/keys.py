@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 PEFT_PREFIX = "base_model.model."
@@ -74,3 +74,8 @@ def group_keys(keys: Iterable[str], config: Mapping[str, Any]) -> Keys:
 def _is_second_name(key: str, config: Mapping[str, Any]) -> bool:
     """Some peft releases save a trained module both under its own name and under its wrapper's."""
     return "lora_" not in key and bool(config.get("modules_to_save") or config.get("bias", "none") != "none")
+
+
+def factor_names(parts: Container[str]) -> tuple[str, str]:
+    """What a layer calls its two matrices."""
+    return ("lora_embedding_A", "lora_embedding_B") if "lora_embedding_A" in parts else ("lora_A", "lora_B")

@@ -12,9 +12,11 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from ...common.text import Text
+from ..files.shards import ADAPTER_CONFIG
+from ..files.tensors import LAYER
 from .base_model import HEAD, BaseModel, Shape, Stack, is_plain_decoder, setting_of_text_model
-from .keys import PEFT_PREFIX, LayerId, group_keys, plain_key, split_key
-from .settings import CONFIG, LAYER, before_replication, is_quick, is_targeted, other_maths, value_for
+from .keys import PEFT_PREFIX, LayerId, factor_names, group_keys, plain_key, split_key
+from .settings import before_replication, is_quick, is_targeted, listed, other_maths, value_for
 
 TASK_HEAD = re.compile(r"(pre_classifier|classifier|classifier_head|score|qa_outputs)\.")
 NEW_MODULE = re.compile(rf"(^|\.)({TASK_HEAD.pattern}|v_head\.|pooler\.)")  # a task adds these to the base
@@ -40,11 +42,10 @@ OTHER_VOCABULARY = Text(
     "{name} 对应 {rows} 个 token，而 {base} 有 {wanted} 个：加载之前请调用 resize_token_embeddings({rows})",
 )
 OTHER_GENERATION = Text(
-    "it was trained on {recorded}, but {base} is {generation}. If that is wrong, correct base_model_name_or_path in "
-    + CONFIG,
-    "它是在 {recorded} 上训练的，而 {base} 是 {generation}。如果记录有误，请修改 "
-    + CONFIG
-    + " 中的 base_model_name_or_path",
+    "it was trained on {recorded}, but {base} is {generation}. "
+    f"If that is wrong, correct base_model_name_or_path in {ADAPTER_CONFIG}",
+    "它是在 {recorded} 上训练的，而 {base} 是 {generation}。"
+    f"如果记录有误，请修改 {ADAPTER_CONFIG} 中的 base_model_name_or_path",
 )
 FEWER_LAYERS = Text(
     "it targets {name} but ends before that layer, so it was trained on a model with fewer layers",
@@ -115,9 +116,8 @@ class Match:
 
     def _has_no_place(self, base: BaseModel, module: str, is_own: bool = False) -> None:
         """A checkpoint does not show what a task or the user adds, nor all that transformers renames or stacks."""
-        is_hidden = (
-            is_own or NEW_MODULE.search(f"{module}.") or ".experts" in module or not is_plain_decoder(base.config)
-        )
+        is_added = is_own or NEW_MODULE.search(f"{module}.")
+        is_hidden = is_added or ".experts" in module or not is_plain_decoder(base.config)
         self._add("undecided" if is_hidden else "unloaded", NO_PLACE, module)
 
     def _match_saved(self, name: str, shape: Shape) -> None:
@@ -130,7 +130,7 @@ class Match:
         if TASK_HEAD.match(name):  # the number of labels is the adapter's to choose
             return
         if found is None:
-            is_own = any(str(own) in module for own in _listed(self.config.get("modules_to_save")))
+            is_own = any(str(own) in module for own in listed(self.config, "modules_to_save"))
             self._has_no_place(base, name, is_own or ".lora_" in name)  # variants of LoRA have tensors of their own
         elif (wanted := base.shapes[found]) and shape != wanted:
             if base.is_table(wanted) and shape and shape[1:] == wanted[1:]:
@@ -150,30 +150,30 @@ class Match:
         if variants := [name for name in other_maths(self.config) if name != "layer_replication"]:
             self._add("undecided", OTHER_SHAPES, variants[0])
             return
-        kind = "lora_embedding" if "lora_embedding_A" in parts else "lora"
-        needed = {f"{kind}_A", f"{kind}_B"} | ({"lora_magnitude_vector"} if self.config.get("use_dora") else set())
+        factors = factor_names(parts)
+        needed = {*factors, "lora_magnitude_vector"} if self.config.get("use_dora") else {*factors}
         odd = needed ^ (parts.keys() - {"lora_B.bias"})
         odd |= {part for part in parts if part.endswith(("_A", "_B")) and len(parts[part]) < 2}
         if odd:
             part = min(odd)
             is_known = part.startswith(("lora_A", "lora_B", "lora_embedding_", "lora_magnitude_vector"))
-            self._add(
-                "misshapen" if is_known else "undecided", UNDESCRIBED if part in parts else MISSING, f"{module}.{part}"
-            )
+            words = UNDESCRIBED if part in parts else MISSING
+            self._add("misshapen" if is_known else "undecided", words, f"{module}.{part}")
             return
-        down, up = parts[f"{kind}_A"], parts[f"{kind}_B"]
+        down, up = (parts[name] for name in factors)
         if isinstance(place, Stack):
             self._match_rank(f"{module}.{place.parameter}", down, up, copies=place.shape[0])
             return
-        copies, enabled = 1, [bool(part) for part in _listed(self.config.get("enable_lora"))]
+        copies, enabled = 1, [bool(part) for part in listed(self.config, "enable_lora")]
         if any(enabled) and len(up) == 3:  # peft 0.2 gave some parts of a fused layer a rank each
             copies = sum(enabled)
             up = (up[0] // copies * len(enabled), up[1] * copies)
         if place or not self.config.get("target_parameters"):  # only the base says how many experts share a tensor
             self._match_rank(module, down, up, copies)
         if self.base and place:
-            is_transposed = kind == "lora_embedding" or place in self.base.transposed
-            self._match_shape(self.base, module, place, (up[0], *down[1:]), is_transposed)
+            is_transposed = "lora_embedding_A" in parts or place in self.base.transposed
+            shape = (up[0], *down[1:])
+            self._match_shape(self.base, module, place, shape[::-1] if is_transposed else shape)
             magnitudes = parts.get("lora_magnitude_vector")
             if magnitudes is not None and math.prod(magnitudes) != up[0]:
                 self._add("misshapen", UNDESCRIBED, f"{module}.lora_magnitude_vector")
@@ -194,7 +194,7 @@ class Match:
         if not (parts.get("lora_A") and parts.get("lora_B")):
             return None
         sides = sorted([parts["lora_A"][-1], parts["lora_B"][0]])
-        parameters = {str(target).rpartition(".")[2] for target in _listed(self.config.get("target_parameters"))}
+        parameters = {str(target).rpartition(".")[2] for target in listed(self.config, "target_parameters")}
         stacks = (base.stack(module, parameter) for parameter in parameters)
         fitting = [stack for stack in stacks if stack and sorted(stack.shape[1:]) == sides]
         return fitting[0] if len(fitting) == 1 else None
@@ -212,9 +212,8 @@ class Match:
         if type(r) is int and (others := {down[0], math.prod(up[1:])} - {r * copies}):
             self._add("misshapen", OTHER_RANK, module, rank=f"{min(others) / copies:g}", r=r)
 
-    def _match_shape(self, base: BaseModel, module: str, place: str, shape: Shape, is_transposed: bool) -> None:
-        shape, stored = shape[::-1] if is_transposed else shape, base.shapes[place]
-        if not stored:
+    def _match_shape(self, base: BaseModel, module: str, place: str, shape: Shape) -> None:
+        if not (stored := base.shapes[place]):
             self._add("undecided", NO_SHAPE, module)
             return
         wanted = (self._rows.get(place, stored[0]), *stored[1:])
@@ -275,13 +274,9 @@ def _generation(name: str) -> str:
 
 def unmatched_targets(config: Mapping[str, Any], base: BaseModel) -> list[str]:
     """The config's targets, if the base has none of them."""
-    targets = [str(target) for target in _listed(config.get("target_modules"))]
+    targets = [str(target) for target in listed(config, "target_modules")]
     leaves = {name.rpartition(".")[0].rpartition(".")[2] for name in base.shapes}
     if config.get("target_parameters") or not is_plain_decoder(base.config):
         return []
     is_found = any(target.rpartition(".")[2] in leaves or NEW_MODULE.search(f"{target}.") for target in targets)
     return [] if is_found else targets
-
-
-def _listed(setting: object) -> list[Any]:
-    return setting if isinstance(setting, list) else []

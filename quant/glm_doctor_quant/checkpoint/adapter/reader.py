@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...common.text import DoctorError, Text
+from ...common.text import DoctorError
 from ..files.reader import read_weights
 from ..files.settings import read_settings, setting
-from ..files.shards import ADAPTER_FILES
+from ..files.shards import ADAPTER_CONFIG, ADAPTER_FILES
 from ..files.weight import Weight, in_tiles, require_finite
 from .base_model import BaseModel
 from .keys import LayerId, group_keys
 from .matching import Match
-from .settings import CONFIG, is_lora, other_maths, value_for
+from .settings import is_lora, other_maths, value_for
 
 SETTING_KINDS = {"r": int, "rank_pattern": dict, "alpha_pattern": dict, "modules_to_save": list, "enable_lora": list}
 INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -45,9 +45,7 @@ class Adapter:
     def rank_and_alpha(self, module: str) -> tuple[int, float]:
         rank, alpha = self._for(module, "rank_pattern", "r"), self._for(module, "alpha_pattern", "lora_alpha")
         if type(rank) is not int or rank < 1 or type(alpha) not in (int, float) or not math.isfinite(alpha):
-            raise self.refusal(
-                Text(f"r is {rank!r} and lora_alpha is {alpha!r}", f"r 为 {rank!r}，lora_alpha 为 {alpha!r}")
-            )
+            raise self.refusal(f"r is {rank!r} and lora_alpha is {alpha!r}", f"r 为 {rank!r}，lora_alpha 为 {alpha!r}")
         return rank, alpha
 
     def scale(self, module: str) -> float:
@@ -62,30 +60,30 @@ class Adapter:
         """Where its tensors belong in `base`. Whatever stands against that is refused."""
         match = Match(self.config, self.shapes, base, any_pattern=True)
         if match.faults:
-            raise self.refusal(match.faults[0].text)
+            reason = match.faults[0].text
+            raise self.refusal(reason.en, reason.zh)
         return match
 
-    def refusal(self, reason: Text) -> DoctorError:
-        return DoctorError(f"cannot use {self.folder}: {reason.en}", f"无法使用 {self.folder}：{reason.zh}")
+    def refusal(self, en: str, zh: str) -> DoctorError:
+        return DoctorError(f"cannot use {self.folder}: {en}", f"无法使用 {self.folder}：{zh}")
 
     def _for(self, module: str, patterns: str, default: str) -> Any:
         try:
             return value_for(self.config, module, patterns, default)
         except re.error as error:
-            raise self.refusal(Text(f"{patterns}: {error}", f"{patterns}：{error}")) from None
+            raise self.refusal(f"{patterns}: {error}", f"{patterns}：{error}") from None
 
 
 @in_tiles()
 def read_adapter(folder: Path) -> Adapter:
-    if not (config := read_settings(folder / CONFIG)):
+    if not (config := read_settings(folder / ADAPTER_CONFIG)):
         raise DoctorError(
-            f"{folder} has no {CONFIG}, so it is not a peft adapter", f"{folder} 中没有 {CONFIG}，不是 peft 适配器"
+            f"{folder} has no {ADAPTER_CONFIG}, so it is not a peft adapter",
+            f"{folder} 中没有 {ADAPTER_CONFIG}，不是 peft 适配器",
         )
     for name, kind in SETTING_KINDS.items():
-        setting(config, name, kind, folder / CONFIG)
-    adapter = Adapter(folder, config, {}, [], {})
-    if reason := _why_not_plain_lora(config):
-        raise adapter.refusal(reason)
+        setting(config, name, kind, folder / ADAPTER_CONFIG)
+    _require_plain_lora(Adapter(folder, config, {}, [], {}))
     weights = read_weights(folder, ADAPTER_FILES)
     for key, weight in weights.items():
         for rows in weight.tiles():
@@ -96,24 +94,24 @@ def read_adapter(folder: Path) -> Adapter:
     return Adapter(folder, config, {key: weight.shape for key, weight in weights.items()}, layers, saved)
 
 
-def _why_not_plain_lora(config: dict[str, Any]) -> Text | None:
+def _require_plain_lora(adapter: Adapter) -> None:
+    config = adapter.config
     kind, init = config.get("peft_type"), config.get("init_lora_weights")
     if not is_lora(config):
-        return Text(
+        raise adapter.refusal(
             f"its type is {kind}, and only LoRA can be merged or converted; load it with peft",
             f"它的类型是 {kind}，而只有 LoRA 可以合并或转换；请用 peft 加载",
         )
     if option := next(iter(other_maths(config)), None):
-        return Text(
+        raise adapter.refusal(
             f"with {option} it is not a plain change to the weights; load it with peft",
             f"设置了 {option} 后它不再是对权重的简单修改；请用 peft 加载",
         )
     if init not in INITS_THAT_KEEP_THE_BASE:
-        return Text(
+        raise adapter.refusal(
             f"init_lora_weights={init!r} changed the base model before training. Save the adapter with peft's "
             "path_initial_model_for_weight_conversion; or, if the base is the changed model, "
             "set init_lora_weights to true",
             f"init_lora_weights={init!r} 在训练前修改了基座模型。请用 peft 的 path_initial_model_for_weight_conversion "
             "重新保存适配器；如果基座就是修改后的模型，请把 init_lora_weights 改为 true",
         )
-    return None

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-CONFIG = "adapter_config.json"
+from ..files.tensors import LAYER
+
 OTHER_MATHS = ("alora_invocation_tokens", "layer_replication")
 # peft names each new variant of LoRA `use_x` or `x_config`. These are the ones that still add a product to a weight.
 PLAIN_VARIANTS = (
@@ -21,7 +22,6 @@ PLAIN_VARIANTS = (
     "runtime_config",
     "velora_config",
 )
-LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def is_lora(config: Mapping[str, Any]) -> bool:
@@ -89,3 +89,8 @@ def before_replication(config: Mapping[str, Any], name: str) -> str:
             return LAYER.sub(str(ends[0] + index), name, count=1)
         index -= ends[1] - ends[0]
     return name
+
+
+def listed(config: Mapping[str, Any], name: str) -> list[Any]:
+    value = config.get(name)
+    return value if isinstance(value, list) else []

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...common.text import DoctorError, Text
 from ..files.reader import Checkpoint
-from ..files.settings import read_settings
+from ..files.settings import json_bytes, read_settings
 from ..files.stored_config import has_scaled_positions
 from ..files.weight import Weight, in_floats, some_rows
-from ..files.writer import json_bytes
 from ..quantizing.model import with_dtype
 from .rotation import BASE, rotation
 from .tokenizer import fast_tokenizer
@@ -74,8 +73,8 @@ NO_DROPOUT = Text(
 )
 
 
-def refusal(folder: Path, reason: Text) -> DoctorError:
-    return DoctorError(f"cannot convert {folder}: {reason.en}", f"无法转换 {folder}：{reason.zh}")
+def refusal(folder: Path, en: str, zh: str) -> DoctorError:
+    return DoctorError(f"cannot convert {folder}: {en}", f"无法转换 {folder}：{zh}")
 
 
 def native_modules(module: str) -> list[str]:
@@ -86,10 +85,12 @@ def native_modules(module: str) -> list[str]:
     return [OUTER[module]] if module in OUTER else []
 
 
-def split_rows(weight: Weight, modules: list[str], query_rows: int) -> Iterator[tuple[str, Weight]]:
+def split_rows(weight: Weight, modules: list[str], query_rows: int) -> dict[str, Weight]:
+    if len(modules) == 1:
+        return {modules[0]: weight}
     key_rows = (weight.rows - query_rows) // 2
     parts = [(0, query_rows), (query_rows, key_rows), (query_rows + key_rows, key_rows)]
-    return zip(modules, [some_rows(weight, *part) for part in parts] if len(modules) == 3 else [weight])
+    return {module: some_rows(weight, *part) for module, part in zip(modules, parts)}
 
 
 def native_model(model: Checkpoint, dtype: str | None) -> Checkpoint:
@@ -101,10 +102,10 @@ def native_model(model: Checkpoint, dtype: str | None) -> Checkpoint:
         if weight.bits:  # a code times a scale has more digits than fp16
             weight = replace(in_floats(weight), dtype="float32")
         if modules := native_modules(module):
-            weights |= {f"{new}.{part}": rows for new, rows in split_rows(weight, modules, query_rows)}
+            weights |= {f"{new}.{part}": rows for new, rows in split_rows(weight, modules, query_rows).items()}
         elif part != "inv_freq":
             raise refusal(
-                model.folder, Text(f"the native GLM has no place for {name}", f"原生 GLM 中没有与 {name} 对应的权重")
+                model.folder, f"the native GLM has no place for {name}", f"原生 GLM 中没有与 {name} 对应的权重"
             )
     _require_shapes(weights, config, model.folder)
     tokenizer = fast_tokenizer(model.folder, config["max_position_embeddings"])
@@ -131,19 +132,17 @@ def _native_config(model: Checkpoint) -> dict[str, Any]:
         kind = remote.get("model_type")
         raise refusal(
             folder,
-            Text(
-                f"its type is {kind}, and only ChatGLM2, ChatGLM3 and GLM-4 with their own code need converting",
-                f"它的类型是 {kind}，只有自带代码的 ChatGLM2、ChatGLM3 和 GLM-4 需要转换",
-            ),
+            f"its type is {kind}, and only ChatGLM2, ChatGLM3 and GLM-4 with their own code need converting",
+            f"它的类型是 {kind}，只有自带代码的 ChatGLM2、ChatGLM3 和 GLM-4 需要转换",
         )
     if "transformer.word_embeddings.weight" in model.weights or "position_encoding_2d" in remote:
-        raise refusal(folder, FIRST_GENERATION)
+        raise refusal(folder, FIRST_GENERATION.en, FIRST_GENERATION.zh)
     unfit = [name for name, (native, default) in FIXED.items() if bool(remote.get(name, default)) != native]
     unfit += [name for name in SIZES.values() if type(remote.get(name)) is not int or remote[name] < 1]
     unfit += [name for name in ("rope_ratio", "layernorm_epsilon") if not _is_positive(remote.get(name, 1))]
     if unfit:
         setting = f"{unfit[0]}={remote.get(unfit[0])!r}"
-        raise refusal(folder, Text(f"the native GLM cannot do {setting}", f"原生 GLM 不支持 {setting}"))
+        raise refusal(folder, f"the native GLM cannot do {setting}", f"原生 GLM 不支持 {setting}")
     config = {
         "architectures": ["GlmForCausalLM"],
         "model_type": "glm",
@@ -178,11 +177,9 @@ def _rotation(model: Checkpoint) -> dict[str, Any]:
         return settings
     raise refusal(
         model.folder,
-        Text(
-            "only its modeling_chatglm.py can say what rope_ratio does, and that file is missing or uses it in an "
-            "unknown way; copy the original file into the folder",
-            "rope_ratio 的含义取决于 modeling_chatglm.py，但该文件不存在，或其用法无法识别；请把原始文件复制到该目录",
-        ),
+        "only its modeling_chatglm.py can say what rope_ratio does, and that file is missing or uses it in an "
+        "unknown way; copy the original file into the folder",
+        "rope_ratio 的含义取决于 modeling_chatglm.py，但该文件不存在，或其用法无法识别；请把原始文件复制到该目录",
     )
 
 
@@ -199,20 +196,16 @@ def _require_shapes(weights: Mapping[str, Weight], config: Mapping[str, Any], fo
     }
     for letter, rows in zip("qkv", (query, key, key)):
         block[f"self_attn.{letter}_proj.weight"] = (rows, size)
-        block |= {f"self_attn.{letter}_proj.bias": (rows,)} if config["attention_bias"] else {}
+        if config["attention_bias"]:
+            block[f"self_attn.{letter}_proj.bias"] = (rows,)
     layers = range(min(config["num_hidden_layers"], len(weights)))
     shapes = {f"model.layers.{layer}.{name}": shape for layer in layers for name, shape in block.items()}
-    shapes |= {
-        "model.embed_tokens.weight": (table, size),
-        "lm_head.weight": (table, size),
-        "model.norm.weight": (size,),
-    }
+    shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"] = (table, size)
+    shapes["model.norm.weight"] = (size,)
     for name in sorted(shapes.keys() | weights.keys()):
         if (found := weights[name].shape if name in weights else None) != (wanted := shapes.get(name)):
             raise refusal(
                 folder,
-                Text(
-                    f"its weights do not fit its config.json: {name} would be {found}, not {wanted}",
-                    f"权重与 config.json 不符：{name} 将是 {found}，而应为 {wanted}",
-                ),
+                f"its weights do not fit its config.json: {name} would be {found}, not {wanted}",
+                f"权重与 config.json 不符：{name} 将是 {found}，而应为 {wanted}",
             )

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from ...common.chat_templates import BREAK, CHATGLM2, CHATGLM3, GLM4
 from ...common.decoding import decode
 from ...common.text import DoctorError
-from ..files.settings import read_settings
-from ..files.writer import json_bytes
+from ..files.settings import json_bytes, read_settings
 
 # ChatGLM2 and 3 call the last two `sop` and `eop`. A fast tokenizer would find those in "philosophy" and "people".
 MARKERS = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"]

@@ -6,12 +6,12 @@ transformers call our quantizer.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ...common.text import DoctorError
+from .tensors import LAYER
 
 METHOD, FORMAT = "glm_doctor", 2  # format 2 added the lock of stored_config.py
 KEYS = ("quantization_bit", "quantization_config", "float_layers")
@@ -27,7 +27,7 @@ def is_ours(config: dict[str, Any]) -> bool:
 
 
 def layer_pattern(name: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+    return LAYER.sub("*", name)
 
 
 def quantized_bits(config: dict[str, Any], folder: Path) -> int:

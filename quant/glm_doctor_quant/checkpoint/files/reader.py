@@ -13,26 +13,16 @@ from torch import Tensor
 from ...common.text import DoctorError, Text
 from .headers import DamagedError, TensorInfo, data_offset, read_header
 from .quantized_config import quantized_bits
-from .settings import read_settings
-from .shards import MODEL_FILES, weight_files, weight_map
+from .settings import json_bytes, read_settings
+from .shards import ADAPTER_CONFIG, MODEL_FILES, weight_files, weight_map
 from .stored_config import LATER_CONFIG, read_config
 from .tensors import ITEM_BYTES, span
 from .weight import Weight, from_packed, held
 
-WEIGHT_SUFFIXES = (
-    ".bin",
-    ".safetensors",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".h5",
-    ".msgpack",
-    ".ot",
-    ".gguf",
-    ".onnx",
-    ".tflite",
+LEFT_BEHIND = (
+    *(".bin", ".safetensors", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".gguf", ".onnx", ".tflite"),
+    *(".index.json", ADAPTER_CONFIG, "trainer_state.json"),
 )
-LEFT_BEHIND = (*WEIGHT_SUFFIXES, ".index.json", "adapter_config.json", "trainer_state.json")
 LARGEST_COPIED_FILE = 256 << 20
 
 
@@ -46,29 +36,38 @@ class Checkpoint:
 
     @property
     def bits(self) -> int:
-        return max(weight.bits for weight in self.weights.values())
+        return max((weight.bits for weight in self.weights.values()), default=0)
+
+    @property
+    def size(self) -> int:
+        """In bytes, once it is written."""
+        files = (len(file) if isinstance(file, bytes) else file.stat().st_size for file in self.files.values())
+        return sum(weight.bytes for weight in self.weights.values()) + sum(files)
 
     def noting(self, *notes: Text) -> Checkpoint:
         return replace(self, notes=(*self.notes, *notes))
 
     def content(self, name: str) -> bytes:
+        if name == "config.json":
+            return json_bytes(self.config)
         file = self.files.get(name, b"")
         return file if isinstance(file, bytes) else file.read_bytes()
 
 
 def read_model(folder: Path) -> Checkpoint:
     if not (config := read_config(folder)):
-        if (folder / "adapter_config.json").is_file():
+        if (folder / ADAPTER_CONFIG).is_file():
             raise DoctorError(f"{folder} holds an adapter, not a model", f"{folder} 是适配器，不是模型")
         raise DoctorError(
             f"{folder} has no config.json, so it is not a model", f"{folder} 中没有 config.json，不是模型目录"
         )
     for name in ("tokenizer_config.json", "generation_config.json"):
         read_settings(folder / name)  # to refuse a damaged one
-    for path in (path for path in folder.iterdir() if not path.exists() and not path.name.endswith(LEFT_BEHIND)):
-        raise DoctorError(
-            f"{path} is a link to a missing file; download it again", f"{path} 链接到的文件不存在，请重新下载"
-        )
+    for path in folder.iterdir():
+        if not path.exists() and not path.name.endswith(LEFT_BEHIND):
+            raise DoctorError(
+                f"{path} is a link to a missing file; download it again", f"{path} 链接到的文件不存在，请重新下载"
+            )
     bits = quantized_bits(config, folder)
     weights = _join_scales(read_weights(folder, MODEL_FILES), bits, folder)
     config.pop("transformers_weights", None)
@@ -80,9 +79,8 @@ def other_files(folder: Path) -> dict[str, Path | bytes]:
         path.relative_to(folder).as_posix(): path
         for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
         if path.is_file() and path.stat().st_size <= LARGEST_COPIED_FILE
-        if not (
-            path.name.startswith(".") or path.name.endswith(LEFT_BEHIND) or path.name in ("config.json", LATER_CONFIG)
-        )
+        if not path.name.startswith(".") and not path.name.endswith(LEFT_BEHIND)
+        if path.name not in ("config.json", LATER_CONFIG)
     }
 
 

@@ -1,8 +1,9 @@
-"""Read a model's JSON files."""
+"""Read and write a model's JSON files."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,3 +33,7 @@ def setting(settings: dict[str, Any], name: str, kind: type, path: Path) -> Any:
             f"{path}：{name} 应为 {kind.__name__}，实际是 {value!r}",
         )
     return value
+
+
+def json_bytes(settings: Mapping[str, Any]) -> bytes:
+    return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")

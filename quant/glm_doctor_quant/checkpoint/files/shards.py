@@ -12,6 +12,7 @@ from .settings import read_settings, setting
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 CHECKPOINTS = (*MODEL_FILES, *ADAPTER_FILES)
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def weight_files(directory: Path, checkpoints: tuple[str, ...] = CHECKPOINTS) -> tuple[str, ...]:

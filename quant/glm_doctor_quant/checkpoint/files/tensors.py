@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from ...common.text import DoctorError
@@ -24,6 +25,7 @@ DTYPES = (  # torch's name, bytes, in safetensors, in a pickle
     ("uint8", 1, "U8", "ByteStorage"),
     ("bool", 1, "BOOL", "BoolStorage"),
 )
+LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # the number of a block, or of an expert, in a tensor's name
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 ITEM_BYTES = {name: size for name, size, _, _ in DTYPES}
 

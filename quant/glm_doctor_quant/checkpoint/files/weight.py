@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...common.text import DoctorError
 from ...packing import dequantize_weight, packed_width, quantize_weight, unpack
-from .tensors import ITEM_BYTES
+from .tensors import FLOAT_DTYPES, ITEM_BYTES
 
 TILE_WEIGHTS = 1 << 19  # stays in a core's cache from its reading to its writing
 INFINITY = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80}
@@ -37,7 +37,7 @@ class Weight:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in ("float16", "bfloat16", "float32", "float64")
+        return self.dtype in (*FLOAT_DTYPES, "float64")
 
     def layout(self, name: str) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and shape of each tensor that a file holds for this weight."""

@@ -1,19 +1,21 @@
-"""Write weights as sharded safetensors, on several cores, with only a tile for each in memory."""
+"""Write a model as sharded safetensors, on several cores, with only a tile for each in memory."""
 
 from __future__ import annotations
 
-import json
 import math
+import shutil
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from threading import Event
-from typing import Any
 
 import torch
 
 from .headers import safetensors_header
+from .reader import Checkpoint
+from .settings import json_bytes
+from .stored_config import config_files
 from .tensors import ITEM_BYTES
 from .weight import Weight, in_tiles, require_finite
 
@@ -23,26 +25,39 @@ MOST_THREADS = 8
 Progress = Callable[[int, int], object]  # done, of how many
 
 
-def json_bytes(settings: Mapping[str, Any]) -> bytes:
-    return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+def write_model(model: Checkpoint, folder: Path, progress: Progress) -> None:
+    _write_shards(folder, model.weights, progress)
+    write_other_files(model, folder)
 
 
-def write_model_weights(folder: Path, weights: Mapping[str, Weight], progress: Progress) -> None:
+def write_other_files(model: Checkpoint, folder: Path) -> None:
+    # config.json last: it is what makes a folder a model.
+    configs = {name: json_bytes(config) for name, config in config_files(model.config).items()}
+    for name, file in {**model.files, **configs}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        if isinstance(file, bytes):
+            (folder / name).write_bytes(file)
+        else:
+            shutil.copyfile(file, folder / name)
+
+
+def _write_shards(folder: Path, weights: Mapping[str, Weight], progress: Progress) -> None:
     groups: list[dict[str, Weight]] = [{}]
     filled = 0
     for name, weight in weights.items():
         if filled and filled + weight.bytes > SHARD_BYTES:
-            groups, filled = [*groups, {}], 0
+            groups.append({})
+            filled = 0
         groups[-1][name] = weight
         filled += weight.bytes
     if len(groups) == 1:
-        return write_files({folder / "model.safetensors": weights}, progress)
+        write_files({folder / "model.safetensors": weights}, progress)
+        return
     shards = {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
     write_files({folder / shard: group for shard, group in shards.items()}, progress)
     places = {key: shard for shard, group in shards.items() for name in group for key in group[name].layout(name)}
     index = {"metadata": {"total_size": sum(weight.bytes for weight in weights.values())}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_bytes(json_bytes(index))
-    return None
 
 
 def write_files(files: Mapping[Path, Mapping[str, Weight]], progress: Progress) -> None:

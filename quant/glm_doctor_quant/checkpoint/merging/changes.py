@@ -71,9 +71,8 @@ def spread_over_parts(up: Weight, enabled: list[bool]) -> Weight:
 
     def read(rows: slice) -> Tensor:
         values = torch.zeros(len(enabled), part_rows, count * rank)
-        values[torch.tensor(enabled)] = torch.block_diag(*small(up).view(count, part_rows, rank)).view(
-            count, part_rows, -1
-        )
+        blocks = torch.block_diag(*small(up).view(count, part_rows, rank))
+        values[torch.tensor(enabled)] = blocks.view(count, part_rows, -1)
         return values.flatten(0, 1)[rows]
 
     return Weight("float32", (part_rows * len(enabled), count * rank), read)

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
-from ...common.text import Text
 from ..adapter.base_model import Stack
 from ..adapter.reader import Adapter, Layer
 from ..files.weight import Weight, small
@@ -20,13 +19,15 @@ from .changes import Factors, plus_product
 def merged_experts(
     stacks: list[tuple[Layer, Stack]], adapter: Adapter, weights: Mapping[str, Weight]
 ) -> Iterator[tuple[str, Weight]]:
-    up_gives_rows = bool(stacks) and _up_gives_rows(stacks, adapter)
+    if not stacks:
+        return
+    up_gives_rows = _up_gives_rows(stacks, adapter)
     for layer, stack in stacks:
         experts, scale = stack.shape[0], adapter.scale(f"{layer.module}.{stack.parameter}")
         down, up = layer.parts["lora_A"], layer.parts["lora_B"]
         if len(layer.parts) != 2:
             raise adapter.refusal(
-                Text(f"{layer.module} is not a plain LoRA of experts", f"{layer.module} 不是普通的专家层 LoRA")
+                f"{layer.module} is not a plain LoRA of experts", f"{layer.module} 不是普通的专家层 LoRA"
             )
         factors = _stacked_factors(down, up, experts, up_gives_rows)
         if stack.name:
@@ -49,10 +50,8 @@ def _up_gives_rows(stacks: list[tuple[Layer, Stack]], adapter: Adapter) -> bool:
         is_later = True
     if is_later and stacks[0][1].name:
         raise adapter.refusal(
-            Text(
-                "its experts are square, and the files do not say which way round they are; merge it with peft",
-                "其专家矩阵是方阵，无法从文件判断方向；请用 peft 合并",
-            )
+            "its experts are square, and the files do not say which way round they are; merge it with peft",
+            "其专家矩阵是方阵，无法从文件判断方向；请用 peft 合并",
         )
     return is_later
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from ...common.text import DoctorError, Text
 from ..adapter.reader import Adapter
 from ..files.reader import Checkpoint, other_files
-from ..files.settings import read_settings
+from ..files.settings import json_bytes, read_settings
 from ..files.weight import Weight, in_floats, in_tiles, quantized, transposed
-from ..files.writer import json_bytes
 from ..quantizing.model import block_linears, quantize_checkpoint, require_quantizable, with_dtype
 from .survival import Pair, Survival, measure_survival
 from .weights import Merge
@@ -57,16 +56,7 @@ def merged_model(
     if bits := base.bits if bits is None else bits:
         require_quantizable(model, bits)
         linears = set(block_linears(merge.weights))
-        for name in (name for name in merge.changed - linears if name in base.weights and base.weights[name].bits):
-            raise DoctorError(
-                f"the adapter changes {name}, a quantized table; merge it into the float model",
-                f"适配器修改了已量化的 {name}；请合并到浮点模型",
-            )
-        if base.bits and base.config.get("model_type") == "gpt2":  # its float layers lie the other way round
-            raise DoctorError(
-                "a quantized GPT-2 cannot take a merge; merge into the float model, with --bits",
-                "已量化的 GPT-2 无法直接合并；请以浮点模型为基座，并加上 --bits",
-            )
+        _require_mergeable(merge, linears)
         # Float weights lie anywhere between two codes, so a small change tips its share of them over.
         # Quantized weights lie on the codes, and fall back onto them.
         if bits != base.bits:
@@ -91,6 +81,20 @@ def merged_model(
     return wider.noting(WIDENED.format(dtype=min(stored), share=survival.share)), kept
 
 
+def _require_mergeable(merge: Merge, linears: set[str]) -> None:
+    base = merge.base
+    if tables := [name for name in merge.changed - linears if name in base.weights and base.weights[name].bits]:
+        raise DoctorError(
+            f"the adapter changes {tables[0]}, a quantized table; merge it into the float model",
+            f"适配器修改了已量化的 {tables[0]}；请合并到浮点模型",
+        )
+    if base.bits and base.config.get("model_type") == "gpt2":  # its float layers lie the other way round
+        raise DoctorError(
+            "a quantized GPT-2 cannot take a merge; merge into the float model, with --bits",
+            "已量化的 GPT-2 无法直接合并；请以浮点模型为基座，并加上 --bits",
+        )
+
+
 def _survival(merge: Merge, names: Iterable[str], dtype: str | None, bits: int = 0) -> Survival | None:
     def pair(name: str, weight: Weight) -> Pair:
         exact = transposed(weight) if bits and name in merge.conv1d else in_floats(weight)
@@ -111,15 +115,15 @@ def _with_its_tokenizer(model: Checkpoint, folder: Path) -> Checkpoint:
     if not (settings := read_settings(folder / "tokenizer_config.json")):
         return model
     # A file of the base's would override the adapter's: tokenizer.json its added tokens, and a .jinja its template.
-    stale = {"tokenizer.json"} if theirs.keys() & VOCABULARIES else set()
-    stale |= {"chat_template.jinja"} if settings.get("chat_template") else set()
+    files = dict(model.files)
+    if theirs.keys() & VOCABULARIES:
+        files.pop("tokenizer.json", None)
+    if settings.get("chat_template"):
+        files.pop("chat_template.jinja", None)
     own = read_settings(model.folder / "tokenizer_config.json")
-    inherited = {"chat_template": own["chat_template"]} if "chat_template" in own else {}
-    settings = (
-        inherited
-        | settings
-        | {name: own[name] for name in ("auto_map", "tokenizer_class") if "auto_map" in own and name in own}
-    )
-    files = {name: file for name, file in model.files.items() if name not in stale} | theirs
-    files["tokenizer_config.json"] = json_bytes(settings)
+    if "chat_template" in own:
+        settings = {"chat_template": own["chat_template"]} | settings
+    if "auto_map" in own:
+        settings |= {name: own[name] for name in ("auto_map", "tokenizer_class") if name in own}
+    files |= theirs | {"tokenizer_config.json": json_bytes(settings)}
     return replace(model, files=files).noting(ITS_TOKENIZER)

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...common.text import Text
 from ..adapter.base_model import HEAD, vocabulary_size
 from ..adapter.matching import TASK_HEAD
 from ..adapter.reader import Adapter
 from ..files.reader import Checkpoint
+from ..files.tensors import LAYER
 from ..files.weight import Weight, are_equal
 
 HEAD_OF_ANOTHER_FORM = re.compile(r"(cls\.predictions|lm_head\.(dense|bias|decoder)|vocab_projector|biogpt)\b")
@@ -31,10 +31,9 @@ def find_tie(model: Checkpoint, tables: list[str], adapter: Adapter) -> Tie | No
     is_for_another_task = adapter.config.get("task_type") in (*TASKS, "FEATURE_EXTRACTION")
     if not tables or not has_head or is_for_another_task:
         return None
-    heads = (
-        name for name, weight in weights.items() if weight.shape == weights[tables[0]].shape and name not in tables
-    )
-    if not all(are_equal(weights[tables[0]], weights[name]) for name in heads):
+    table = weights[tables[0]]
+    heads = (weight for name, weight in weights.items() if weight.shape == table.shape and name not in tables)
+    if not all(are_equal(table, head) for head in heads):
         return None
     is_plain = not config.get("is_encoder_decoder") and not any(map(HEAD_OF_ANOTHER_FORM.match, weights))
     return Tie(tables[0], is_plain and len(tables) == 1)
@@ -52,18 +51,16 @@ def with_new_vocabulary(
     config: dict[str, Any], before: Mapping[str, Weight], after: Mapping[str, Weight], adapter: Adapter
 ) -> dict[str, Any]:
     old = vocabulary_size(config)
-    sizes = {name: after[name].rows for name in before if before[name].rows == old and not re.search(r"\.\d+\.", name)}
+    sizes = {name: after[name].rows for name in before if before[name].rows == old and not LAYER.search(name)}
     if not (resized := [name for name, rows in sizes.items() if rows != old]):
         return config
     new = sizes[resized[0]]
-    for name in (name for name, rows in sizes.items() if rows != new):
+    if name := next((name for name, rows in sizes.items() if rows != new), None):
         raise adapter.refusal(
-            Text(
-                f"it has a vocabulary of {new:,} in {resized[0]}, but did not save {name} at that size. "
-                "Merge it into the resized base model, or save it with save_embedding_layers=True",
-                f"{resized[0]} 的词表大小为 {new:,}，但没有按此大小保存 {name}。"
-                "请合并到已调整词表的基座模型，或用 save_embedding_layers=True 重新保存",
-            )
+            f"it has a vocabulary of {new:,} in {resized[0]}, but did not save {name} at that size. "
+            "Merge it into the resized base model, or save it with save_embedding_layers=True",
+            f"{resized[0]} 的词表大小为 {new:,}，但没有按此大小保存 {name}。"
+            "请合并到已调整词表的基座模型，或用 save_embedding_layers=True 重新保存",
         )
     return with_settings(config, **dict.fromkeys(VOCABULARY_SIZES, new))
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ...common.text import DoctorError, Text
 from ..adapter.base_model import HEAD, BaseModel, Stack
+from ..adapter.keys import factor_names
 from ..adapter.matching import NO_PLACE, TASK_HEAD
 from ..adapter.reader import Adapter, Layer
+from ..adapter.settings import listed
 from ..files.reader import Checkpoint
 from ..files.weight import Weight, are_equal, small
 from . import changes
@@ -34,7 +36,7 @@ class Merge:
         outline = BaseModel(str(base.folder), base.folder, base.config, shapes, packed)
         self.base, self.adapter, self.match = base, adapter, adapter.match(outline)
         self.tie, self.conv1d = find_tie(base, outline.tied, adapter), outline.transposed
-        self.original = ({HEAD: base.weights[self.tie.embedding]} if self.tie else {}) | base.weights
+        self.original = {HEAD: base.weights[self.tie.embedding], **base.weights} if self.tie else base.weights
         self.weights = dict(self.original)
         self.adapted: dict[str, tuple[Weight, Weight]] = {}
         self.notes: list[Text] = []
@@ -71,8 +73,9 @@ class Merge:
             self._set(name, replace(saved, dtype=old.dtype), is_shared)
 
     def _set(self, name: str, weight: Weight, through_the_tie: bool) -> None:
-        pair = (self.tie.embedding, HEAD) if self.tie and through_the_tie else ()
-        self.weights.update(dict.fromkeys(pair if name in pair else [name], weight))
+        self.weights[name] = weight
+        if self.tie and through_the_tie and name in (self.tie.embedding, HEAD):
+            self.weights[self.tie.embedding] = self.weights[HEAD] = weight
 
     def _add_layers(self) -> None:
         stacks = []
@@ -96,13 +99,12 @@ class Merge:
         self.weights[name] = weight
 
     def _with_lora(self, layer: Layer, name: str) -> Weight:
-        parts, base, config = dict(layer.parts), self.weights[name], self.adapter.config
-        kind = "lora_embedding" if "lora_embedding_A" in parts else "lora"
-        down, up, scale = parts[f"{kind}_A"], parts[f"{kind}_B"], self.adapter.scale(layer.module)
-        enabled = [bool(part) for part in config.get("enable_lora") or ()]
+        parts, scale = layer.parts, self.adapter.scale(layer.module)
+        down, up = (parts[part] for part in factor_names(parts))
+        enabled = [bool(part) for part in listed(self.adapter.config, "enable_lora")]
         if any(enabled) and len(up.shape) == 3:
             up = changes.spread_over_parts(up, enabled)
-        is_transposed = kind == "lora_embedding" or name in self.conv1d
+        is_transposed = "lora_embedding_A" in parts or name in self.conv1d
 
         def factors() -> tuple[Tensor, Tensor]:
             left, right = small(up).flatten(1), small(down).flatten(1)
@@ -113,27 +115,22 @@ class Merge:
             if own not in self.weights or self.weights[own].shape != bias.shape:
                 raise self._wrong_base(own)
             self.weights[own] = changes.plus_vector(self.weights[own], bias, scale)
-        merged = changes.plus_product(base, factors, scale)
+        merged = changes.plus_product(self.weights[name], factors, scale)
         if magnitudes := parts.get("lora_magnitude_vector"):
             return changes.with_magnitudes(merged, magnitudes, by_column=is_transposed)
         return merged
 
     def _replace_tokens(self, layer: Layer, name: str) -> None:
-        indices, rows, base = (
-            self.adapter.config.get("trainable_token_indices"),
-            layer.parts["trainable_tokens_delta"],
-            self.weights[name],
-        )
+        indices = self.adapter.config.get("trainable_token_indices")
+        base, rows = self.weights[name], layer.parts["trainable_tokens_delta"]
         if isinstance(indices, dict):
             own = (value for module, value in indices.items() if layer.module.endswith(module))
             indices = next(own, next(iter(indices.values()), None))  # a tied head goes by the embeddings' entry
         fits = isinstance(indices, list) and all(type(index) is int and 0 <= index < base.rows for index in indices)
         if not indices or not fits or rows.shape != (len(indices), *base.shape[1:]):
             raise self.adapter.refusal(
-                Text(
-                    f"its trainable_token_indices do not fit {name}. Merge it into the resized base model",
-                    f"其 trainable_token_indices 与 {name} 不符。请合并到已调整词表的基座模型",
-                )
+                f"its trainable_token_indices do not fit {name}. Merge it into the resized base model",
+                f"其 trainable_token_indices 与 {name} 不符。请合并到已调整词表的基座模型",
             )
         self._set(name, changes.with_rows(base, indices, rows), through_the_tie=True)
 
@@ -142,15 +139,16 @@ class Merge:
             matrices = [weight for part, weight in layer.parts.items() if part.endswith(("_A", "_B"))]
             return all(small(weight).any() for weight in matrices) and self.adapter.scale(layer.module) != 0
 
-        if not self.adapter.layers or any(map(has_effect, self.adapter.layers)):
-            if self.adapter.layers or not self.adapter.config.get("target_modules"):
-                return
-            reason = Text("its file holds no LoRA matrices", "其文件中没有 LoRA 矩阵")
-            raise self.adapter.refusal(reason)
+        if not self.adapter.layers:
+            if self.adapter.config.get("target_modules"):
+                raise self.adapter.refusal("its file holds no LoRA matrices", "其文件中没有 LoRA 矩阵")
+            return
+        if any(map(has_effect, self.adapter.layers)):
+            return
         others = (name for name in self.weights if name not in self.adapted)
         if all(name in self.original and are_equal(self.original[name], self.weights[name]) for name in others):
             raise self.adapter.refusal(
-                Text(f"{UNTRAINED.en}; merging would change nothing", f"{UNTRAINED.zh}；合并不会带来任何改变")
+                f"{UNTRAINED.en}; merging would change nothing", f"{UNTRAINED.zh}；合并不会带来任何改变"
             )
         self.notes.append(Text(f"Warning: {UNTRAINED.en}.", f"警告：{UNTRAINED.zh}。"))
 
@@ -164,10 +162,8 @@ class Merge:
             return False
         if not self.tie.can_end:
             raise self.adapter.refusal(
-                Text(
-                    f"it changes one end of the tied {self.tie.embedding}, which this kind of model cannot untie",
-                    f"它只修改了共享权重 {self.tie.embedding} 的一端，而这类模型无法解除共享",
-                )
+                f"it changes one end of the tied {self.tie.embedding}, which this kind of model cannot untie",
+                f"它只修改了共享权重 {self.tie.embedding} 的一端，而这类模型无法解除共享",
             )
         self.notes.append(UNTIED)
         return True
@@ -183,7 +179,8 @@ class Merge:
         return max(prefixes, default="")
 
     def _wrong_base(self, name: str) -> DoctorError:
-        return self.adapter.refusal(NO_PLACE.format(name=name, base=self.base.folder))
+        reason = NO_PLACE.format(name=name, base=self.base.folder)
+        return self.adapter.refusal(reason.en, reason.zh)
 
     def _not_in_floats(self, name: str) -> DoctorError:
-        return self.adapter.refusal(Text(f"{name} is not in floats", f"{name} 不是浮点权重"))
+        return self.adapter.refusal(f"{name} is not in floats", f"{name} 不是浮点权重")

@@ -36,7 +36,7 @@ class Blockwise:
         self.blocks: list[Any] = list(blocks)
         for layer in blocks.modules():
             if type(layer) is nn.Linear or type(layer).__name__ == "Conv1D":
-                vars(layer)["forward"] = partial(_linear, layer)
+                layer.forward = partial(_linear, layer)
         names, found = Names(weights), {}
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         for name, parameter in parameters.items():
@@ -53,7 +53,7 @@ class Blockwise:
         for name, buffer in self.model.named_buffers():
             if (stored := names.find(name)) and weights[stored].shape == buffer.shape:
                 buffer.copy_(weights[stored].whole())
-        self._place(list(self.stored), lambda weight: torch.empty(weight.shape, device="meta"))
+        self._place(list(self.stored), _on_meta)
         self.output: Any = None  # a block's result, for its form
 
     def block(self, index: int) -> Any:
@@ -108,7 +108,7 @@ class Blockwise:
         for name in names:
             require_finite(name, self.model.get_parameter(name).data)
         yield
-        self._place(names, lambda weight: torch.empty(weight.shape, device="meta"))
+        self._place(names, _on_meta)
 
     def _place(self, names: list[str], make: Callable[[Weight], Tensor]) -> None:
         made = {stored: make(self.weights[stored]) for stored in {self.stored[name] for name in names} if stored}
@@ -121,6 +121,10 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
     multiply = dense_multiplier(x.reshape(-1, x.shape[-1]).contiguous(), backward=type(layer) is not nn.Linear)
     y = multiply(layer.weight).unflatten(0, x.shape[:-1])
     return y if layer.bias is None else y.add_(layer.bias)
+
+
+def _on_meta(weight: Weight) -> Tensor:
+    return torch.empty(weight.shape, device="meta")
 
 
 def _in_fp32(weight: Weight) -> Tensor:
@@ -143,10 +147,7 @@ def _skeleton(code: Path, trust_remote_code: bool) -> Any:
         model = auto.from_config(config, trust_remote_code=trust_remote_code)
     model.tie_weights()
     for module in model.modules():  # not `float()`, which would fill any weights that the code made off the meta device
-        floats = {
-            name: value.float()
-            for name, value in module._buffers.items()
-            if value is not None and value.is_floating_point()
-        }
-        module._buffers.update(floats)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if buffer.is_floating_point():
+                module._buffers[name] = buffer.float()
     return model.eval()

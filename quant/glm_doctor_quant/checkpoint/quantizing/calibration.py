@@ -15,7 +15,7 @@ from ...common.text import DoctorError
 from ...packing import dequantize_weight
 from ..files.reader import Checkpoint, read_file
 from ..files.weight import Weight, from_packed
-from ..files.writer import Progress, write_files
+from ..files.writer import Progress, write_files, write_other_files
 from .blockwise import Blockwise
 from .gptq import Inputs, gptq
 from .model import conv1d_weights
@@ -29,7 +29,6 @@ CHARACTERS_A_WINDOW = 8 * WINDOW  # more than enough in any language
 class Calibrated(NamedTuple):
     model: Checkpoint
     kl: float  # from the float model to the quantized one, in nats a token
-    tokens: int
     held_out_tokens: int
 
 
@@ -53,9 +52,11 @@ def read_calibration_text(path: Path) -> str:
 def calibrate(
     floats: Checkpoint, target: Checkpoint, text: str, scratch: Path, trust_remote_code: bool, progress: Progress
 ) -> Calibrated:
-    """Give `target`, the quantized `floats`, better codes. `scratch` has the model's code, and takes the codes."""
+    """Give `target`, the quantized `floats`, better codes. `scratch` is a new folder for the work."""
     import transformers
 
+    scratch.mkdir()
+    write_other_files(floats, scratch)
     tokenizer = transformers.AutoTokenizer.from_pretrained(str(scratch), trust_remote_code=trust_remote_code)
     longest = (floats.config.get(name) for name in ("max_position_embeddings", "n_positions", "max_sequence_length"))
     used = _windows(tokenizer, text, min([WINDOW, *filter(None, longest)]))
@@ -87,8 +88,8 @@ def calibrate(
     with runner.ends():
         pairs = zip(held_out, exact, states[len(used) :])
         total = sum(_divergence(runner.logits(ids, one), runner.logits(ids, other)) for ids, one, other in pairs)
-    tokens, held_out_tokens = sum(map(len, used)), sum(map(len, held_out))
-    return Calibrated(replace(target, weights=weights), total / held_out_tokens, tokens, held_out_tokens)
+    tokens = sum(map(len, held_out))
+    return Calibrated(replace(target, weights=weights), total / tokens, tokens)
 
 
 def _windows(tokenizer: Any, text: str, size: int) -> list[Tensor]:
@@ -115,7 +116,7 @@ def _windows(tokenizer: Any, text: str, size: int) -> list[Tensor]:
 def _inputs_of(
     layers: dict[str, Any], conv1d: set[str], runner: Blockwise, index: int, samples: list[tuple[Any, Any]]
 ) -> dict[str, Inputs]:
-    inputs = {name: Inputs(layer.weight.shape[name not in conv1d]) for name, layer in layers.items()}
+    inputs = {name: Inputs(layer.weight.shape[0 if name in conv1d else 1]) for name, layer in layers.items()}
     hooks = [
         layer.register_forward_pre_hook(lambda _, args, seen=inputs[name]: seen.add(args[0]))
         for name, layer in layers.items()
@@ -124,8 +125,11 @@ def _inputs_of(
         runner.run(index, state, calls)
     for hook in hooks:
         hook.remove()
-    for name in (name for name, seen in inputs.items() if not seen.upper.diagonal().isfinite().all()):
-        raise DoctorError(f"the model gives NaN or infinity before {name}", f"模型在 {name} 之前产生了 NaN 或无穷大")
+    for name, seen in inputs.items():
+        if not seen.upper.diagonal().isfinite().all():
+            raise DoctorError(
+                f"the model gives NaN or infinity before {name}", f"模型在 {name} 之前产生了 NaN 或无穷大"
+            )
     return inputs
 
 

@@ -21,8 +21,10 @@ class Inputs:
         self.strips = [slice(start, start + STRIP) for start in range(0, columns, STRIP)]
 
     def add(self, values: Tensor) -> None:
+        if not values.numel():
+            return
         columns = values.reshape(-1, values.shape[-1]).T.contiguous()
-        for strip in self.strips if values.numel() else ():
+        for strip in self.strips:
             self.upper[strip, strip.start :] += dense_multiplier(columns[strip], False)(columns[strip.start :])
 
     def moments(self) -> Tensor:

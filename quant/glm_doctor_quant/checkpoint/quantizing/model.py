@@ -39,7 +39,8 @@ def require_quantizable(model: Checkpoint, bits: int) -> None:
     conv1d = conv1d_weights(model.weights)
     for name in names:
         weight = model.weights[name]
-        if not weight.is_float or weight.shape[name not in conv1d] * bits % 8:
+        inputs = weight.shape[0 if name in conv1d else 1]
+        if not weight.is_float or inputs * bits % 8:
             raise DoctorError(
                 f"{name} ({weight.dtype}, {list(weight.shape)}) cannot be stored as int{bits}",
                 f"{name}（{weight.dtype}，{list(weight.shape)}）无法存为 int{bits}",
@@ -69,14 +70,7 @@ def with_dtype(model: Checkpoint, dtype: str | None) -> Checkpoint:
     weights = {
         name: replace(weight, dtype=dtype) if weight.is_float else weight for name, weight in model.weights.items()
     }
-    config = model.config | {"torch_dtype": dtype} | ({"dtype": dtype} if "dtype" in model.config else {})
+    config = model.config | {"torch_dtype": dtype}
+    if "dtype" in config:
+        config["dtype"] = dtype
     return replace(model, weights=weights, config=config)
-
-
-def require_floats(model: Checkpoint) -> Checkpoint:
-    if model.bits:
-        raise DoctorError(
-            f"{model.folder} is already quantized to {model.bits} bits; start from its float checkpoint",
-            f"{model.folder} 已经量化为 {model.bits} 位；请从浮点模型开始",
-        )
-    return model

@@ -154,8 +154,9 @@ def multiply(
                 (ahead.get() + stream * width).prefetch(level=2 if tiling.depth > 1 else 1)
             ahead.set(ahead.get() + size)
             sources = [start + (step * size).at_most(width - size) for start in starts]
-            for source in sources if tiling.depth > 1 else ():
-                (source + width).prefetch()  # the next tile's
+            if tiling.depth > 1:
+                for source in sources:
+                    (source + width).prefetch()  # the next tile's
             _step(sources, arranged + (group * steps + step) * tiling.step_activation_bytes, chains, tiling)
         for index, parts in enumerate(zip(*chains)):
             total = sums + tile * sums_bytes + index * size
