@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from . import chat_templates
+from .text import Text
 
 Strings = tuple[str, ...]
 
@@ -46,11 +47,14 @@ class Sizes(NamedTuple):
     key_heads: Strings = ("num_key_value_heads",)
     mlp: Strings = ("intermediate_size",)
     vocabulary: Strings = ("vocab_size",)
+    head_size: Strings = ("head_dim",)
+    positions: Strings = ("max_position_embeddings",)
 
 
 class Prompt(NamedTuple):
     template: str = ""  # for a converted tokenizer that brings none
     start: Strings = ()  # the tokens before every text
+    own_start: str = ""  # how its own templates spell those
     markers: Strings = ()  # special tokens that its code appends to the vocabulary file's, in their order
     stops: Strings = ()  # the tokens that end a reply. The first also ends a text.
     builder: str = ""  # the tokenizer's method that the model's `chat` calls, which then passes the stops itself
@@ -70,6 +74,7 @@ class Family(NamedTuple):
     # What tells it from other rows of the same model type.
     mark: str = ""  # a setting, in its config or its code
     tokenizer_marks: Strings = ()  # its tokenizer's code has one of these
+    weight_mark: str = ""  # its blocks' names start with this
 
     published: str = ""  # a pattern for the whole names of its published models
     lineage: str = ""  # a pattern for the part of a name that says whose weights a model started from
@@ -79,6 +84,7 @@ class Family(NamedTuple):
     sizes: Sizes = Sizes()
     prompt: Prompt = Prompt()
     vocabulary_files: Strings = ("tokenizer.json", "tokenizer.model")
+    word_pattern: str = ""  # how its code cuts text into words, if the vocabulary file is tiktoken's
     pieces: Mapping[int, int] = {}  # for each published number of embedding rows, the pieces in the vocabulary file
     image_tokens: Mapping[int, int] = {}  # likewise, the rows that come before those of the pieces
     has_plain_vocabulary: bool = True  # the embeddings have a row for each token, and more only for padding
@@ -86,6 +92,9 @@ class Family(NamedTuple):
     twin: Mapping[str, int] = {}  # the most that a rehearsal's twin has of a setting, beyond or instead of the usual
     reads_quantization_bit: bool = False  # or else a quantized copy gets a `quantization_config`
     native_type: str = ""  # the model of transformers that `convert` turns it into
+    native_names: Mapping[str, Strings] = {}  # the native modules that hold each module's rows; `*` is a number
+    native_needs: Mapping[str, tuple[bool, bool]] = {}  # of a setting, the native model's one value, and the default
+    why_not_native: Text | None = None
     repairs: Strings = ()  # those that the shape of code cannot justify, so that a family must ask for them
 
 
@@ -95,6 +104,14 @@ _GLM_START = ("[gMASK]", "<sop>")
 _GLM_MARKERS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 _GLM_4_STOPS = ("<|endoftext|>", "<|user|>", "<|observation|>")
 _CHATGLM_VARIANTS = r"-6b(-base|-32k|-128k)?(-int[48])?"
+_GLM_BLOCK = {
+    "input_layernorm": ["input_layernorm"],
+    "self_attention.query_key_value": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "self_attention.dense": ["self_attn.o_proj"],
+    "post_attention_layernorm": ["post_attention_layernorm"],
+    "mlp.dense_h_to_4h": ["mlp.gate_up_proj"],
+    "mlp.dense_4h_to_h": ["mlp.down_proj"],
+}
 # What the generations of ChatGLM share. This is ChatGLM2's layout.
 _CHATGLM = Family(
     "ChatGLM",
@@ -119,10 +136,30 @@ _CHATGLM = Family(
         key_heads=("multi_query_group_num",),
         mlp=("ffn_hidden_size", "inner_hidden_size"),
         vocabulary=("padded_vocab_size", "vocab_size"),
+        head_size=("kv_channels",),
+        positions=("seq_length", "max_sequence_length"),
     ),
     vocabulary_files=("tokenizer.model",),
     reads_quantization_bit=True,
     native_type="glm",
+    native_names={
+        "transformer.embedding.word_embeddings": ("model.embed_tokens",),
+        "transformer.encoder.final_layernorm": ("model.norm",),
+        "transformer.output_layer": ("lm_head",),
+        **{
+            f"transformer.encoder.layers.*.{own}": tuple(f"model.layers.*.{name}" for name in native)
+            for own, native in _GLM_BLOCK.items()
+        },
+    },
+    native_needs={
+        "multi_query_attention": (True, False),
+        "rmsnorm": (True, True),
+        "post_layer_norm": (True, True),
+        "add_bias_linear": (False, False),
+        "apply_residual_connection_post_layernorm": (False, False),
+        "pre_seq_len": (False, False),
+        "vision_config": (False, False),
+    },
     repairs=("decode-padding-rows",),
 )
 _NATIVE_GLM = Family(
@@ -138,6 +175,7 @@ FAMILIES = (
         name="ChatGLM-6B",
         mark="position_encoding_2d",
         tokenizer_marks=("num_image_tokens", "ice_text.model"),
+        weight_mark="transformer.layers.",
         published=f"chatglm{_CHATGLM_VARIANTS}",
         lineage=r"chatglm(?=[-_]6b)",
         layers=_CHATGLM.layers._replace(head="lm_head"),
@@ -154,6 +192,12 @@ FAMILIES = (
         # It calls baddbmm(beta=0) on an empty tensor, which gives NaN on narrower heads in torch 2.0.
         twin={"hidden_size": 128, "num_attention_heads": 2},
         native_type="",
+        why_not_native=Text(
+            "ChatGLM-6B has 2-D positions, attention in both directions over the prompt, LayerNorm and scaled "
+            "residuals, none of which the native GLM has. Keep its own code; `glm-doctor check` tells what that needs",
+            "ChatGLM-6B 使用二维位置编码、提示部分的双向注意力、LayerNorm 和带缩放的残差，原生 GLM 均不支持。"
+            "请继续使用它自带的代码，`glm-doctor check` 会说明需要做什么",
+        ),
     ),
     _CHATGLM._replace(
         name="ChatGLM2",
@@ -162,6 +206,7 @@ FAMILIES = (
         prompt=Prompt(
             chat_templates.CHATGLM2,
             start=_GLM_START,
+            own_start="[gMASK]sop",
             markers=_GLM_MARKERS,
             stops=("</s>",),
             builder="build_prompt",
@@ -176,6 +221,7 @@ FAMILIES = (
         prompt=Prompt(
             chat_templates.CHATGLM3,
             start=_GLM_START,
+            own_start="[gMASK]sop",
             markers=(*_GLM_MARKERS, "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
             stops=("</s>", "<|user|>", "<|observation|>"),
             builder="build_chat_input",
@@ -189,6 +235,10 @@ FAMILIES = (
         published=r"glm-4-9b(-chat)?(-1m)?",
         lineage=r"glm-?4(?=[-_]9b)|codegeex4",
         prompt=Prompt(chat_templates.GLM4, start=_GLM_START, stops=_GLM_4_STOPS),
+        word_pattern=(
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+            r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        ),
         pieces={151552: 151329},
         repairs=("tokenizer-on-old-transformers",),
     ),
@@ -225,7 +275,9 @@ FAMILIES = (
             blocks="h",
             embeddings=("wte",),
         ),
-        sizes=Sizes(layers=("n_layer",), hidden=("n_embd",), heads=("n_head",), mlp=("n_inner",)),
+        sizes=Sizes(
+            layers=("n_layer",), hidden=("n_embd",), heads=("n_head",), mlp=("n_inner",), positions=("n_positions",)
+        ),
         vocabulary_files=("vocab.json", "merges.txt"),
     ),
 )
@@ -254,6 +306,8 @@ def of_all(names: Callable[[Family], Iterable[str]], rows: Iterable[Family] = (*
 
 
 WITH_CODE = tuple(family for family in FAMILIES if family.code_names)
+CONVERTIBLE = tuple(family for family in FAMILIES if family.native_type)
+NATIVE_TYPES = of_all(lambda family: [family.native_type])
 BLOCK_LINEARS = of_all(lambda family: family.layers.linears)
 TRANSPOSED = of_all(lambda family: family.layers.transposed)
 LORA_TARGETS = of_all(lambda family: family.layers.lora)
