@@ -127,7 +127,7 @@ def test_python(desk, page):
 
 
 def test_the_walk_throughs(tmp_path):
-    """Each block goes at the end of the file that it names, in a copy of the project."""
+    """Each block goes into the file that it names, in a copy of the project, and is registered as the text says."""
     for name in ("doctor", "fixes", "quant", "tests"):
         shutil.copytree(PROJECT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(PROJECT / "pyproject.toml", tmp_path)
@@ -136,6 +136,10 @@ def test_the_walk_throughs(tmp_path):
         name, code = block.removeprefix("# ").split("\n", 1)
         with (tmp_path / name).open("a", encoding="utf-8") as file:
             file.write(code)
+            if signature := re.match(r"(\w+) = Signature", code):
+                file.write(f"SIGNATURES += ({signature[1]},)\n")
+            if finder := re.search(r"def (\w+)\(folder", code):
+                file.write(f"REPAIRS += ({finder[1]},)\n")
         files.append(name)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(tmp_path / n) for n in ("doctor", "fixes", "quant"))}
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Union
 
+from glm_doctor_fixes.repair import Defect
 from glm_doctor_quant.common.text import Language, Text, verbatim
 
 from .facts import Facts
-from .facts.target import CodeDefect, Target
-from .findings import SEVERITIES, Confidence, Finding, Report
+from .facts.target import Target
+from .findings import SEVERITIES, Confidence, Finding, Report, worst
 from .fix_command import run_fix, why_not_fix
 from .signatures import SIGNATURES
 from .signatures.needs import MODEL_CODE, NO_TARGET, Need
@@ -66,7 +67,7 @@ def finding(
         remedy = signature.remedy_without_facts("\n".join([*evidence, frames]))
     return Finding(
         id=signature.id,
-        severity=min((sighting.severity for sighting in sightings), key=SEVERITIES.index),
+        severity=worst(sighting.severity for sighting in sightings),
         confidence=confidence,
         message=signature.message(language),
         evidence=evidence,
@@ -76,6 +77,11 @@ def finding(
         target=target,
         repair=repair,
     )
+
+
+def is_hidden_cause(predicted: Finding, seen: Collection[str]) -> bool:
+    """Whether a predicted failure was not seen itself, but leads to one of the ids that were."""
+    return predicted.id not in seen and any(id in seen for id in SIGNATURES[predicted.id].leads_to)
 
 
 def _outcomes(signature: Signature, facts: Facts, language: Language) -> Iterator[Outcome]:
@@ -98,8 +104,8 @@ def _outcomes(signature: Signature, facts: Facts, language: Language) -> Iterato
         yield outcome(partial(signature.in_environment, environment), signature.environment_needs)
     if signature.in_live_model and facts.live:
         yield outcome(partial(signature.in_live_model, facts.live), ())
-    for target in facts.targets:
-        if signature.in_target:
+    if signature.in_target:
+        for target in facts.targets:
             yield outcome(partial(signature.in_target, environment, target), signature.target_needs, target)
     for target in facts.targets:
         if defects := [defect for defect in target.defects if defect.id == signature.id]:
@@ -115,8 +121,9 @@ def _unmet(needs: Sequence[Need], facts: Facts, target: Target) -> Skipped | Non
     return Skipped(need.why_not, need.leaves_a_gap) if need else None
 
 
-def _defect_sighting(signature: Signature, defect: CodeDefect, facts: Facts, target: Target) -> Sighting:
-    environment, place = facts.environment, f"{defect.file}:{defect.line}: {defect.code}"
+def _defect_sighting(signature: Signature, defect: Defect, facts: Facts, target: Target) -> Sighting:
+    environment = facts.environment
+    place = f"{defect.file}:{defect.line}: {defect.code}"
     releases = signature.affected_releases(defect.form)
     if releases and not environment.has("transformers", releases):
         # `fix` repairs it all the same, so that the folder works on every stack.

@@ -1,9 +1,14 @@
-"""What glm-doctor tells its users."""
+"""What glm-doctor tells its users.
+
+A signature describes a kind of failure. A finder reports a `Defect`, which is a place in a file, and a test of facts
+reports a `Sighting`. All that was seen of one failure in one target becomes one `Finding`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from glm_doctor_fixes.repair import Severity as Severity
 
@@ -11,7 +16,7 @@ from .facts import Facts
 from .facts.unread import Unread
 
 Confidence = Literal["suspected", "predicted", "confirmed"]
-SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # the worst first
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Finding:
     area: str
     target: str | None = None
     repair: str | None = None  # the repair that `fix` has for it
-    repaired: bool = False  # mended in memory by the pre-flight
+    repaired: bool = False  # repaired in memory by the pre-flight
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,16 @@ class Report:
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
+
+
+def worst(severities: Iterable[Severity]) -> Severity:
+    return min(severities, key=SEVERITIES.index)
+
+
+def confirmed(predicted: Finding, severity: Severity, evidence: Iterable[str]) -> Finding:
+    """A prediction that came true. What happened gives the severity, and the prediction the place and the remedy."""
+    lines = dict.fromkeys((*evidence, *predicted.evidence))
+    return replace(predicted, severity=severity, confidence="confirmed", evidence=tuple(lines))
 
 
 def as_warning(found: Finding) -> Finding:

@@ -28,7 +28,8 @@ def without(report: Report, ids: frozenset[str]) -> Report:
 
 def ignored_ids(ids: Iterable[str] = ()) -> frozenset[str]:
     ignored = frozenset((*ids, *_configured()))
-    for id in sorted(ignored - SIGNATURES.keys()):
+    if unknown := ignored - SIGNATURES.keys():
+        id = min(unknown)
         raise DoctorError(
             f"cannot ignore {id}: no finding has that id{close_id(id)}", f"无法忽略 {id}：没有这个故障 id{close_id(id)}"
         )
@@ -37,7 +38,8 @@ def ignored_ids(ids: Iterable[str] = ()) -> frozenset[str]:
 
 def close_id(word: str) -> str:
     """A hint to put after a message about a mistyped id."""
-    return "".join(f" ({id}?)" for id in difflib.get_close_matches(word, SIGNATURES, n=1))
+    close = difflib.get_close_matches(word, SIGNATURES, n=1)
+    return f" ({close[0]}?)" if close else ""
 
 
 def _configured() -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from glm_doctor_quant.common.text import DoctorError
@@ -14,7 +14,7 @@ from .editing.document import Document
 from .editing.source import Edit, Source
 from .folder import Folder, relative_imports
 from .registry import REPAIRS
-from .repair import Defect, Repair, Wire
+from .repair import Defect, Repair, WeightsRepair, Wire
 from .wiring import block_edit, block_lines, helper_file, is_wired, with_dependencies
 
 MOST_PASSES = 10
@@ -30,17 +30,26 @@ class Change:
 @dataclass(frozen=True)
 class Plan:
     changes: tuple[Change, ...]
-    repairs: tuple[Repair, ...]
+    repairs: tuple[Repair | WeightsRepair, ...]
 
 
 def open_defects(folder: Folder) -> list[tuple[Repair, Defect]]:
-    """The defects that are not mended yet. `check` reports these, so it cannot disagree with `fix`."""
-    return [(repair, defect) for repair, defect in _all_defects(folder) if not _is_mended(defect, folder)]
+    """The defects that are not repaired yet. `check` reports these, so it cannot disagree with `fix`."""
+    return [(repair, defect) for repair, defect in _all_defects(folder) if not _is_repaired(defect, folder)]
+
+
+def reported_defects(folder: Folder) -> tuple[Defect, ...]:
+    """The open defects as a report holds them: with the name of their repair in the place of their changes."""
+    return tuple(
+        replace(defect, edits=(), wires=(), files={}, repair=repair.name if defect.has_changes else None)
+        for repair, defect in open_defects(folder)
+    )
 
 
 def stale_files(folder: Folder) -> list[str]:
     """The blocks and helpers of earlier repairs that are missing, or differ from what this release writes."""
-    return sorted(_rewire(folder, [d for _, d in _all_defects(folder) if _is_mended(d, folder)]))
+    repaired = [defect for _, defect in _all_defects(folder) if _is_repaired(defect, folder)]
+    return sorted(_rewire(folder, repaired))
 
 
 def plan_repairs(
@@ -63,21 +72,23 @@ def _plan(
     ignore: frozenset[str],
 ) -> Plan:
     files = dict(contents)
-    current, used = dict(files), set()
+    current = dict(files)
+    used = set()
     broken_before = Folder(files).unreadable
     for _ in range(MOST_PASSES):
         folder = Folder(current, context)
         if broken := sorted(folder.unreadable.keys() - broken_before.keys()):  # which no longer compile
-            name, cause = broken[0], folder.unreadable[broken[0]]
+            name = broken[0]
+            cause = folder.unreadable[name]
             raise DoctorError(
                 f"repairing {name} would break it ({cause}); nothing was changed",
                 f"修复 {name} 会破坏该文件（{cause}），未做任何修改",
             )
         wanted = []
         for repair, defect in _all_defects(folder):
-            if _is_mended(defect, folder):
+            if _is_repaired(defect, folder):
                 wanted.append(defect)
-            elif repair in repairs and defect.is_mendable and (defect.safe or unsafe) and defect.id not in ignore:
+            elif repair in repairs and defect.has_changes and (defect.safe or unsafe) and defect.id not in ignore:
                 wanted.append(defect)
                 used.add(repair)
         # One kind of change a pass, because each is located in the text that the one before it leaves.
@@ -100,8 +111,8 @@ def _all_defects(folder: Folder) -> list[tuple[Repair, Defect]]:
         ) from None
 
 
-def _is_mended(defect: Defect, folder: Folder) -> bool:
-    """A defect that has no changes is never mended: only the user can do that."""
+def _is_repaired(defect: Defect, folder: Folder) -> bool:
+    """A defect that has no changes is never repaired: only the user can do that."""
     if defect.edits or defect.files or not defect.wires:
         return False
     lines = block_lines(folder.sources[defect.file])

@@ -1,4 +1,4 @@
-"""What a repair is: a pure function from a folder to the defects in it, each with the changes that mend it."""
+"""What a repair is: a pure function from a folder to the defects in it, each with the changes that remove it."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ def call(function: str, *arguments: str) -> Wire:
 
 @dataclass(frozen=True)
 class Defect:
+    """A place in a file where a failure lies, with the changes that repair it, if any are known."""
+
     id: str
     file: str
     line: int
@@ -40,12 +42,13 @@ class Defect:
     edits: tuple[Edit, ...] = ()
     wires: tuple[Wire, ...] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)  # whole files to write
-    safe: bool = True  # False if mending it can change what a run means
+    safe: bool = True  # False if repairing it can change what a run means
     severity: Severity | None = None  # where the finder knows better than the signature
     advice: Text | None = None
+    repair: str | None = None  # set by `reported_defects`: the name of the repair that has changes for it
 
     @property
-    def is_mendable(self) -> bool:
+    def has_changes(self) -> bool:
         return bool(self.edits or self.wires or self.files)
 
 
@@ -59,9 +62,8 @@ def setting_defect(
     advice: Text | None = None,
 ) -> Defect:
     edits = edits if document.can_take(edits) else ()
-    return Defect(
-        id, document.name, entry.line, document.code(entry), "", edits, safe=safe, severity=severity, advice=advice
-    )
+    code = document.code(entry)
+    return Defect(id, document.name, entry.line, code, edits=edits, safe=safe, severity=severity, advice=advice)
 
 
 def defect(
@@ -88,6 +90,14 @@ class Repair:
     name: str
     summary: Text
     find: Callable[[Folder], Iterable[Defect]]
+
+
+@dataclass(frozen=True)
+class WeightsRepair:
+    """It has no finder, since a `Folder` holds no weights: a probe sees the need, and `apply` makes the change."""
+
+    name: str
+    summary: Text
 
 
 def repair(name: str, en: str, zh: str) -> Callable[[Callable[[Folder], Iterable[Defect]]], Repair]:

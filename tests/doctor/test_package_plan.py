@@ -9,12 +9,13 @@ from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.facts.environment import Nvidia, TorchBuild
 from glm_doctor.facts.packages import BrokenImport, Imports, Installation, Unmet
-from glm_doctor.facts.target import CodeDefect, Target
+from glm_doctor.facts.target import Target
 from glm_doctor.knowledge.rules import RULES
 from glm_doctor.packages.plan import plan_packages
 from glm_doctor.probes.target.probe import probe_target
 from glm_doctor.shell import shell_command
 from glm_doctor.signatures import SIGNATURES
+from glm_doctor_fixes.repair import Defect
 from support.machines import CPU_BUILD, CU121, card, machine
 from support.models import lay_out
 
@@ -149,7 +150,7 @@ def test_transformers_is_not_taken_past_what_the_models_code_can_take(monkeypatc
         "bitsandbytes": "0.45.5",
     }
     monkeypatch.setitem(SIGNATURES, "made-up", replace(SIGNATURES["extract-past-api-drift"], affects=">=4.43"))
-    defect = CodeDefect("made-up", "modeling.py", 1, "code", "", None, True)
+    defect = Defect("made-up", "modeling.py", 1, "code")
     assert plan(stack(EARLY_2024, **skewed)).moves.keys() == {"transformers"}
     for target in (replace(MODEL, defects=(defect,)), replace(MODEL, unrecognised=("modeling.py",))):
         assert plan(stack(EARLY_2024, **skewed), target).moves == {"peft": "0.13.2", "bitsandbytes": "0.44.1"}
@@ -189,7 +190,7 @@ def on(platform, environment, machine=""):
 
 
 FOUR_BITS = replace(MODEL, bitsandbytes_bits=4)
-INT4 = replace(MODEL, quantization_bit=4, defects=(CodeDefect("cpm-kernels-not-loaded", "q.py", 1, "", "", "r", True),))
+INT4 = replace(MODEL, quantization_bit=4, defects=(Defect("cpm-kernels-not-loaded", "q.py", 1, "", repair="r"),))
 ON_GPU = {"nvidia": card(), "cpm_kernels": "1.0.11", "deepspeed": "0.14.0", "flash_attn": "2.5.8"}
 GPU = stack(EARLY_2024, **ON_GPU)
 ROCM = replace(stack(LATE_2025), torch=TorchBuild("2.8.0+rocm6.4", None, "6.4", None))

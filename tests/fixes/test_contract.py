@@ -8,8 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from glm_doctor.signatures import SIGNATURES
-from glm_doctor_fixes import repairs
 from glm_doctor_fixes.apply.journal import DIRECTORY, apply_plan, undo
 from glm_doctor_fixes.apply.staging import stage_remote_code
 from glm_doctor_fixes.folder import HELPER_PREFIX, SETTINGS_FILES, Folder, read_files
@@ -118,15 +116,3 @@ def test_repairs_in_any_order_end_in_the_same_bytes(tmp_path):
     for repair in reversed(REPAIRS):
         one_by_one.update({change.name: change.after for change in plan_repairs(one_by_one, [repair]).changes})
     assert one_by_one == files | {change.name: change.after for change in plan_repairs(files).changes}
-
-
-def test_each_id_that_a_repair_reports_has_a_signature():
-    code = "".join(path.read_text("utf-8") for path in Path(repairs.__file__).parent.rglob("*.py"))
-    ids = set(re.findall(r'"([a-z][a-z0-9]*(?:-[a-z0-9]+)+)"', code)) - {"utf-8-sig", *(r.name for r in REPAIRS)}
-    ids -= {
-        form
-        for signature in SIGNATURES.values()
-        if not isinstance(signature.affects, str)
-        for form in signature.affects
-    }
-    assert {id for id, signature in SIGNATURES.items() if signature.in_code} <= ids <= SIGNATURES.keys()

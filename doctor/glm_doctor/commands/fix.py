@@ -11,10 +11,11 @@ import click
 
 from glm_doctor_fixes.apply import journal
 from glm_doctor_fixes.apply.atomic import exclusive, require_writable
-from glm_doctor_fixes.apply.local_copy import COPY_WEIGHTS, replace_links, require_room_for_copies
+from glm_doctor_fixes.apply.local_copy import replace_links, require_room_for_copies
 from glm_doctor_fixes.apply.new_folder import require_new
 from glm_doctor_fixes.folder import HELPER_PREFIX
 from glm_doctor_fixes.plan import Plan
+from glm_doctor_fixes.repairs.weights import COPY_WEIGHTS
 from glm_doctor_quant.common.text import DoctorError, Text
 
 from ..diagnose import diagnose

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from glm_doctor_fixes.apply.adapter_copy import RENAME_KEYS, rename_keys
-from glm_doctor_fixes.apply.local_copy import COPY_WEIGHTS, Progress, write_repaired_copy
+from glm_doctor_fixes.apply.adapter_copy import rename_keys
+from glm_doctor_fixes.apply.local_copy import Progress, write_repaired_copy
 from glm_doctor_fixes.libraries.installed import Installed
 from glm_doctor_fixes.libraries.versions import is_among
 from glm_doctor_fixes.plan import Plan, plan_repairs
+from glm_doctor_fixes.repair import WeightsRepair
 from glm_doctor_fixes.repairs.settings import WITHOUT_PAIRS
+from glm_doctor_fixes.repairs.weights import COPY_WEIGHTS, RENAME_KEYS
 from glm_doctor_quant.common.text import DoctorError
 
 from ..facts.target import Target
 from ..probes.target.probe import target_files
 from ..probes.target.writable import copy_name
+from ..signatures import SIGNATURES
 
 
 def plan_target(target: Target, unsafe: bool = False, ignore: frozenset[str] = frozenset()) -> Plan:
@@ -24,11 +28,16 @@ def plan_target(target: Target, unsafe: bool = False, ignore: frozenset[str] = f
     if target.has_paired_merges and is_among(Installed(target.context.libraries).version("tokenizers"), WITHOUT_PAIRS):
         files["tokenizer.json"] = Path(target.directory, "tokenizer.json").read_bytes()
     plan = plan_repairs(files, unsafe=unsafe, context=target.context, ignore=ignore)
-    if target.adapter and target.adapter.renames and "adapter-loads-as-no-op" not in ignore:
-        plan = replace(plan, repairs=(*plan.repairs, RENAME_KEYS))
-    if target.linked_weights and "weights-linked-to-original" not in ignore:
-        plan = replace(plan, repairs=(*plan.repairs, COPY_WEIGHTS))
-    return plan
+    declined = {name for id in ignore for name in SIGNATURES[id].repairs}
+    of_weights = [repair for repair in _weights_repairs(target) if repair.name not in declined]
+    return replace(plan, repairs=(*plan.repairs, *of_weights))
+
+
+def _weights_repairs(target: Target) -> Iterator[WeightsRepair]:
+    if target.adapter and target.adapter.renames:
+        yield RENAME_KEYS
+    if target.linked_weights:
+        yield COPY_WEIGHTS
 
 
 def copy_destination(target: Target, plan: Plan, out: Path | None) -> Path | None:

@@ -16,19 +16,16 @@ from ..diagnose import diagnose
 from ..facts.unread import Unread
 from ..findings import Finding, Report
 from ..ignore import without_ignored
+from ..rehearsal.findings import rehearsal_findings
 from ..rehearsal.host import Stage, rehearse_model
 from ..report.markup import Public, plain
 from ..report.unread import not_examined
-from ..signatures import SIGNATURES
-from ..signatures.live.learning import STEP_FAILED, WRONG_RESULT
-from ..signatures.model.files import TOKENIZER_OF_ANOTHER_MODEL
 from .check import gather_facts, python_option
 from .output import ANY_PATH, Output, ignore_option, speaks
 
 MARKS = {"passed": ("[ok]", "green"), "failed": ("[x] ", "red"), "not-testable": ("[-] ", "yellow")}
 HEADING = Text("Rehearsal of {name}, on a tiny twin:", "在微型副本上演练 {name}：")
 NOT_TESTABLE = Text("not testable here: ", "此处无法测试：")
-AT_STAGE = Text("rehearsal: {stages}", "演练阶段：{stages}")
 TOTALS = Text(
     "Errors: {errors}. Stages passed: {passed}, failed: {failed}, not testable: {untested}.",
     "错误 {errors} 项；通过 {passed} 个阶段，失败 {failed} 个，无法测试 {untested} 个。",
@@ -57,7 +54,7 @@ def rehearse(output: Output, model: str, trust_remote_code: bool, python: str | 
         raise DoctorError(f"{model} is not a model's folder", f"{model} 不是模型目录")
     stages = rehearse_model(Path(target.directory), facts.environment.python, trust_remote_code, output.language)
     output.lines(_lines(output, target.name, stages))
-    findings = _findings(output, target.name, stages, diagnose(facts, output.language))
+    findings = rehearsal_findings(target.name, stages, diagnose(facts, output.language), output.language)
     report = without_ignored(Report(findings, unread=[Unread("real-weights", target.name, target.name)]), output.ignore)
     status = output.report(report, verbose=True, stages=_as_data(stages))
     output.lines(["", Public(_verdict(report, stages, output.language))])
@@ -77,48 +74,25 @@ def with_rehearsals(output: Output, report: Report) -> tuple[Report, list[dict[s
     assert report.facts
     findings: list[Finding] = []
     results = []
-    for target in (target for target in report.facts.targets if target.kind == "model"):
+    for target in report.facts.targets:
+        if target.kind != "model":
+            continue
         stages = rehearse_model(Path(target.directory), report.facts.environment.python, True, output.language)
         output.lines([*_lines(output, target.name, stages), ""])
-        findings += _findings(output, target.name, stages, report)
+        findings += rehearsal_findings(target.name, stages, report, output.language)
         results.append({"target": target.name, "stages": _as_data(stages)})
-    confirmed = {(found.id, found.target) for found in findings}
-    findings += [found for found in report.findings if (found.id, found.target) not in confirmed]
+    seen = {(found.id, found.target) for found in findings}
+    findings += [found for found in report.findings if (found.id, found.target) not in seen]
     return replace(report, findings=findings), results
-
-
-def _findings(output: Output, name: str, stages: Sequence[Stage], checked: Report) -> list[Finding]:
-    """Each failure once, with its stages. Where `check` finds it too, that has the place in the code and the remedy."""
-    predicted = {found.id: found for found in checked.findings if found.target in (None, name)}
-    seen: dict[str, list[tuple[str, Finding]]] = {}
-    for stage in stages:
-        for found in stage.findings:
-            seen.setdefault(found.id, []).append((stage.name, found))
-    findings = []
-    for id, cases in seen.items():
-        where = AT_STAGE.format(stages=", ".join(stage for stage, _ in cases))(output.language)
-        sources = [*(found for _, found in cases), *([predicted[id]] if id in predicted else [])]
-        evidence = (where, *dict.fromkeys(line for found in sources for line in found.evidence))
-        confidence = "confirmed" if id in predicted else sources[0].confidence
-        findings.append(replace(sources[-1], severity="error", confidence=confidence, evidence=evidence, target=name))
-    unseen = [found for id, found in predicted.items() if found.severity == "error" and id not in seen]
-    # With random weights, no stage can tell that a tokenizer which loads is another model's.
-    causes = [
-        found
-        for found in unseen
-        if found.id == TOKENIZER_OF_ANOTHER_MODEL.id or seen.keys() & {*SIGNATURES[found.id].leads_to}
-    ]
-    if seen.keys() & {STEP_FAILED.id, WRONG_RESULT.id}:  # which name no cause, so what `check` predicts may be it
-        findings += [found for found in unseen if found not in causes]
-    explained = {id for found in causes for id in SIGNATURES[found.id].leads_to}
-    return [*causes, *(found for found in findings if found.id not in explained or found.confidence == "confirmed")]
 
 
 def _lines(output: Output, name: str, stages: Sequence[Stage]) -> Iterator[str]:
     yield plain(HEADING.format(name=name)(output.language))
     for stage in stages:
         mark, colour = MARKS[stage.status]
-        note = NOT_TESTABLE(output.language) * (stage.status == "not-testable") + plain(stage.note[:LONGEST_NOTE])
+        note = plain(stage.note[:LONGEST_NOTE])
+        if stage.status == "not-testable":
+            note = NOT_TESTABLE(output.language) + note
         if output.format == "markdown":
             yield f"- `{mark}{stage.name}` `{note.replace('`', '')}`"
         else:

@@ -1,6 +1,6 @@
 """Run by the examined Python, for `check --deep`: import one library, then compute something with it.
 
-    python trial.py MODULE PROGRESS_FILE SECONDS
+    python child.py MODULE PROGRESS_FILE SECONDS
 
 It imports nothing of ours, and writes each stage to the file as it begins, because libraries print banners.
 """
@@ -17,8 +17,12 @@ from typing import Any
 
 
 def devices(torch: Any) -> "list[str]":
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    return ["cpu", *cards, *["mps"] * torch.backends.mps.is_available()]
+    names = ["cpu"]
+    if torch.cuda.is_available():
+        names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if torch.backends.mps.is_available():
+        names.append("mps")
+    return names
 
 
 def require_close(actual: Any, expected: Any, tolerance: float, where: str) -> None:
@@ -31,7 +35,8 @@ def try_torch(torch: Any) -> None:
     values = torch.arange(4096.0).reshape(64, 64) % 7 - 3
     expected = (values[:, :, None] * values[None]).sum(1)
     for device in devices(torch):
-        for dtype in (torch.float32,) if device == "cpu" else (torch.float32, torch.float16):
+        dtypes = [torch.float32] if device == "cpu" else [torch.float32, torch.float16]
+        for dtype in dtypes:
             matrix = values.to(device, dtype)
             require_close(matrix @ matrix, expected, 0.01, f"a {dtype} product on {device}")
     if "numpy" in sys.modules:

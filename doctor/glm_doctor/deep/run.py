@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,20 +43,28 @@ class LibraryRun:
     ending: str = ""  # the signal, or the exit status
     output: str = ""
 
+    @property
+    def library(self) -> str:
+        return self.module.partition(".")[0]
+
 
 def run_trials(python: Interpreter, seconds: float) -> list[LibraryRun]:
-    installed, trials = Installed(python.path), list[LibraryRun]()
+    installed = Installed(python.path)
     with ThreadPoolExecutor(min(AT_ONCE, os.cpu_count() or 1)) as pool:
-        waves: Sequence[tuple[str, Sequence[str]]] = (
-            ("", NEED_NO_TORCH),
-            ("torch", NEED_TORCH),
-            ("transformers", NEED_TRANSFORMERS),
-        )
-        for needed, modules in waves:
-            if needed and not any(t.module == needed and (t.outcome == "ok" or t.stage == "kernel") for t in trials):
-                break
-            trials += pool.map(lambda module: _run(python, module, seconds), filter(installed.source, modules))
-    return trials
+
+        def wave(modules: tuple[str, ...]) -> list[LibraryRun]:
+            return [*pool.map(lambda module: _run(python, module, seconds), filter(installed.source, modules))]
+
+        runs = wave(NEED_NO_TORCH)
+        if _was_imported("torch", runs):
+            runs += wave(NEED_TORCH)
+        if _was_imported("transformers", runs):
+            runs += wave(NEED_TRANSFORMERS)
+    return runs
+
+
+def _was_imported(module: str, runs: list[LibraryRun]) -> bool:
+    return any(run.module == module and (run.outcome == "ok" or run.stage == "kernel") for run in runs)
 
 
 def _run(python: Interpreter, module: str, seconds: float) -> LibraryRun:
@@ -67,7 +74,8 @@ def _run(python: Interpreter, module: str, seconds: float) -> LibraryRun:
     )
     variables = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
-        progress, status = Path(scratch, "progress"), None
+        status = None
+        progress = Path(scratch, "progress")
         progress.write_text("import")
         with suppress(subprocess.TimeoutExpired):  # the child normally ends itself, after saying where it stands
             status = subprocess.run(
@@ -81,13 +89,13 @@ def _run(python: Interpreter, module: str, seconds: float) -> LibraryRun:
                 check=False,
             ).returncode
         log.seek(max(log.seek(0, os.SEEK_END) - LONGEST_OUTPUT, 0))
-        stage, output = progress.read_text(), log.read().decode(errors="replace")
+        output = log.read().decode(errors="replace")
+        stage = progress.read_text()
     if stage == "done":
         return LibraryRun(module, "ok", stage)
     if status is None or "Timeout (" in output:
         return LibraryRun(module, "hung", stage, f"{seconds:g} s", output)
     if status == 1 and "Traceback (most recent call last)" in output:
         return LibraryRun(module, "raised", stage, output=output)
-    return LibraryRun(
-        module, "crashed", stage, signal.Signals(-status).name if status < 0 else f"exit {status:#x}", output
-    )
+    ending = signal.Signals(-status).name if status < 0 else f"exit {status:#x}"
+    return LibraryRun(module, "crashed", stage, ending, output)

@@ -7,25 +7,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from glm_doctor_fixes.context import NO_CONTEXT, Context
-from glm_doctor_fixes.repair import Severity
+from glm_doctor_fixes.repair import Defect
 from glm_doctor_quant.common.text import Text
 
 from .unread import Unread
 from .weights import AdapterFacts, Weights
-
-
-@dataclass(frozen=True)
-class CodeDefect:
-    id: str
-    file: str
-    line: int
-    code: str
-    form: str
-    repair: str | None  # None if `fix` has no change for it
-    safe: bool
-    severity: Severity | None = None
-    advice: Text | None = None
-
 
 TargetKind = Literal["model", "adapter", "code", "scripts", "script"]
 
@@ -55,7 +41,7 @@ class Target:
     has_tokenizer_code: bool = False
     scripts: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()
-    defects: tuple[CodeDefect, ...] = ()
+    defects: tuple[Defect, ...] = ()
     unrecognised: tuple[str, ...] = ()
     unknown_classes: tuple[str, ...] = ()  # beside code that is recognised, or among scripts
     unreadable: Mapping[str, Text] = field(default_factory=dict)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from glm_doctor_quant.common.text import Language, Text, verbatim
 
-from ..diagnose import finding
-from ..findings import Finding, Report
+from ..diagnose import finding, is_hidden_cause
+from ..findings import Finding, Report, confirmed
 from ..signatures import SIGNATURES
 from ..signatures.signature import Clue, Sighting, Signature
 from .ending import Ending
@@ -17,7 +17,8 @@ from .result import FailedLine, LogReport
 from .text import LogText, Occurrence, squeeze
 
 QUOTED = 30  # letters, too many to agree by chance
-TRACEBACK_LENGTH, LINE_LENGTH = 10_000, 200
+TRACEBACK_LENGTH = 10_000
+LINE_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,10 @@ class ClueMatch:
 
     @property
     def detail(self) -> Text | None:
-        detail, values = self.clue.detail, self.occurrence.values
-        return detail.format(**values) if isinstance(detail, Text) else detail(values) if detail else None
+        detail = self.clue.detail
+        if isinstance(detail, Text):
+            return detail.format(**self.occurrence.values)
+        return detail(self.occurrence.values) if detail else None
 
 
 def explain_log(log: str, language: Language) -> LogReport:
@@ -67,18 +70,13 @@ def explain_log(log: str, language: Language) -> LogReport:
 def confirm(from_log: Report, from_facts: Report) -> Report:
     """Let the facts choose: what they predict too goes first, below any cause of it that only they show."""
     predicted = {found.id: found for found in reversed(from_facts.findings) if found.severity != "info"}
-
-    def confirmed(suspected: Finding) -> Finding:
-        if suspected.id not in predicted:
-            return suspected
-        evidence = suspected.evidence + predicted[suspected.id].evidence
-        return replace(predicted[suspected.id], severity=suspected.severity, confidence="confirmed", evidence=evidence)
-
-    suspects = {found.id for found in from_log.findings}
-    findings = sorted(map(confirmed, from_log.findings), key=lambda f: (f.severity != "error", f.id not in predicted))
-    findings += [
-        found for id, found in predicted.items() if id not in suspects and suspects & {*SIGNATURES[id].leads_to}
+    findings = [
+        confirmed(predicted[found.id], found.severity, found.evidence) if found.id in predicted else found
+        for found in from_log.findings
     ]
+    findings.sort(key=lambda found: (found.severity != "error", found.id not in predicted))
+    suspects = {found.id for found in findings}
+    findings += [found for found in predicted.values() if is_hidden_cause(found, suspects)]
     return replace(from_log, findings=_causes_first(findings))
 
 
@@ -106,8 +104,10 @@ def _matches(signature: Signature, text: LogText, ending: Ending, has_exception:
 
 def _stands_by(matches: list[ClueMatch], unexplained: LoggedError | None) -> bool:
     """An error that the program got past is no finding, and a warning must not pass for an unknown error's cause."""
-    if matches[0].is_past or unexplained is None:
-        return matches[0].is_past
+    if matches[0].is_past:
+        return True
+    if unexplained is None:
+        return False
     # A warning that quotes the exception has caught it, and logs its traceback.
     message = squeeze(unexplained.words.partition(":")[2])[:QUOTED]
     is_quoted = len(message) == QUOTED and any(message in squeeze(match.occurrence.quote) for match in matches)
@@ -129,10 +129,10 @@ def _is_said_better(match: ClueMatch, by_signature: list[list[ClueMatch]]) -> bo
 
 def _finding(matches: list[ClueMatch], text: LogText, language: Language) -> Finding:
     best = matches[0]
-    sighting = Sighting("error" if best.is_fatal else "warning", verbatim(best.occurrence.quote))
     detail = next(filter(None, (match.detail for match in matches if match.is_past == best.is_past)), None)
     frames = text.text[max(best.occurrence.start - TRACEBACK_LENGTH, 0) : best.occurrence.start + LINE_LENGTH]
-    return finding(best.signature, [replace(sighting, advice=detail)], language, "suspected", frames=frames)
+    sighting = Sighting("error" if best.is_fatal else "warning", verbatim(best.occurrence.quote), detail)
+    return finding(best.signature, [sighting], language, "suspected", frames=frames)
 
 
 def _causes_first(findings: list[Finding]) -> list[Finding]:

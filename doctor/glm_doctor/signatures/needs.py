@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from glm_doctor_quant.common.families import WITH_CODE
 from glm_doctor_quant.common.text import Text
 
 from ..facts.environment import Environment
 from ..facts.target import Target
 
 NO_TARGET = Target("", "script", "")  # for the tests of the environment alone
+NOT_BUILT_IN = {family.model_type for family in WITH_CODE}
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,16 @@ def _fact(is_met: Callable[[Target], object], en: str, zh: str) -> Need:
     return Need(lambda environment, target: is_met(target), Text(en, zh))
 
 
-def installed(*names: str) -> Need:
-    """Any one of them."""
-    why_not = Text(f"{' or '.join(names)} is not installed", f"未安装 {' 或 '.join(names)}")
-    return Need(lambda environment, target: any(map(environment.has, names)), why_not, leaves_a_gap=False)
+def installed(name: str) -> Need:
+    why_not = Text(f"{name} is not installed", f"未安装 {name}")
+    return Need(lambda environment, target: environment.has(name), why_not, leaves_a_gap=False)
 
 
-TORCH, TRANSFORMERS, PEFT = installed("torch"), installed("transformers"), installed("peft")
-BITSANDBYTES, ACCELERATE = installed("bitsandbytes"), installed("accelerate")
+TORCH = installed("torch")
+TRANSFORMERS = installed("transformers")
+PEFT = installed("peft")
+BITSANDBYTES = installed("bitsandbytes")
+ACCELERATE = installed("accelerate")
 CUDA = Need(
     lambda environment, target: environment.can_use_cuda,
     Text("torch has no NVIDIA GPU here", "这里的 torch 没有可用的 NVIDIA GPU"),
@@ -83,7 +87,7 @@ PYTHON = _subject(
     lambda target: target.has_own_code or target.scripts, "no target has Python code", "目标中没有 Python 代码"
 )
 BUILT_IN = _subject(
-    lambda target: target.model_type and not target.has_own_code and target.model_type not in ("chatglm", "baichuan"),
+    lambda target: target.model_type and not target.has_own_code and target.model_type not in NOT_BUILT_IN,
     "no target relies on model code inside transformers",
     "没有目标依赖 transformers 内置的模型代码",
 )

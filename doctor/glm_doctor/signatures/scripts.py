@@ -29,22 +29,21 @@ GLM_CLASSES = (
     "BaichuanModel",
 )
 CAME_OR_WENT = (
-    *(
-        "AutoModelForVision2Seq",
-        "AutoModelForImageTextToText",
-        "AutoModelWithLMHead",
-        "BeamSearchScorer",
-        "BitsAndBytesConfig",
-        "LogitsWarper",
-    ),
-    *(
-        "TextIteratorStreamer",
-        "TRANSFORMERS_CACHE",
-        "apply_chunking_to_forward",
-        "is_torch_tpu_available",
-        "top_k_top_p_filtering",
-    ),
-    *("AutoPeftModelForCausalLM", "LoftQConfig", "PeftModelForFeatureExtraction", "prepare_model_for_kbit_training"),
+    "AutoModelForVision2Seq",
+    "AutoModelForImageTextToText",
+    "AutoModelWithLMHead",
+    "BeamSearchScorer",
+    "BitsAndBytesConfig",
+    "LogitsWarper",
+    "TextIteratorStreamer",
+    "TRANSFORMERS_CACHE",
+    "apply_chunking_to_forward",
+    "is_torch_tpu_available",
+    "top_k_top_p_filtering",
+    "AutoPeftModelForCausalLM",
+    "LoftQConfig",
+    "PeftModelForFeatureExtraction",
+    "prepare_model_for_kbit_training",
 )
 MARKERS = ("130000", "130001", "130004", "150000", "150001", "150004", "151336", "151337", "64790", "64792", "64796")
 NO_CONFIG = Text("absent, or it names no model", "不存在，或其中没有指明模型")

@@ -45,6 +45,8 @@ MODEL_NAME = (
 
 @dataclass(frozen=True)
 class Sighting:
+    """One thing that a test of facts saw."""
+
     severity: Severity
     evidence: Text
     advice: Text | None = None  # for this case; it goes before the signature's remedy
@@ -95,6 +97,10 @@ class Signature:
     affects: str | Mapping[str, str] = ""
     repairs: tuple[str, ...] = ()  # the names of the repairs that `fix` has for it
 
+    @property
+    def ranges(self) -> list[str]:
+        return [self.affects] if isinstance(self.affects, str) else [*self.affects.values()]
+
     def affected_releases(self, form: str) -> str:
         return self.affects if isinstance(self.affects, str) else self.affects[form]
 
@@ -125,11 +131,9 @@ def _other_makers_model(log: str) -> str | None:
 def some(names: Sequence[str], shown: int = 2) -> Text:
     """The first few of a long list."""
     first = ", ".join(names[:shown])
-    return (
-        Text(f"{first} and {len(names) - shown} more", f"{first} 等 {len(names)} 项")
-        if len(names) > shown
-        else verbatim(first)
-    )
+    if len(names) <= shown:
+        return verbatim(first)
+    return Text(f"{first} and {len(names) - shown} more", f"{first} 等 {len(names)} 项")
 
 
 def file_faults(faults: Mapping[str, Text]) -> Iterator[Sighting]:

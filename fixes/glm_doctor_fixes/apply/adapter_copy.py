@@ -8,17 +8,6 @@ from typing import IO
 
 from glm_doctor_quant.checkpoint.files.headers import read_bytes, read_header, write_safetensors
 from glm_doctor_quant.checkpoint.files.shards import weight_files
-from glm_doctor_quant.common.text import Text
-
-from ..repair import Repair
-
-RENAME_KEYS = Repair(
-    "rename-adapter-keys",
-    Text(
-        "write a copy whose tensors have the names that peft looks for", "生成一份副本，其中的张量使用 peft 查找的名称"
-    ),
-    lambda folder: (),  # the names lie in the weights, which a folder does not hold
-)
 
 
 def rename_keys(source: Path, copy: Path, names: Mapping[str, str]) -> None:

@@ -8,10 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from glm_doctor_quant.common.text import DoctorError, Text
+from glm_doctor_quant.common.text import DoctorError
 
 from ..plan import Plan
-from ..repair import Repair
 from . import journal
 from .atomic import drafted, require_space, require_writable
 from .new_folder import new_folder, require_new
@@ -20,11 +19,6 @@ Progress = Callable[[int, int], object]  # the bytes that are done, of how many
 
 WEIGHT_SUFFIXES = (".bin", ".safetensors", ".pt", ".pth")
 CHUNK_BYTES = 8 << 20
-COPY_WEIGHTS = Repair(
-    "copy-linked-weights",
-    Text("replace the links to another folder's weights with copies", "把指向其他目录权重的链接替换为副本"),
-    lambda folder: (),  # `linked_weights` finds them, since a folder does not hold its weights
-)
 
 
 def write_repaired_copy(

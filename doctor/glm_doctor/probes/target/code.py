@@ -11,7 +11,7 @@ from typing import Any
 from glm_doctor_fixes.editing.document import UnparsableError
 from glm_doctor_fixes.editing.source import Source, last_name, nodes
 from glm_doctor_fixes.folder import HELPER_PREFIX, Folder, auto_map_references, file_and_class, relative_imports
-from glm_doctor_fixes.plan import open_defects, stale_files
+from glm_doctor_fixes.plan import reported_defects, stale_files
 from glm_doctor_fixes.repairs.quantization import FILE as QUANTIZATION_FILE
 from glm_doctor_fixes.repairs.quantization import unrecognised_quantization
 from glm_doctor_fixes.repairs.scripts.arguments import FICKLE_WORD
@@ -19,7 +19,7 @@ from glm_doctor_fixes.repairs.scripts.flow import certain_bits, is_conditional, 
 from glm_doctor_quant.checkpoint.files.settings import setting
 from glm_doctor_quant.common.text import Text, verbatim
 
-from ...facts.target import CodeDefect, Target
+from ...facts.target import Target
 from .vocabulary import ABSENT
 
 EMPTY = Text("empty", "内容为空")
@@ -35,7 +35,7 @@ def with_code(target: Target, folder: Folder, references: list[str]) -> Target:
     entries = {file for reference, file in files.items() if "--" not in reference} | folder.model_files
     sources = [folder.sources[file] for file in sorted(entries) if file in folder.sources]
     needed = entries | {f"{node.module}.py" for source in sources for node in relative_imports(source)}
-    defects = code_defects(folder)
+    defects = reported_defects(folder)
     # `fix` writes these if they are absent, and they have findings of their own.
     supplied = {QUANTIZATION_FILE, *(file for file in needed if file.startswith(HELPER_PREFIX))}
     unreadable = dict.fromkeys(sorted(needed - folder.files.keys() - supplied), ABSENT)
@@ -84,23 +84,6 @@ def _passed_over(folder: Folder) -> Iterator[tuple[str, str]]:
             document.tables  # noqa: B018
         except UnparsableError as error:
             yield document.name, error.cause
-
-
-def code_defects(folder: Folder) -> tuple[CodeDefect, ...]:
-    return tuple(
-        CodeDefect(
-            d.id,
-            d.file,
-            d.line,
-            d.code,
-            d.form,
-            repair.name if d.is_mendable else None,
-            d.safe,
-            d.severity,
-            d.advice,
-        )
-        for repair, d in open_defects(folder)
-    )
 
 
 def auto_map(settings: dict[str, Any], path: Path) -> list[str]:

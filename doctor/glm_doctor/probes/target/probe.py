@@ -11,6 +11,8 @@ from glm_doctor_fixes.apply.local_copy import linked_weights
 from glm_doctor_fixes.context import Context
 from glm_doctor_fixes.editing.document import SUFFIXES
 from glm_doctor_fixes.folder import SETTINGS_FILES, Folder, read_files
+from glm_doctor_fixes.plan import reported_defects
+from glm_doctor_fixes.repair import Defect
 from glm_doctor_fixes.repairs.adapters import FIRST_RELEASES
 from glm_doctor_fixes.repairs.quantization import FILE as QUANTIZATION_FILE
 from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
@@ -19,12 +21,12 @@ from glm_doctor_quant.checkpoint.adapter.base_model import is_plain_decoder
 from glm_doctor_quant.checkpoint.files.settings import read_settings, setting
 from glm_doctor_quant.common.text import DoctorError
 
-from ...facts.target import CodeDefect, Target, TargetKind
+from ...facts.target import Target, TargetKind
 from ...knowledge.libraries import COMPANIONS, LIBRARIES
 from ...shell import user_path
 from .adapter import probe_adapter
 from .caches import MODEL_ID, find_cached, is_in_a_cache
-from .code import auto_map, bits_loaded, code_defects, outside_imports, top_imports, with_code
+from .code import auto_map, bits_loaded, outside_imports, top_imports, with_code
 from .foreign_tokenizer import comparable_rows, foreign_tokenizer
 from .model_folder import ModelFolder
 from .surroundings import carried_code, cuda_calls, with_surroundings
@@ -61,7 +63,7 @@ def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tupl
     return tuple(targets)
 
 
-def _repairs(target: Target) -> tuple[list[CodeDefect], Mapping[str, str]]:
+def _repairs(target: Target) -> tuple[list[Defect], Mapping[str, str]]:
     return [defect for defect in target.defects if defect.repair], target.adapter.renames if target.adapter else {}
 
 
@@ -120,7 +122,7 @@ def _probe_file(name: str, path: Path, context: Context, model: ModelFolder | No
     if folder.model_files or path.name == QUANTIZATION_FILE:  # a model's files are repaired together
         return _probe_folder(ModelFolder(name, path.parent), context, model, others)
     context = with_surroundings(context, folder.scripts, path.parent, model)
-    defects = code_defects(Folder(folder.files, context))
+    defects = reported_defects(Folder(folder.files, context))
     target = Target(
         name,
         "script",

@@ -35,7 +35,7 @@ WEIGHTS_EMPTY = Signature(
         "脚本用 `get_peft_model_state_dict` 覆盖了 `model.state_dict`，peft 因此把名称过滤了两次，结果一个不剩；或者 ZeRO-3 的分片没有被收集。",
     ),
     Text(
-        "Delete the override, or set `stage3_gather_16bit_weights_on_model_save`. The empty file cannot be mended: look for a `pytorch_model.bin` or DeepSpeed state in a checkpoint folder, or train again.",
+        "Delete the override, or set `stage3_gather_16bit_weights_on_model_save`. The empty file cannot be repaired: look for a `pytorch_model.bin` or DeepSpeed state in a checkpoint folder, or train again.",
         "删除该覆盖，或设置 `stage3_gather_16bit_weights_on_model_save`。空文件无法修复：请在检查点目录中寻找 `pytorch_model.bin` 或 DeepSpeed 状态，否则只能重新训练。",
     ),
     Text(

@@ -31,10 +31,10 @@ def _ids_in_batch(model: LiveModel) -> list[Sighting]:
 
 
 def _ids_in_tokenizer(model: LiveModel) -> Iterator[Sighting]:
-    samples, rows = model.samples, model.samples.embedding_rows
+    rows = model.samples.embedding_rows
     yield from listed(
         "warning",
-        [*map(str, samples.tokenizer_ids_outside)],
+        [*map(str, model.samples.tokenizer_ids_outside)],
         f"the model has {rows} tokens, and the tokenizer has ids",
         f"模型有 {rows} 个词元，而分词器中有 id",
     )

@@ -13,7 +13,8 @@ from ..signature import Clue, Sighting, Signature
 
 
 def ranks_named(ranks: Sequence[int]) -> str:
-    return ", ".join(f"rank {rank}" for rank in ranks[:8]) + ", ..." * (len(ranks) > 8)
+    first = ", ".join(f"rank {rank}" for rank in ranks[:8])
+    return f"{first}, ..." if len(ranks) > 8 else first
 
 
 def disagreements(identities: Sequence[Mapping[str, str]], severity: Severity) -> list[Sighting]:
@@ -67,7 +68,8 @@ RANKS_DISAGREE = Signature(
 
 
 def _clashes_with_launcher(model: LiveModel) -> Iterator[Sighting]:
-    job, places = model.job, sorted(set(model.placement.device_map.values()))
+    job = model.job
+    places = sorted(set(model.placement.device_map.values()))
     evidence = verbatim(f"WORLD_SIZE={job.world_size}, LOCAL_RANK={job.local_rank}; device_map: {', '.join(places)}")
     if job.world_size > 1 and len(places) > 1:
         yield Sighting(error_if(job.trains and job.refuses_split_model), evidence)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from glm_doctor_fixes.apply.adapter_copy import RENAME_KEYS
+from glm_doctor_fixes.repairs.weights import RENAME_KEYS
 from glm_doctor_quant.checkpoint.adapter.matching import Kind
 from glm_doctor_quant.common.text import Text
 
@@ -32,7 +32,8 @@ def _against_its_base(test: Callable[[Environment, AdapterFacts], Iterable[Sight
             if target.kind == "adapter":
                 raise UnknownError("the folder has no weights of a peft adapter", "目录中没有 peft 适配器的权重")
             return []
-        sightings, reason = list(test(environment, target.adapter)), target.adapter.not_compared
+        sightings = list(test(environment, target.adapter))
+        reason = target.adapter.not_compared
         if reason and not sightings:
             raise UnknownError(reason.en, reason.zh)
         return sightings
@@ -68,8 +69,11 @@ def idle_adapter(environment: Environment, adapter: AdapterFacts) -> Iterator[Si
 
 
 def non_finite_adapter(environment: Environment, target: Target) -> Iterator[Sighting]:
-    prefix = target.weights and target.weights.prefix
-    names = target.adapter.not_finite if target.adapter else ["prefix_encoder"] * bool(prefix and not prefix.is_finite)
+    names: Sequence[str] = ()
+    if target.adapter:
+        names = target.adapter.not_finite
+    elif target.weights and target.weights.prefix and not target.weights.prefix.is_finite:
+        names = ["prefix_encoder"]
     yield from listed("error", names, "NaN or infinite in", "含有 NaN 或无穷大")
 
 
@@ -188,7 +192,8 @@ def _misshapen(environment: Environment, adapter: AdapterFacts) -> Iterator[Sigh
 
 def _which_dimension(values: Mapping[str, str]) -> Text | None:
     saved, built = ([size.strip() for size in values[shape].split(",")] for shape in ("saved", "built"))
-    name, changed = values["name"], [pair for pair in zip(saved, built) if pair[0] != pair[1]]
+    name = values["name"]
+    changed = [pair for pair in zip(saved, built) if pair[0] != pair[1]]
     if len(saved) != len(built):
         words = Text(
             "A three-dimensional lora_B marks the fused layout of peft 0.2: merge it with that release.",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from glm_doctor_fixes.apply.local_copy import COPY_WEIGHTS
+from glm_doctor_fixes.repairs.weights import COPY_WEIGHTS
 from glm_doctor_quant.common.text import Text
 
 from ...facts.environment import Environment
@@ -45,7 +45,7 @@ WEIGHTS_LINKED_TO_ORIGINAL = Signature(
     ),
     in_target=_linked_weights,
     target_needs=(needs.CHECKPOINT, needs.WEIGHTS),
-    repairs=("copy-linked-weights",),
+    repairs=(COPY_WEIGHTS.name,),
 )
 
 

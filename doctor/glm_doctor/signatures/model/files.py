@@ -16,7 +16,8 @@ from .. import needs
 from ..signature import Clue, Sighting, Signature, clues, file_faults, some
 
 REFRESH = "refresh-repairs"  # every plan writes the blocks and helpers anew, so this is not in the registry
-MODEL_CODE = re.compile(r"(_chatglm|_baichuan|quantization|quantizer)\.py$")
+CODE_FILE = re.compile(r"(_chatglm|_baichuan|quantization|quantizer)\.py$")
+CODE_MODULE = re.compile(r"\.((modeling|tokenization|configuration|generation)_\w+|quantization|quantizer|visual)$")
 
 TOKENIZER_OF_ANOTHER_MODEL = Signature(
     "tokenizer-of-another-model",
@@ -105,9 +106,7 @@ REMOTE_CODE_FILE_MISSING = Signature(
         ),
         Clue(
             "No such file or directory: '{file}'",
-            when=lambda values: (
-                bool(MODEL_CODE.search(values["file"])) and "transformers_modules" not in values["file"]
-            ),
+            when=lambda values: bool(CODE_FILE.search(values["file"])) and "transformers_modules" not in values["file"],
         ),
     ),
     in_code="error",
@@ -145,12 +144,7 @@ AUTO_MAP_POINTS_AT_HUB = Signature(
 
 
 def _names_a_file(values: Mapping[str, str]) -> bool:
-    return (
-        re.search(
-            r"\.((modeling|tokenization|configuration|generation)_\w+|quantization|quantizer|visual)$", values["name"]
-        )
-        is not None
-    )
+    return bool(CODE_MODULE.search(values["name"]))
 
 
 def _names_a_folder(values: Mapping[str, str]) -> bool:

@@ -118,7 +118,8 @@ def _read_the_numbers(values: Mapping[str, str]) -> Text | None:
         found = re.findall(pattern.replace("N", r"(\d{1,15}(?:\.\d{1,9})?) ?(bytes|[KMG]iB)"), values["numbers"])
         return sum(float(number) * UNITS[unit] for number, unit in found)
 
-    asked, capacity = amount("^N"), amount("N total capacity") or amount("capaci?ty of N")
+    asked = amount("^N")
+    capacity = amount("N total capacity") or amount("capaci?ty of N")
     allocated = amount("N already allocated") or amount("N is allocated by")
     reserved = amount("N reserved in total") or allocated + amount("N is reserved by")
     free = amount("N (?:is )?free")
@@ -196,7 +197,8 @@ CUDA_OOM = Signature(
 
 def _too_big_even_quantized(environment: Environment, target: Target) -> Iterator[Sighting]:
     fit = _fit_on_gpu(environment, target)
-    smallest, free = fit.needs[-1], sum(gpu.free_bytes or 0 for gpu in environment.nvidia.visible_gpus)
+    smallest = fit.needs[-1]
+    free = sum(gpu.free_bytes or 0 for gpu in environment.nvidia.visible_gpus)
     if smallest.inference > free and not target.quantization_bit:
         yield Sighting(
             "warning",
