@@ -214,4 +214,4 @@ def test_a_variant_of_lora_that_we_do_not_know_is_not_merged(tmp_path):
 
 
 def test_the_matcher_needs_no_torch():
-    run_python("import glm_doctor_quant.checkpoint.adapter.matching\nassert 'torch' not in sys.modules")
+    run_python("import glm_doctor_quant.checkpoint.reading\nassert 'torch' not in sys.modules")

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ..common.families import NATIVE_TYPES, families_by_code
 from ..common.text import DoctorError, Text
 from .adapter.reader import read_adapter
 from .converting.adapter import native_adapter
 from .converting.model import native_model
-from .files.quantized_config import has_own_code
+from .files.quantized_config import reads_quantization_bit
 from .files.reader import Checkpoint, read_model
 from .files.settings import json_bytes, read_settings
 from .files.shards import ADAPTER_CONFIG, ADAPTER_FILES, MODEL_FILES, weight_files
@@ -70,7 +71,7 @@ def converted_adapter(folder: Path, base: Path | None, find: Finder) -> Checkpoi
     sizes = base or find(str(adapter.config.get("base_model_name_or_path")))
     base_config = read_settings(sizes / "config.json") if sizes else {}
     config, weights = native_adapter(adapter, base_config)
-    if base and base_config.get("model_type") == "glm":
+    if base and base_config.get("model_type") in NATIVE_TYPES:
         return Checkpoint(folder, config | {"base_model_name_or_path": str(base.resolve())}, weights, {})
     return Checkpoint(folder, config | {"base_model_name_or_path": None}, weights, {}).noting(NO_BASE)
 
@@ -93,15 +94,17 @@ def with_repairs(model: Checkpoint, changed: dict[str, bytes]) -> Checkpoint:
     files.pop("config.json", None)
     config = json.loads(changed["config.json"]) if "config.json" in changed else model.config
     model = replace(model, config=config, files=files)
-    if not has_own_code(config):
-        return model.noting(NEEDS_IMPORT) if model.bits else model
-    if model.bits and "glm_doctor_quantization.py" not in files:
+    if model.bits and not reads_quantization_bit(config):
+        model = model.noting(NEEDS_IMPORT)
+    elif model.bits and "glm_doctor_quantization.py" not in files:
         raise DoctorError(
             f"{model.folder} lacks model code that can load quantized weights; "
             "copy the original model's .py files into it",
             f"{model.folder} 中没有能加载量化权重的模型代码；请把原模型的 .py 文件复制进去",
         )
-    return model.noting(CODE_ON_THE_HUB) if ON_THE_HUB.search(json.dumps(config.get("auto_map"))) else model
+    if families_by_code(config) and ON_THE_HUB.search(json.dumps(config.get("auto_map"))):
+        model = model.noting(CODE_ON_THE_HUB)
+    return model
 
 
 def _read_alone(folder: Path) -> Checkpoint:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from .. import model as layers
-from ..checkpoint.files.quantized_config import has_own_code, with_quantization
+from ..checkpoint.files.quantized_config import reads_quantization_bit, with_quantization
 from ..model import Model
 
 
@@ -22,7 +22,7 @@ def quantize_model(
     layers.quantize_model(model, bits, empty_init=empty_init, device=device, skip=skip)
     config: Any = getattr(model, "config", None)
     packed = [name for name, module in model.named_modules() if getattr(module, "is_packed_linear", False)]
-    if packed and hasattr(config, "to_dict") and not has_own_code(config.to_dict()):
+    if packed and hasattr(config, "to_dict") and not reads_quantization_bit(config.to_dict()):
         # Without this, transformers 5 would load the saved codes as float weights.
         floats = layers.float_linears(model)
         config.quantization_config = with_quantization({}, bits, packed + floats, floats)["quantization_config"]

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...common.families import ALL_SIZES, EMBEDDINGS, TRANSPOSED, family_of, of_all
 from .names import Names
 
 Shape = tuple[int, ...]
 
-HEAD = "lm_head.weight"
-EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|word_embeddings|wte|shared|embed_in|tok_embeddings|embeddings?)\.weight")
-CONV1D = re.compile(r".*\.(?:c_attn|q_attn|c_proj|c_fc)\.weight")
 BODIES = ("transformer.", "model.")  # what a model with a head calls the rest
+FUSED_AND_TRANSPOSED = of_all(lambda family: family.layers.attention if family.layers.transposed else ())
 FUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -34,8 +32,15 @@ def setting_of_text_model(config: Mapping[str, Any], name: str) -> Any:
     return config.get(name, inner.get(name) if isinstance(inner, dict) else None)
 
 
-def vocabulary_size(config: Mapping[str, Any]) -> Any:
-    return config.get("padded_vocab_size") or setting_of_text_model(config, "vocab_size")
+def size_of(config: Mapping[str, Any], names: Iterable[str]) -> Any:
+    """By the first of these names that the config has."""
+    return next(filter(None, (setting_of_text_model(config, name) for name in names)), None)
+
+
+def leaf_of(name: str) -> str:
+    """`c` for `a.b.c.weight`, and "" for a tensor that is no weight."""
+    module, _, part = name.rpartition(".")
+    return module.rpartition(".")[2] if part == "weight" else ""
 
 
 def is_plain_decoder(config: Mapping[str, Any]) -> bool:
@@ -45,8 +50,9 @@ def is_plain_decoder(config: Mapping[str, Any]) -> bool:
 
 def transposed_weights(floats: Mapping[str, Shape]) -> set[str]:
     """The weights of GPT-2's kind, which are `[in, out]` while they are floats."""
-    names = {name for name, shape in floats.items() if len(shape) == 2 and CONV1D.fullmatch(name)}
-    return names if any("c_attn" in name and floats[name][0] < floats[name][1] for name in names) else set()
+    names = {name for name, shape in floats.items() if len(shape) == 2 and leaf_of(name) in TRANSPOSED}
+    fused = (floats[name] for name in names if leaf_of(name) in FUSED_AND_TRANSPOSED)
+    return names if any(rows < columns for rows, columns in fused) else set()
 
 
 class BaseModel:
@@ -55,10 +61,12 @@ class BaseModel:
     ) -> None:
         """`shapes` are those of the float weights, even if they are `packed`, and empty where they are not known."""
         self.name, self.folder, self.config, self.packed = name, folder, config, set(packed)
-        tables = [name for name, shape in shapes.items() if self.is_table(shape) and EMBEDDING.fullmatch(name)]
+        self.head = f"{family_of(config).layers.head}.weight"
+        self.vocabulary = size_of(config, ALL_SIZES.vocabulary)
+        tables = [name for name, shape in shapes.items() if self.is_table(shape) and leaf_of(name) in EMBEDDINGS]
         # The embeddings that the loaded model may also use as its head, which a checkpoint then leaves out.
         self.tied = [] if setting_of_text_model(config, "tie_word_embeddings") is False else tables
-        self.shapes = {HEAD: shapes[self.tied[0]], **shapes} if self.tied else shapes
+        self.shapes = {self.head: shapes[self.tied[0]], **shapes} if self.tied else shapes
         self.names = Names(self.shapes)
         self.has_body = any(name.startswith(BODIES) for name in shapes)
 
@@ -67,11 +75,13 @@ class BaseModel:
         return transposed_weights({name: shape for name, shape in self.shapes.items() if name not in self.packed})
 
     def is_table(self, shape: Shape) -> bool:
-        return bool(shape) and shape[0] == vocabulary_size(self.config)
+        return bool(shape) and shape[0] == self.vocabulary
 
     def find(self, name: str) -> str | None:
         """A tensor's name in the checkpoint, from its name in training, which may be inside a class of the user's."""
-        if name == HEAD and "embed_out.weight" in self.shapes:  # transformers 5 renames GPT-NeoX's head as it loads
+        if (
+            name == self.head and "embed_out.weight" in self.shapes
+        ):  # transformers 5 renames GPT-NeoX's head as it loads
             return "embed_out.weight"
         parts = name.split(".")
         inner = (".".join(parts[start:]) for start in range(1, len(parts) - 1))
@@ -84,7 +94,7 @@ class BaseModel:
         if name.endswith(f".{found}"):
             # GPT-2 and the like were saved without their head, and so without the body's prefix.
             body = name.removesuffix(f".{found}").rpartition(".")[2]
-            return found if self.has_body or found == HEAD else f"{body}.{found}"
+            return found if self.has_body or found == self.head else f"{body}.{found}"
         # Any other task may be meant for the model without its head.
         return found if found.endswith(f".{name}") and task == "CAUSAL_LM" else name
 

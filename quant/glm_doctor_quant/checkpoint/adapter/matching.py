@@ -11,16 +11,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from ...common.families import ALL_SIZES, LINEAGE, NEW_MODULES, TASK_HEADS
 from ...common.text import Text
 from ..files.shards import ADAPTER_CONFIG
 from ..files.tensors import LAYER
-from .base_model import HEAD, BaseModel, Shape, Stack, is_plain_decoder, setting_of_text_model
+from .base_model import BaseModel, Shape, Stack, is_plain_decoder, size_of
 from .keys import PEFT_PREFIX, LayerId, factor_names, group_keys, plain_key, split_key
 from .settings import before_replication, is_quick, is_targeted, listed, other_maths, value_for
-
-TASK_HEAD = re.compile(r"(pre_classifier|classifier|classifier_head|score|qa_outputs)\.")
-NEW_MODULE = re.compile(rf"(^|\.)({TASK_HEAD.pattern}|v_head\.|pooler\.)")  # a task adds these to the base
-GENERATION = re.compile(r"chatglm[23]?(?=[-_]6b)|glm-?4(?=[-_]9b)|codegeex[24]|baichuan2?(?=[-_]\d+b)", re.I)
 
 TWICE = Text("it holds two versions of {name}", "其中有两份 {name}")
 NO_PLACE = Text(
@@ -116,7 +113,7 @@ class Match:
 
     def _has_no_place(self, base: BaseModel, module: str, is_own: bool = False) -> None:
         """A checkpoint does not show what a task or the user adds, nor all that transformers renames or stacks."""
-        is_added = is_own or NEW_MODULE.search(f"{module}.")
+        is_added = is_own or _is_new(module)
         is_hidden = is_added or ".experts" in module or not is_plain_decoder(base.config)
         self._add("undecided" if is_hidden else "unloaded", NO_PLACE, module)
 
@@ -127,14 +124,15 @@ class Match:
         found = self._find(base, module, part)
         if found:
             self.saved[name] = found
-        if TASK_HEAD.match(name):  # the number of labels is the adapter's to choose
+        if is_task_head(name):  # the number of labels is the adapter's to choose
             return
         if found is None:
             is_own = any(str(own) in module for own in listed(self.config, "modules_to_save"))
             self._has_no_place(base, name, is_own or ".lora_" in name)  # variants of LoRA have tensors of their own
         elif (wanted := base.shapes[found]) and shape != wanted:
             if base.is_table(wanted) and shape and shape[1:] == wanted[1:]:
-                self._rows |= dict.fromkeys([HEAD, *base.tied] if found in (HEAD, *base.tied) else [found], shape[0])
+                ends = [base.head, *base.tied]
+                self._rows |= dict.fromkeys(ends if found in ends else [found], shape[0])
                 self.resized.append(OTHER_VOCABULARY.format(name=name, rows=shape[0], base=base.name, wanted=wanted[0]))
             else:
                 self._add("misshapen", MISFIT, name, shape=list(shape), wanted=list(wanted))
@@ -243,7 +241,7 @@ class Match:
         }
         following = max(numbers.values(), default=0) + 1
         # Some checkpoints hold one more layer than the model has, to predict further tokens.
-        layers = base.config.get("num_layers") or setting_of_text_model(base.config, "num_hidden_layers")
+        layers = size_of(base.config, ALL_SIZES.layers)
         if isinstance(layers, int) and following >= layers:
             return
         for names in numbers:
@@ -268,7 +266,7 @@ def other_generation(config: Mapping[str, Any], base: BaseModel) -> list[Fault]:
 def _generation(name: str) -> str:
     """By the model's own folder. Those above it are often named after a cloned repository."""
     own = re.split(r"[/\\]", re.sub(r"[/\\]snapshots[/\\].*", "", name).rstrip("/\\"))[-1]
-    found = GENERATION.search(own)
+    found = re.search(LINEAGE, own, re.I)
     return found[0].lower().replace("-", "") if found else ""
 
 
@@ -278,5 +276,14 @@ def unmatched_targets(config: Mapping[str, Any], base: BaseModel) -> list[str]:
     leaves = {name.rpartition(".")[0].rpartition(".")[2] for name in base.shapes}
     if config.get("target_parameters") or not is_plain_decoder(base.config):
         return []
-    is_found = any(target.rpartition(".")[2] in leaves or NEW_MODULE.search(f"{target}.") for target in targets)
+    is_found = any(target.rpartition(".")[2] in leaves or _is_new(target) for target in targets)
     return [] if is_found else targets
+
+
+def is_task_head(name: str) -> bool:
+    return name.partition(".")[0] in TASK_HEADS
+
+
+def _is_new(module: str) -> bool:
+    """Whether it is, or lies in, a module that a task adds to the base."""
+    return any(part in NEW_MODULES for part in module.split("."))

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ...common.families import ALL_SIZES
+from ..adapter.base_model import size_of
 from ..adapter.keys import PEFT_PREFIX
 from ..adapter.reader import Adapter
 from ..files.weight import Weight
-from .model import FIRST_GENERATION, INNER, OUTER, native_modules, refusal, split_rows
+from .model import NATIVE_NAMES, native_modules, refusal, require_a_native_twin, split_rows
 
 BY_OUTPUT = ("lora_B", "lora_B.bias", "lora_magnitude_vector")
-LEAVES = {module.rpartition(".")[2] for module in (*INNER, *OUTER)}
+LEAVES = {module.rpartition(".")[2] for module in NATIVE_NAMES}
 DROPPED = ("auto_mapping", "revision", "exclude_modules", "enable_lora", "merge_weights")
 
 
 def native_adapter(adapter: Adapter, base_config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Weight]]:
     """The new config and tensors. Without a config of the base, queries are as wide as the hidden state."""
-    head_size = base_config.get("kv_channels", base_config.get("head_dim", 0))
-    query_rows = base_config.get("num_attention_heads", 0) * head_size
+    query_rows = (size_of(base_config, ALL_SIZES.heads) or 0) * (size_of(base_config, ALL_SIZES.head_size) or 0)
     adapter.match(None)
     weights: dict[str, Weight] = {}
     adapted: dict[str, tuple[int, float]] = {}
@@ -62,8 +63,7 @@ def _native_config(adapter: Adapter, adapted: Mapping[str, tuple[int, float]]) -
 
 
 def _counterparts(adapter: Adapter, module: str) -> list[str]:
-    if module.startswith("transformer.layers."):
-        raise refusal(adapter.folder, FIRST_GENERATION.en, FIRST_GENERATION.zh)
+    require_a_native_twin(adapter.folder, {}, [module])
     if option := next(filter(adapter.config.get, ("enable_lora", "trainable_token_indices")), None):
         raise refusal(
             adapter.folder,

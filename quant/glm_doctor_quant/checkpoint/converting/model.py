@@ -4,61 +4,26 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...common.families import CONVERTIBLE, FAMILIES, Family, families_by_code
 from ...common.text import DoctorError, Text
+from ..files.quantized_config import layer_pattern
 from ..files.reader import Checkpoint
 from ..files.settings import json_bytes, read_settings
 from ..files.stored_config import has_scaled_positions
+from ..files.tensors import LAYER
 from ..files.weight import Weight, in_floats, some_rows
 from ..quantizing.model import with_dtype
 from .rotation import BASE, rotation
 from .tokenizer import fast_tokenizer
 
-OUTER = {
-    "transformer.embedding.word_embeddings": "model.embed_tokens",
-    "transformer.encoder.final_layernorm": "model.norm",
-    "transformer.output_layer": "lm_head",
-}
-INNER = {
-    "input_layernorm": ["input_layernorm"],
-    "self_attention.query_key_value": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "self_attention.dense": ["self_attn.o_proj"],
-    "post_attention_layernorm": ["post_attention_layernorm"],
-    "mlp.dense_h_to_4h": ["mlp.gate_up_proj"],
-    "mlp.dense_4h_to_h": ["mlp.down_proj"],
-}
-SIZES = {
-    "vocab_size": "padded_vocab_size",
-    "hidden_size": "hidden_size",
-    "intermediate_size": "ffn_hidden_size",
-    "num_hidden_layers": "num_layers",
-    "num_attention_heads": "num_attention_heads",
-    "num_key_value_heads": "multi_query_group_num",
-    "head_dim": "kv_channels",
-    "max_position_embeddings": "seq_length",
-}
-# The one value of each setting that the native model has, and the remote code's default.
-FIXED = {
-    "multi_query_attention": (True, False),
-    "rmsnorm": (True, True),
-    "post_layer_norm": (True, True),
-    "add_bias_linear": (False, False),
-    "apply_residual_connection_post_layernorm": (False, False),
-    "pre_seq_len": (False, False),
-    "vision_config": (False, False),
-}
+NATIVE_NAMES = {own: native for family in CONVERTIBLE for own, native in family.native_names.items()}
 CHAT_SAMPLING = {"do_sample": True, "temperature": 0.8, "top_p": 0.8, "max_length": 8192}  # as their `chat` has it
 REMOTE_FILES = (".py", "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-FIRST_GENERATION = Text(
-    "ChatGLM-6B has 2-D positions, attention in both directions over the prompt, LayerNorm and scaled residuals, "
-    "none of which the native GLM has. Keep its own code; `glm-doctor check` tells what that needs",
-    "ChatGLM-6B 使用二维位置编码、提示部分的双向注意力、LayerNorm 和带缩放的残差，原生 GLM 均不支持。"
-    "请继续使用它自带的代码，`glm-doctor check` 会说明需要做什么",
-)
 DEQUANTIZED = Text(
     "The int{bits} weights are stored in float32, which holds them exactly. --dtype float16 takes half the disk.",
     "int{bits} 权重已精确还原并以 float32 保存。加上 --dtype float16 可节省一半磁盘空间。",
@@ -77,12 +42,19 @@ def refusal(folder: Path, en: str, zh: str) -> DoctorError:
     return DoctorError(f"cannot convert {folder}: {en}", f"无法转换 {folder}：{zh}")
 
 
+def require_a_native_twin(folder: Path, config: Mapping[str, Any], names: Collection[str]) -> None:
+    """Give the reason of a family that is known to have none, if the config or these names of modules are its."""
+    for family in FAMILIES:
+        has_its_names = family.weight_mark and any(name.startswith(family.weight_mark) for name in names)
+        if family.why_not_native and (family.mark in config or has_its_names):
+            raise refusal(folder, family.why_not_native.en, family.why_not_native.zh)
+
+
 def native_modules(module: str) -> list[str]:
     """The native modules that hold a remote module's rows, in order; none if it has no counterpart."""
-    module = module if module.startswith("transformer.") else f"transformer.{module}"
-    if match := re.fullmatch(r"transformer\.encoder\.layers\.(\d+)\.(.+)", module):
-        return [f"model.layers.{match[1]}.{inner}" for inner in INNER.get(match[2], ())]
-    return [OUTER[module]] if module in OUTER else []
+    pattern, number = layer_pattern(module), LAYER.search(module)
+    natives = NATIVE_NAMES.get(pattern) or NATIVE_NAMES.get(f"transformer.{pattern}", ())
+    return [name.replace("*", number[0]) if number else name for name in natives]
 
 
 def split_rows(weight: Weight, modules: list[str], query_rows: int) -> dict[str, Weight]:
@@ -128,31 +100,41 @@ def native_model(model: Checkpoint, dtype: str | None) -> Checkpoint:
 
 def _native_config(model: Checkpoint) -> dict[str, Any]:
     remote, folder = model.config, model.folder
-    if "chatglm" not in f"{remote.get('model_type')} {remote.get('auto_map')}":
+    family = next((family for family in families_by_code(remote) if family.native_type), None)
+    if family is None:
         kind = remote.get("model_type")
         raise refusal(
             folder,
             f"its type is {kind}, and only ChatGLM2, ChatGLM3 and GLM-4 with their own code need converting",
             f"它的类型是 {kind}，只有自带代码的 ChatGLM2、ChatGLM3 和 GLM-4 需要转换",
         )
-    if "transformer.word_embeddings.weight" in model.weights or "position_encoding_2d" in remote:
-        raise refusal(folder, FIRST_GENERATION.en, FIRST_GENERATION.zh)
-    unfit = [name for name, (native, default) in FIXED.items() if bool(remote.get(name, default)) != native]
-    unfit += [name for name in SIZES.values() if type(remote.get(name)) is not int or remote[name] < 1]
+    require_a_native_twin(folder, remote, model.weights)
+    sizes = {
+        "vocab_size": family.sizes.vocabulary[0],
+        "hidden_size": family.sizes.hidden[0],
+        "intermediate_size": family.sizes.mlp[0],
+        "num_hidden_layers": family.sizes.layers[0],
+        "num_attention_heads": family.sizes.heads[0],
+        "num_key_value_heads": family.sizes.key_heads[0],
+        "head_dim": family.sizes.head_size[0],
+        "max_position_embeddings": family.sizes.positions[0],
+    }
+    unfit = [name for name, (need, default) in family.native_needs.items() if bool(remote.get(name, default)) != need]
+    unfit += [name for name in sizes.values() if type(remote.get(name)) is not int or remote[name] < 1]
     unfit += [name for name in ("rope_ratio", "layernorm_epsilon") if not _is_positive(remote.get(name, 1))]
     if unfit:
         setting = f"{unfit[0]}={remote.get(unfit[0])!r}"
         raise refusal(folder, f"the native GLM cannot do {setting}", f"原生 GLM 不支持 {setting}")
     config = {
         "architectures": ["GlmForCausalLM"],
-        "model_type": "glm",
-        **{native: remote[name] for native, name in SIZES.items()},
+        "model_type": family.native_type,
+        **{native: remote[name] for native, name in sizes.items()},
         "attention_bias": bool(remote.get("add_qkv_bias")),
         "attention_dropout": remote.get("attention_dropout", 0.0),
         "hidden_act": "silu",
         "rms_norm_eps": remote.get("layernorm_epsilon", 1e-5),
         "partial_rotary_factor": 0.5,
-        **_rotation(model),
+        **_rotation(model, family),
         "tie_word_embeddings": False,
         "use_cache": True,
     }
@@ -169,8 +151,8 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, (int, float)) and 0 < value < math.inf
 
 
-def _rotation(model: Checkpoint) -> dict[str, Any]:
-    used = re.findall(r"(\w+)\.ChatGLM", str(model.config.get("auto_map")))
+def _rotation(model: Checkpoint, family: Family) -> dict[str, Any]:
+    used = re.findall(rf"(\w+)\.{family.model_type}", str(model.config.get("auto_map")), re.I)
     names = {name for name in model.files if re.fullmatch(r"modeling\w*\.py", name)}
     sources = (model.content(name) for name in names.intersection(f"{name}.py" for name in used) or names)
     if settings := rotation(float(model.config.get("rope_ratio", 1)), sources):

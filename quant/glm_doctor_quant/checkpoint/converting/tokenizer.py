@@ -9,19 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...common.chat_templates import BREAK, CHATGLM2, CHATGLM3, GLM4
+from ...common.chat_templates import BREAK
 from ...common.decoding import decode
+from ...common.families import CONVERTIBLE, Family, Prompt, of_all
 from ...common.text import DoctorError
 from ..files.settings import json_bytes, read_settings
 
-# ChatGLM2 and 3 call the last two `sop` and `eop`. A fast tokenizer would find those in "philosophy" and "people".
-MARKERS = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"]
-ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
-PREFIX = ["[gMASK]", "<sop>"]
-GLM4_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+END_OF_TURN = of_all(lambda family: family.prompt.stops[1:], CONVERTIBLE)
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 
@@ -42,30 +36,25 @@ def fast_tokenizer(folder: Path, longest: int) -> FastTokenizer:
     try:
         template = decode(jinja.read_bytes()) if jinja.is_file() else settings.get("chat_template")
         added = _added_tokens(settings, read_settings(folder / "added_tokens.json"))
-        if re.match(rb"[\w+/=]+ \d+\r?\n", data):
-            parts, names = _from_tiktoken(data), {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>"}
-            template = template or GLM4
+        family = _family(folder, data, settings)
+        prompt, end = family.prompt, family.prompt.stops[0]
+        if family.word_pattern:
+            parts = _from_tiktoken(data, family.word_pattern)
+            names = {"eos_token": end, "pad_token": end}
+            template = template or prompt.template
         else:
-            has_roles = _has_roles(folder, settings)
-            parts, own = _from_sentencepiece(data, MARKERS + ROLES * has_roles)
+            parts, own = _from_sentencepiece(data, prompt)
             added = {id: token for id, token in added.items() if id >= len(parts["model"]["vocab"])} | own
-            names = {"eos_token": "</s>", "pad_token": "<unk>", "unk_token": "<unk>"}
-            # ChatGLM3's published template gives other ids than its `chat` does.
-            is_custom = isinstance(template, str) and "{% if loop.first %}[gMASK]sop<|" not in template
-            template = (
-                str(template).replace("[gMASK]sop", "".join(PREFIX))
-                if is_custom
-                else CHATGLM3
-                if has_roles
-                else CHATGLM2
-            )
+            names = {"eos_token": end, "pad_token": "<unk>", "unk_token": "<unk>"}
+            template = _respelt(template, prompt)
         ids = {token["content"]: id for id, token in added.items()}
         for name in names:
             given = settings.get(name)
             given = given.get("content") if isinstance(given, dict) else given
             names[name] = str(given) if given in ids else names[name]
-        stops = [ids[names["eos_token"]], *(ids[role] for role in ("<|user|>", "<|observation|>") if role in ids)]
-        tokenizer, pad_id = _assemble(parts, added, {token: ids[token] for token in PREFIX}), ids[names["pad_token"]]
+        stops = [ids[names["eos_token"]], *(ids[token] for token in END_OF_TURN if token in ids)]
+        tokenizer = _assemble(parts, added, {token: ids[token] for token in prompt.start})
+        pad_id = ids[names["pad_token"]]
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         cause = f"it lacks the token {error}" if isinstance(error, KeyError) else str(error)
         raise DoctorError(
@@ -96,13 +85,24 @@ def _added_tokens(settings: Mapping[str, Any], by_content: Mapping[str, Any]) ->
     return added
 
 
-def _has_roles(folder: Path, settings: Mapping[str, Any]) -> bool:
-    """ChatGLM2 and 3 share a vocabulary file. Only their code, or failing that their name, tells them apart."""
+def _family(folder: Path, vocabulary: bytes, settings: Mapping[str, Any]) -> Family:
+    if re.match(rb"[\w+/=]+ \d+\r?\n", vocabulary):
+        return next(family for family in CONVERTIBLE if family.word_pattern)
+    # ChatGLM2 and 3 share a vocabulary file. Only their code, or failing that their name, tells them apart.
+    families = {family.name.lower(): family for family in CONVERTIBLE if family.prompt.markers}
     if code := b"".join(path.read_bytes() for path in folder.glob("tokenization*.py")):
-        return b"<|observation|>" in code
-    if found := re.search(r"chatglm([23])", json.dumps(settings), re.I):
-        return found[1] == "3"
+        first, *later = families.values()
+        return next((family for family in later if family.prompt.markers[-1].encode() in code), first)
+    if found := re.search("|".join(families), json.dumps(settings).lower()):
+        return families[found[0]]
     raise ValueError("tokenization_chatglm.py is missing, so ChatGLM2 cannot be told from ChatGLM3")
+
+
+def _respelt(template: object, prompt: Prompt) -> str:
+    """The user's own template, or else ours: ChatGLM3's published one gives other ids than its `chat` does."""
+    if not isinstance(template, str) or "{% if loop.first %}" + prompt.own_start + "<|" in template:
+        return prompt.template
+    return template.replace(prompt.own_start, "".join(prompt.start))
 
 
 def _merges(ranks: Mapping[str, float]) -> list[str]:
@@ -116,12 +116,12 @@ def _merges(ranks: Mapping[str, float]) -> list[str]:
     return [pair for *_, pair in sorted(pairs)]
 
 
-def _from_tiktoken(data: bytes) -> dict[str, Any]:
+def _from_tiktoken(data: bytes, word_pattern: str) -> dict[str, Any]:
     unprintable = [*range(33), *range(127, 161), 173]
     letters = {byte: 256 + index for index, byte in enumerate(unprintable)}  # GPT-2's alphabet for bytes
     lines = (line.split() for line in data.splitlines() if line.strip())
     vocabulary = {base64.b64decode(token).decode("latin-1").translate(letters): int(rank) for token, rank in lines}
-    words = {"type": "Split", "pattern": {"Regex": GLM4_WORDS}, "behavior": "Isolated", "invert": False}
+    words = {"type": "Split", "pattern": {"Regex": word_pattern}, "behavior": "Isolated", "invert": False}
     return {
         "normalizer": None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, BYTE_LEVEL]},
@@ -130,11 +130,12 @@ def _from_tiktoken(data: bytes) -> dict[str, Any]:
     }
 
 
-def _from_sentencepiece(data: bytes, specials: list[str]) -> tuple[dict[str, Any], Added]:
+def _from_sentencepiece(data: bytes, prompt: Prompt) -> tuple[dict[str, Any], Added]:
     from sentencepiece import SentencePieceProcessor
 
     model = SentencePieceProcessor(model_proto=data)
-    pieces, probe = [model.id_to_piece(id) for id in range(len(model))], " Ａ  ﬁ\t\U0001fae8"
+    pieces = [model.id_to_piece(id) for id in range(len(model))]
+    probe = " Ａ  ﬁ\t\U0001fae8"
     ranks = {
         piece: -model.get_score(id)
         for id, piece in enumerate(pieces)
@@ -143,9 +144,9 @@ def _from_sentencepiece(data: bytes, specials: list[str]) -> tuple[dict[str, Any
     is_plain = model.decode(model.encode(probe)) == probe and model.encode("a", out_type=str)[0].startswith("▁")
     if not is_plain or len(set(ranks.values())) != len(ranks) or not all(rank.is_integer() for rank in ranks.values()):
         raise ValueError("tokenizer.model is not ChatGLM's kind of BPE, or has pieces that were added by hand")
-    vocabulary = {piece: id for id, piece in enumerate(pieces + specials)}
+    vocabulary = {piece: id for id, piece in enumerate([*pieces, *prompt.markers])}
     # The other markers stay plain text, as in the original. A chat template has to spell these.
-    spelt = ["<unk>", "</s>", *(token for token in specials if token in PREFIX + ROLES)]
+    spelt = ["<unk>", "</s>", *(token for token in prompt.markers if token in prompt.start or token.startswith("<|"))]
     blank = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
     unbroken = {"type": "Replace", "pattern": {"Regex": rf"(?<=[<\[]){BREAK}"}, "content": ""}
     decoders = [

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ...common.families import families_by_code
 from ...common.text import DoctorError
 from .tensors import LAYER
 
@@ -17,8 +18,8 @@ METHOD, FORMAT = "glm_doctor", 2  # format 2 added the lock of stored_config.py
 KEYS = ("quantization_bit", "quantization_config", "float_layers")
 
 
-def has_own_code(config: dict[str, Any]) -> bool:
-    return any(family in f"{config.get('model_type')} {config.get('auto_map')}" for family in ("chatglm", "baichuan"))
+def reads_quantization_bit(config: dict[str, Any]) -> bool:
+    return any(family.reads_quantization_bit for family in families_by_code(config))
 
 
 def is_ours(config: dict[str, Any]) -> bool:
@@ -65,7 +66,7 @@ def with_quantization(
     mixed = {"float_layers": list(float_layers)} if float_layers else {}
     if not bits:
         return config
-    if has_own_code(config):
+    if reads_quantization_bit(config):
         return config | {"quantization_bit": bits} | mixed
     patterns = sorted(set(map(layer_pattern, layers)))
     settings = {"quant_method": METHOD, "format": FORMAT, "bits": bits, "layers": patterns}

@@ -10,6 +10,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from ...common.families import NATIVE_TYPES
 from .quantized_config import FORMAT, is_ours
 from .settings import read_settings, setting
 
@@ -43,7 +44,8 @@ def config_files(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def has_scaled_positions(config: dict[str, Any]) -> bool:
     """Whether it is a native GLM that divides its positions, as ChatGLM2-6B-32K does."""
     scaling = config.get("rope_scaling")
-    return config.get("model_type") == "glm" and isinstance(scaling, dict) and scaling.get("rope_type") == "linear"
+    is_native = config.get("model_type") in NATIVE_TYPES
+    return is_native and isinstance(scaling, dict) and scaling.get("rope_type") == "linear"
 
 
 def with_lock(config: dict[str, Any], lock: str) -> dict[str, Any]:

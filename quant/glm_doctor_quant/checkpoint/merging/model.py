@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from ...common.families import VOCABULARY_FILES, family_of
 from ...common.text import DoctorError, Text
 from ..adapter.reader import Adapter
 from ..files.reader import Checkpoint, other_files
@@ -17,9 +18,7 @@ from .weights import Merge
 
 ENOUGH = 0.8  # of the adapter's change
 MUCH_NOISE = 5  # times that change
-VOCABULARIES = {"tokenizer.json", "tokenizer.model", "ice_text.model", "spiece.model", "vocab.json", "vocab.txt"}
-TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"}
-TOKENIZER_FILES = {*VOCABULARIES, *TOKENIZER_SETTINGS, "chat_template.jinja"}
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
 KEPT_IN_FLOATS = Text(
     "The {count} adapted layers stay in floats ({size:,.0f} MiB), because int{bits} would round the fine-tune away. "
@@ -88,10 +87,11 @@ def _require_mergeable(merge: Merge, linears: set[str]) -> None:
             f"the adapter changes {tables[0]}, a quantized table; merge it into the float model",
             f"适配器修改了已量化的 {tables[0]}；请合并到浮点模型",
         )
-    if base.bits and base.config.get("model_type") == "gpt2":  # its float layers lie the other way round
+    family = family_of(base.config)
+    if base.bits and family.layers.transposed:  # its float layers lie the other way round
         raise DoctorError(
-            "a quantized GPT-2 cannot take a merge; merge into the float model, with --bits",
-            "已量化的 GPT-2 无法直接合并；请以浮点模型为基座，并加上 --bits",
+            f"a quantized {family.name} cannot take a merge; merge into the float model, with --bits",
+            f"已量化的 {family.name} 无法直接合并；请以浮点模型为基座，并加上 --bits",
         )
 
 
@@ -110,13 +110,13 @@ def _with_its_tokenizer(model: Checkpoint, folder: Path) -> Checkpoint:
     theirs = {
         name: file
         for name, file in other_files(folder).items()
-        if name in TOKENIZER_FILES or name.startswith("additional_chat_templates/")
+        if name in (*VOCABULARY_FILES, *TOKENIZER_SETTINGS) or name.startswith("additional_chat_templates/")
     }
     if not (settings := read_settings(folder / "tokenizer_config.json")):
         return model
     # A file of the base's would override the adapter's: tokenizer.json its added tokens, and a .jinja its template.
     files = dict(model.files)
-    if theirs.keys() & VOCABULARIES:
+    if theirs.keys() & VOCABULARY_FILES:
         files.pop("tokenizer.json", None)
     if settings.get("chat_template"):
         files.pop("chat_template.jinja", None)

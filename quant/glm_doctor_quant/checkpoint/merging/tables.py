@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..adapter.base_model import HEAD, vocabulary_size
-from ..adapter.matching import TASK_HEAD
+from ...common.families import ALL_SIZES
+from ..adapter.base_model import BaseModel, size_of
+from ..adapter.matching import is_task_head
 from ..adapter.reader import Adapter
 from ..files.reader import Checkpoint
 from ..files.tensors import LAYER
@@ -15,19 +16,20 @@ from ..files.weight import Weight, are_equal
 
 HEAD_OF_ANOTHER_FORM = re.compile(r"(cls\.predictions|lm_head\.(dense|bias|decoder)|vocab_projector|biogpt)\b")
 TASKS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
-VOCABULARY_SIZES = ("vocab_size", "padded_vocab_size")
 
 
 class Tie(NamedTuple):
     embedding: str
-    can_end: bool  # whether the model is the same with `tie_word_embeddings` off and a copy under HEAD
+    head: str
+    can_end: bool  # whether the model is the same with `tie_word_embeddings` off and a copy under `head`
 
 
-def find_tie(model: Checkpoint, tables: list[str], adapter: Adapter) -> Tie | None:
-    """The embeddings that the loaded model also uses as its head. `tables` are those that its config allows."""
+def find_tie(model: Checkpoint, outline: BaseModel, adapter: Adapter) -> Tie | None:
+    """The embeddings that the loaded model also uses as its head."""
     config, weights = model.config, model.weights
+    tables = outline.tied
     kinds = str(config.get("architectures") or "CausalLM")
-    has_head = HEAD in weights or re.search("LM|Generation|PreTraining", kinds)
+    has_head = outline.head in weights or re.search("LM|Generation|PreTraining", kinds)
     is_for_another_task = adapter.config.get("task_type") in (*TASKS, "FEATURE_EXTRACTION")
     if not tables or not has_head or is_for_another_task:
         return None
@@ -36,7 +38,7 @@ def find_tie(model: Checkpoint, tables: list[str], adapter: Adapter) -> Tie | No
     if not all(are_equal(table, head) for head in heads):
         return None
     is_plain = not config.get("is_encoder_decoder") and not any(map(HEAD_OF_ANOTHER_FORM.match, weights))
-    return Tie(tables[0], is_plain and len(tables) == 1)
+    return Tie(tables[0], outline.head, is_plain and len(tables) == 1)
 
 
 def with_settings(config: dict[str, Any], **values: Any) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def with_settings(config: dict[str, Any], **values: Any) -> dict[str, Any]:
 def with_new_vocabulary(
     config: dict[str, Any], before: Mapping[str, Weight], after: Mapping[str, Weight], adapter: Adapter
 ) -> dict[str, Any]:
-    old = vocabulary_size(config)
+    old = size_of(config, ALL_SIZES.vocabulary)
     sizes = {name: after[name].rows for name in before if before[name].rows == old and not LAYER.search(name)}
     if not (resized := [name for name, rows in sizes.items() if rows != old]):
         return config
@@ -62,11 +64,11 @@ def with_new_vocabulary(
             f"{resized[0]} 的词表大小为 {new:,}，但没有按此大小保存 {name}。"
             "请合并到已调整词表的基座模型，或用 save_embedding_layers=True 重新保存",
         )
-    return with_settings(config, **dict.fromkeys(VOCABULARY_SIZES, new))
+    return with_settings(config, **dict.fromkeys(ALL_SIZES.vocabulary, new))
 
 
 def with_task_head(config: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
-    heads = [weight for name, weight in adapter.saved.items() if TASK_HEAD.match(name) and len(weight.shape) == 2]
+    heads = [weight for name, weight in adapter.saved.items() if is_task_head(name) and len(weight.shape) == 2]
     if not heads:
         return config
     labels = min(weight.rows for weight in heads)

@@ -7,9 +7,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from ...common.text import DoctorError, Text
-from ..adapter.base_model import HEAD, BaseModel, Stack
+from ..adapter.base_model import BaseModel, Stack
 from ..adapter.keys import factor_names
-from ..adapter.matching import NO_PLACE, TASK_HEAD
+from ..adapter.matching import NO_PLACE, is_task_head
 from ..adapter.reader import Adapter, Layer
 from ..adapter.settings import listed
 from ..files.reader import Checkpoint
@@ -35,8 +35,9 @@ class Merge:
         packed = (name for name, weight in base.weights.items() if weight.bits)
         outline = BaseModel(str(base.folder), base.folder, base.config, shapes, packed)
         self.base, self.adapter, self.match = base, adapter, adapter.match(outline)
-        self.tie, self.conv1d = find_tie(base, outline.tied, adapter), outline.transposed
-        self.original = {HEAD: base.weights[self.tie.embedding], **base.weights} if self.tie else base.weights
+        self.tie = find_tie(base, outline, adapter)
+        self.conv1d = outline.transposed
+        self.original = {self.tie.head: base.weights[self.tie.embedding], **base.weights} if self.tie else base.weights
         self.weights = dict(self.original)
         self.adapted: dict[str, tuple[Weight, Weight]] = {}
         self.notes: list[Text] = []
@@ -59,7 +60,7 @@ class Merge:
         # Copies come last: they win over what a tie passes on.
         for key in sorted(self.adapter.saved, key=lambda key: self.adapter.trains_a_copy_of(key.rpartition(".")[0])):
             saved, name = self.adapter.saved[key], self.match.saved.get(key)
-            if TASK_HEAD.match(key):
+            if is_task_head(key):
                 dtype = next(weight.dtype for weight in self.original.values() if weight.is_float)
                 self.weights[name or key] = replace(saved, dtype=dtype)
                 continue
@@ -74,8 +75,8 @@ class Merge:
 
     def _set(self, name: str, weight: Weight, through_the_tie: bool) -> None:
         self.weights[name] = weight
-        if self.tie and through_the_tie and name in (self.tie.embedding, HEAD):
-            self.weights[self.tie.embedding] = self.weights[HEAD] = weight
+        if self.tie and through_the_tie and name in (self.tie.embedding, self.tie.head):
+            self.weights[self.tie.embedding] = self.weights[self.tie.head] = weight
 
     def _add_layers(self) -> None:
         stacks = []
@@ -156,9 +157,9 @@ class Merge:
         """In training, peft adapts each end by itself, so a model that does the same has two tables."""
         if self.tie is None:
             return False
-        if are_equal(self.weights[self.tie.embedding], self.weights[HEAD]):
-            if HEAD not in self.base.weights:
-                del self.weights[HEAD]
+        if are_equal(self.weights[self.tie.embedding], self.weights[self.tie.head]):
+            if self.tie.head not in self.base.weights:
+                del self.weights[self.tie.head]
             return False
         if not self.tie.can_end:
             raise self.adapter.refusal(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...common.decoding import decode
+from ...common.families import ALL_SIZES
 from ...common.text import DoctorError
 from ...packing import dequantize_weight
 from ..files.reader import Checkpoint, read_file
@@ -58,7 +59,7 @@ def calibrate(
     scratch.mkdir()
     write_other_files(floats, scratch)
     tokenizer = transformers.AutoTokenizer.from_pretrained(str(scratch), trust_remote_code=trust_remote_code)
-    longest = (floats.config.get(name) for name in ("max_position_embeddings", "n_positions", "max_sequence_length"))
+    longest = (floats.config.get(name) for name in ALL_SIZES.positions)
     used = _windows(tokenizer, text, min([WINDOW, *filter(None, longest)]))
     held_out = used[HELD_OUT]
     del used[HELD_OUT]

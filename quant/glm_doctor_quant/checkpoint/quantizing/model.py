@@ -6,22 +6,21 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from ...common.families import BLOCK_LINEARS, FAMILIES, of_all
 from ...common.text import DoctorError
-from ..adapter.base_model import transposed_weights
+from ..adapter.base_model import leaf_of, transposed_weights
 from ..files.quantized_config import with_quantization
 from ..files.reader import Checkpoint
 from ..files.tensors import FLOAT_DTYPES
 from ..files.weight import Weight, in_floats, quantized, transposed
 
-BLOCK_LINEAR = re.compile(
-    r"(?!.*(?:vision|visual|audio))(?:.*\.)?(?:layers|h)\.\d+\.(?:.*\.)?"
-    r"(?:query_key_value|dense|dense_h_to_4h|dense_4h_to_h|W_pack|c_attn|c_fc|fc1|fc2"
-    r"|(?:q|k|v|o|c|qkv|out|gate|up|down|gate_up|q_a|q_b)_proj)\.weight"
-)
+BLOCK_LISTS = "|".join(of_all(lambda family: [family.layers.blocks], FAMILIES))
+IN_A_TEXT_BLOCK = re.compile(rf"(?!.*(?:vision|visual|audio))(?:.*\.)?(?:{BLOCK_LISTS})\.\d+\.")
 
 
 def block_linears(weights: Mapping[str, Weight]) -> list[str]:
-    return [name for name, weight in weights.items() if len(weight.shape) == 2 and BLOCK_LINEAR.fullmatch(name)]
+    matrices = (name for name, weight in weights.items() if len(weight.shape) == 2)
+    return [name for name in matrices if leaf_of(name) in BLOCK_LINEARS and IN_A_TEXT_BLOCK.match(name)]
 
 
 def conv1d_weights(weights: Mapping[str, Weight]) -> set[str]:
