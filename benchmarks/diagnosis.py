@@ -18,6 +18,7 @@ from unittest.mock import patch
 from processes import Cost, measure
 
 ERROR = "RuntimeError: Only Tensors of floating point and complex dtype can require gradients (quantization.py)\n"
+WORDS = "step loss epoch object has no attribute transformers 训练 File line in forward error warning"
 LOG_BYTES = 200_000_000
 EXPERTS = 64
 READ_HEADERS = """
@@ -38,10 +39,11 @@ def hollow_experts(folder: Path, layers: int, experts: int) -> Path:
     files = {}
     for layer in range(layers):
         parts = [f"experts.{n}.{part}_proj" for n in range(experts) for part in ("gate", "up", "down")]
-        names = [f"model.layers.{layer}.mlp.{part}.weight" for part in parts] + ["model.embed_tokens.weight"] * (
-            not layer
-        )
-        size, file = 1408 * 4096 * 2, f"model-{layer:05}.safetensors"
+        names = [f"model.layers.{layer}.mlp.{part}.weight" for part in parts]
+        if layer == 0:
+            names.append("model.embed_tokens.weight")
+        size = 1408 * 4096 * 2
+        file = f"model-{layer:05}.safetensors"
         entries = {
             name: {"dtype": "BF16", "shape": [1408, 4096], "data_offsets": [n * size, (n + 1) * size]}
             for n, name in enumerate(names)
@@ -67,23 +69,7 @@ def hollow_packages(folder: Path, count: int) -> Path:
 
 
 def write_log(path: Path, line_end: str, encoding: str) -> Path:
-    words = [
-        "step",
-        "loss",
-        "epoch",
-        "object",
-        "has",
-        "no",
-        "attribute",
-        "transformers",
-        "训练",
-        "File",
-        "line",
-        "in",
-        "forward",
-        "error",
-        "warning",
-    ]
+    words = WORDS.split()
     lines = (
         f"\x1b[32m[rank{n % 8}]: {' '.join(random.choices(words, k=9))} {random.random()}{line_end}"
         for n in range(9000)
@@ -91,7 +77,9 @@ def write_log(path: Path, line_end: str, encoding: str) -> Path:
     block = "".join(lines).encode(encoding)
     with path.open("wb") as file:
         for index in range(count := LOG_BYTES // len(block)):
-            file.write(block + ERROR.encode(encoding) * (index == count // 2))
+            file.write(block)
+            if index == count // 2:
+                file.write(ERROR.encode(encoding))
     return path
 
 

@@ -33,7 +33,8 @@ def describe(folder):
 
 
 def main(root):
-    releases, first_in = {}, {}
+    releases = {}
+    first_in = {}
     for package in sorted(Path(root).iterdir()):
         for folder in sorted(package.iterdir(), key=lambda folder: Version(folder.name)):
             releases[f"{package.name} {folder.name}"] = describe(folder)

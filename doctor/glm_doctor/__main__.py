@@ -1,5 +1,6 @@
 """The program's entry point."""
 
+import atexit
 import gc
 import sys
 
@@ -7,6 +8,7 @@ import sys
 def run() -> None:
     # A command builds syntax trees and tables that all live until it ends. Sweeping them is a fifth of `check`'s time.
     gc.set_threshold(200_000)
+    atexit.register(gc.freeze)  # or Python sweeps them all as it exits
     from .cli import main
 
     try:

@@ -10,7 +10,9 @@ import pytest
 
 from glm_doctor.facts.environment import Interpreter
 from glm_doctor.probes.environment.hardware import probe_amd_gpus
+from glm_doctor.probes.environment.interpreter import this_interpreter
 from glm_doctor.probes.environment.kernels import probe_kernels
+from glm_doctor.probes.environment.requirements import requirements
 from glm_doctor_fixes.libraries.installed import Installed
 from support.sites import install, isolated_venv
 from support.using import doctor
@@ -237,3 +239,23 @@ def test_amd_cards(tmp_path, monkeypatch):
     monkeypatch.setattr("glm_doctor.probes.environment.hardware.AMD_NODES", tmp_path)
     monkeypatch.setattr("glm_doctor.probes.environment.hardware.WSL_GPU", tmp_path / "absent")
     assert probe_amd_gpus() == ("gfx90a", "gfx1100")
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("llvmlite<0.51,>=0.50.0dev0", [("llvmlite", "<0.51,>=0.50.0dev0")]),
+        ("Some.Name[fast] ( >= 1.0 )", [("some_name", ">=1.0")]),
+        ("torch==2.1.2+cu118", [("torch", "==2.1.2")]),
+        ("extractor; python_version >= '3'", [("extractor", "")]),
+        ("old; python_version < '3'", []),
+        ("ray; extra == 'ray'", []),
+        ("helper @ file:///wheels/helper-1.0-py3-none-any.whl", []),
+        ("helper===anything", []),
+        ("--index-url=x", []),
+    ],
+)
+def test_requirements_are_read_and_urls_refused(tmp_path, line, expected):
+    install(tmp_path, "lib", "1.0", requires=[line, "last"])
+    found = requirements(this_interpreter(), Installed((str(tmp_path),)), "lib")
+    assert [*found] == [*expected, ("last", "")]

@@ -1,4 +1,4 @@
-"""Version rules on facts, and the one plan that mends them."""
+"""Version rules on facts, and the one plan that repairs them."""
 
 import shlex
 from dataclasses import replace

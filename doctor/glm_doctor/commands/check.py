@@ -62,7 +62,8 @@ def check(output: Output, targets: Sequence[str], deep: bool, timeout: float, py
     glm-doctor check THUDM/chatglm2-6b-int4
     glm-doctor check ./model train.py --python .venv/bin/python
     """
-    facts, extra = gather_facts(targets, python), {}
+    facts = gather_facts(targets, python)
+    extra = {}
     if deep:
         from ..deep.findings import diagnose_deeply
         from ..deep.run import run_trials

@@ -30,13 +30,15 @@ CHANGED = Text(
 REINSTALLED = Text(
     "Reinstalled. No version changed, so there is nothing to undo.", "已重装。版本没有变化，因此无需撤销。"
 )
-NONE, AGAIN, NEW = Text("none", "无"), Text("reinstall", "重装"), Text("install", "安装")
+NO_VERSION = Text("none", "无")
+AGAIN = Text("reinstall", "重装")
+NEW = Text("install", "安装")
 
 
 def preview_packages(output: Output, plan: PackagePlan, facts: Facts) -> None:
     if plan:
         _show(output, PLANNED, plan, facts)
-        output.say(HOW.format(unsafe=" --unsafe" * plan.unsafe))
+        output.say(HOW.format(unsafe=" --unsafe" if plan.unsafe else ""))
 
 
 def change_packages(output: Output, plan: PackagePlan, facts: Facts, named: bool, repaired: Collection[str]) -> None:
@@ -57,15 +59,16 @@ def packages_as_data(plan: PackagePlan, facts: Facts, applied: bool) -> dict[str
             {"package": name, "from": environment.packages.get(name), "to": to} for name, to in plan.moves.items()
         ],
         "commands": [*map(shell_command, plan.commands(environment.python))],
-        "mends": plan.mends,
+        "mends": plan.resolves,
         "unsafe": plan.unsafe,
         "applied": applied,
     }
 
 
 def _show(output: Output, heading: Text, plan: PackagePlan, facts: Facts) -> None:
-    environment, none = facts.environment, NONE(output.language)
-    output.say(heading.format(ids=", ".join(plan.mends)))
+    environment = facts.environment
+    none = NO_VERSION(output.language)
+    output.say(heading.format(ids=", ".join(plan.resolves)))
     lines = [f"  {name}: {environment.packages.get(name, none)} -> {to or none}" for name, to in plan.moves.items()]
     lines += [f"  {new.name}{new.releases}: {(AGAIN if new.again else NEW)(output.language)}" for new in plan.installs]
     commands = [f"    {shell_command(command)}" for command in plan.commands(environment.python)]

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from packaging.version import InvalidVersion, Version
 
@@ -22,14 +22,7 @@ REMOVABLE = ("torchvision", "torchao")  # what the libraries import only because
 OLDEST_TRANSFORMERS = ">=4.30"
 # The Pythons that each has wheels for. These torch releases are all built for CUDA 12 on Linux.
 LISTED = {
-    "torch": {
-        "2.1.2": "<3.12",
-        "2.2.2": "<3.13",
-        "2.3.1": "<3.13",
-        "2.4.1": "<3.13",
-        "2.5.1": "<3.13",
-        "2.6.0": "<3.14",
-    },
+    "torch": {"2.1.2": "<3.12", **dict.fromkeys(("2.2.2", "2.3.1", "2.4.1", "2.5.1"), "<3.13"), "2.6.0": "<3.14"},
     "numpy": {"1.26.4": "<3.13"},
     "protobuf": {"3.20.3": ""},
     "setuptools": {"80.10.2": ""},
@@ -54,6 +47,7 @@ CONTEMPORARIES = {
     "5.0": {"accelerate": "1.12", "peft": "0.18.1", "bitsandbytes": "0.49"},
     "5.24": {"accelerate": "1.16", "peft": "0.22", "bitsandbytes": "0.51"},
 }
+Row = TypeVar("Row")
 Release = Mapping[str, str]  # the releases that it needs of each package; "binaries" lists bitsandbytes' builds
 
 
@@ -78,8 +72,10 @@ def companions(package: str, torch_versions: list[str]) -> dict[str, Release]:
     found: dict[str, Release] = {}
     for torch in sorted(filter(lambda version: is_among(version, ">=2.1,<2.15"), torch_versions), key=number):
         _, minor, patch = (*number(torch).release, 0)[:3]
-        if package == "torchvision" or minor < 10:
-            found[f"0.{minor + 15}.{patch}" if package == "torchvision" else torch] = {"torch": f"=={torch}"}
+        if package == "torchvision":
+            found[f"0.{minor + 15}.{patch}"] = {"torch": f"=={torch}"}
+        elif minor < 10:
+            found[torch] = {"torch": f"=={torch}"}
     return found
 
 
@@ -99,13 +95,18 @@ def number(version: str | None) -> Version:
         return Version("0")
 
 
+def as_of(table: Mapping[str, Row], transformers: str | None) -> Row | None:
+    """The row in force for this transformers, of a table that is keyed by the release where each row starts."""
+    return next((row for since, row in reversed([*table.items()]) if is_among(transformers, f">={since}")), None)
+
+
 def by_preference(package: str, choices: list[str], current: str | None, transformers: str | None) -> list[str]:
     """Down, as little as can be. Up, to transformers' contemporary; without one, as little for a main library."""
     older = [version for version in reversed(choices) if number(version) < number(current)]
     newer = [version for version in choices if number(version) > number(current)]
-    eras = [era for since, era in CONTEMPORARIES.items() if is_among(transformers, f">={since}")]
-    if not eras or package not in eras[-1]:
+    contemporaries = as_of(CONTEMPORARIES, transformers) or {}
+    if package not in contemporaries:
         return (newer if current and package in ("torch", "transformers") else newer[::-1]) + older
-    era = number(eras[-1][package])
+    era = number(contemporaries[package])
     newer = [v for v in newer if number(v) >= era] + [v for v in reversed(newer) if number(v) < era]
     return older + newer if number(current) > era else newer + older

@@ -70,6 +70,14 @@ def _trainer(symptom: str, **releases: str) -> Rule:
     return Rule("accelerate-skew", releases, f"Trainer: {symptom}", "warning")
 
 
+def _torchao(symptom: str, **releases: str) -> Rule:
+    return Rule("torchao-skew", releases, f"LoRA: {symptom}", "error", "peft")
+
+
+def _old_torch(symptom: str, severity: Severity = "error", **releases: str) -> Rule:
+    return Rule("torch-too-old", releases, symptom, severity)
+
+
 SAFE_TORCH_LOAD = "2.6"  # the first torch in which `weights_only` cannot be got round
 TORCH_LOAD_GATE = Rule(
     "torch-load-cve-gate", {"transformers": ">=4.52", "torch": f"<{SAFE_TORCH_LOAD}"}, ".bin weights", is_tolerable=True
@@ -103,27 +111,9 @@ RULES = (
         "8-bit LoRA: 'MatmulLtState' object has no attribute 'memory_efficient_backward'",
         "warning",
     ),
-    Rule(
-        "torchao-skew",
-        {"peft": ">=0.19,<0.22", "torchao": "<0.16"},
-        "LoRA: incompatible version of torchao",
-        "error",
-        "peft",
-    ),
-    Rule(
-        "torchao-skew",
-        {"peft": ">=0.14,<0.19", "torchao": "<0.4"},
-        "LoRA: incompatible version of torchao",
-        "error",
-        "peft",
-    ),
-    Rule(
-        "torchao-skew",
-        {"peft": ">=0.14,<0.19", "torchao": ">=0.18"},
-        "LoRA: cannot import 'LinearActivationQuantizedTensor'",
-        "error",
-        "peft",
-    ),
+    _torchao("incompatible version of torchao", peft=">=0.19,<0.22", torchao="<0.16"),
+    _torchao("incompatible version of torchao", peft=">=0.14,<0.19", torchao="<0.4"),
+    _torchao("cannot import 'LinearActivationQuantizedTensor'", peft=">=0.14,<0.19", torchao=">=0.18"),
     *(
         Rule(
             "torchao-skew",
@@ -134,24 +124,9 @@ RULES = (
         for span, severity in IMPORTS_TORCHAO.items()
     ),
     *_floors("torch-too-old", "torch", "Disabling PyTorch because PyTorch >= {} is required", "error"),
-    Rule(
-        "torch-too-old",
-        {"transformers": ">=4.50,<4.52", "torch": "<2.1"},
-        "module 'torch' has no attribute 'compiler'",
-        "error",
-    ),
-    Rule(
-        "torch-too-old",
-        {"transformers": ">=4.56,<5", "torch": "==2.1.*"},
-        "no attribute 'register_pytree_node'",
-        "error",
-    ),
-    Rule(
-        "torch-too-old",
-        {"transformers": "==4.52.*", "torch": ">=2.1,<2.5"},
-        "save_pretrained: cannot import 'DTensor'",
-        "warning",
-    ),
+    _old_torch("module 'torch' has no attribute 'compiler'", transformers=">=4.50,<4.52", torch="<2.1"),
+    _old_torch("no attribute 'register_pytree_node'", transformers=">=4.56,<5", torch="==2.1.*"),
+    _old_torch("save_pretrained: cannot import 'DTensor'", "warning", transformers="==4.52.*", torch=">=2.1,<2.5"),
     Rule(
         "bnb-triton-ops",
         {"bitsandbytes": "<0.45.1", "triton": ">=3.2"},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Union
 
 from glm_doctor_fixes.libraries.versions import is_among
 
@@ -12,11 +13,12 @@ from ..facts.environment import Environment
 from ..facts.packages import BrokenImport
 from ..facts.target import Target
 from ..findings import Finding
+from ..knowledge.libraries import LIBRARIES
 from ..knowledge.releases import PLANNED, first_release_with, newest, number, releases
 from ..knowledge.rules import SAFE_TORCH_LOAD, TORCH_LOAD_GATE, Rule, broken_rules
 from ..signatures import SIGNATURES
 from ..signatures.environment.evidence import broken_imports, unmet_requirements
-from ..signatures.environment.kernels import wanted_binary
+from ..signatures.environment.kernels import has_binary
 from ..signatures.environment.packages import DISTRIBUTIONS, absent_imports
 from ..signatures.environment.skew import torchvision_is_of_another_build
 from .solver import Constraint, Versions
@@ -33,15 +35,22 @@ class Install:
     again: bool = False  # over the same release
 
 
+Goal = Union[Constraint, Install]
+
+
 def within(package: str, releases: str) -> Constraint:
     return Constraint((package,), lambda versions: is_among(versions[package], releases))
+
+
+def outside(package: str, releases: str) -> Constraint:
+    return Constraint((package,), lambda versions: not is_among(versions[package], releases))
 
 
 def avoiding(rule: Rule) -> Constraint:
     return Constraint(tuple(rule.releases), lambda versions: not rule.holds(versions))
 
 
-def goals(finding: Finding, facts: Facts) -> Iterator[Constraint | Install]:
+def goals(finding: Finding, facts: Facts) -> Iterator[Goal]:
     """Only names from our own tables and the installed metadata get here: none from a model, a script or a log."""
     environment, id = facts.environment, finding.id
     for rule in broken_rules(environment, id):
@@ -52,6 +61,13 @@ def goals(finding: Finding, facts: Facts) -> Iterator[Constraint | Install]:
     for unmet in unmet_requirements(environment, id):
         if unmet.needs not in PLANNED or (unmet.found is None and unmet.needs in LEFT_TO_THE_INSTALLER):
             yield Install(unmet.needs, "" if unmet.needs in PLANNED else unmet.releases)
+    yield from _for_environment(id, environment)
+    for target in facts.targets:
+        if target.name == finding.target:
+            yield from _for_target(id, target, environment)
+
+
+def _for_environment(id: str, environment: Environment) -> Iterator[Goal]:
     if id in ("package-files-damaged", "package-built-for-another-python"):
         yield from (Install(d.distribution, f"=={d.version}", again=True) for d in environment.installation.damaged)
     if id == "library-missing":
@@ -62,20 +78,15 @@ def goals(finding: Finding, facts: Facts) -> Iterator[Constraint | Install]:
         yield within("torchvision", "absent")
     if id == "bnb-native-library-missing" and not environment.kernels.bitsandbytes_override:
         yield covers_the_gpu(environment)
-    for target in facts.targets:
-        if target.name == finding.target:
-            yield from _for_target(id, target, environment)
 
 
-def _present(module: str) -> Constraint | Install:
-    return (
-        within(module, "")
-        if module in ("transformers", "accelerate", "peft", "bitsandbytes")
-        else Install(DISTRIBUTIONS[module])
-    )
+def _present(module: str) -> Goal:
+    if module in LIBRARIES and module not in LEFT_TO_THE_INSTALLER:
+        return within(module, "")
+    return Install(DISTRIBUTIONS[module])
 
 
-def _for_import(broken: BrokenImport, environment: Environment) -> Iterator[Constraint | Install]:
+def _for_import(broken: BrokenImport, environment: Environment) -> Iterator[Goal]:
     pair = broken.library, broken.provider
     if broken.library == broken.provider:
         yield Install(broken.library, f"=={environment.packages.get(broken.library)}", again=True)
@@ -92,29 +103,27 @@ def _for_import(broken: BrokenImport, environment: Environment) -> Iterator[Cons
         yield Constraint(pair, is_parted)
 
 
-def _for_target(id: str, target: Target, environment: Environment) -> Iterator[Constraint | Install]:
+def _for_target(id: str, target: Target, environment: Environment) -> Iterator[Goal]:
     if id == "model-type-unknown" and (first := first_release_with(target.model_type or "")):
         yield within("transformers", f">={first}")
     if id == "library-missing":
         yield from (_present(name) for name in absent_imports(environment, target) if name in DISTRIBUTIONS)
-    for requirement in target.wants if id == "adapter-config-unknown-key" else ():
-        yield within("peft", requirement.removeprefix("peft"))
+    if id == "adapter-config-unknown-key":
+        yield from (within("peft", requirement.removeprefix("peft")) for requirement in target.wants)
     if id == "bnb-reported-unavailable":
         yield from (_present(name) for name in ("bitsandbytes", "accelerate") if not environment.has(name))
 
 
 def covers_the_gpu(environment: Environment) -> Constraint:
     """That bitsandbytes has a binary for torch's CUDA."""
-    known, wanted = releases("bitsandbytes", environment.python.version), wanted_binary(environment)
+    known = releases("bitsandbytes", environment.python.version)
     floor = ">=0.43" if environment.python.platform == "win32" else ""
 
     def is_met(versions: Versions) -> bool:
         version = versions["bitsandbytes"]
         if version == environment.packages.get("bitsandbytes") or version not in known:
             return False
-        binaries = known[version].get("binaries", "").split()
-        neighbour = is_among(version, ">=0.50") and any(name[:-1] == wanted[:-1] for name in binaries)
-        return is_among(version, floor) and (wanted in binaries or neighbour)
+        return is_among(version, floor) and has_binary(environment, version, known[version].get("binaries", "").split())
 
     return Constraint(("bitsandbytes",), is_met)
 
@@ -124,14 +133,12 @@ def what_works_now(facts: Facts) -> Iterator[Constraint]:
     environment = facts.environment
     for target in facts.targets:
         if environment.installation.model_types.get(target.model_type or ""):
-            yield within(
-                "transformers",
-                f">={first_release_with(target.model_type or '') or environment.packages['transformers']}",
-            )
+            first = first_release_with(target.model_type or "") or environment.packages["transformers"]
+            yield within("transformers", f">={first}")
         if target.weights and any(file.endswith(".bin") for file in target.weights.files):
             yield avoiding(TORCH_LOAD_GATE)
         if (target.unrecognised or target.code_elsewhere) and environment.has("transformers"):
             yield within("transformers", f"<={number(environment.packages['transformers'])}")
         affected = {SIGNATURES[defect.id].affected_releases(defect.form) for defect in target.defects}
-        for releases_ in sorted(affected - {""}):
-            yield Constraint(("transformers",), lambda v, bites=releases_: not is_among(v["transformers"], bites))  # type: ignore[misc]
+        for span in sorted(affected - {""}):
+            yield outside("transformers", span)

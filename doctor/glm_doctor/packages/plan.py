@@ -1,12 +1,10 @@
-"""One plan for all the findings that packages can mend."""
+"""One plan for all the findings that packages can repair."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from pathlib import Path
 
 from glm_doctor_fixes.libraries.installed import Installed
 from glm_doctor_fixes.libraries.versions import is_among
@@ -16,9 +14,11 @@ from ..facts.environment import DRIVER_FLOORS, Interpreter
 from ..findings import Finding
 from ..knowledge.releases import PLANNED, REMOVABLE, Release, by_preference, companions, releases
 from ..knowledge.rules import rules_for
-from ..probes.environment.requirements import applies, requirements
+from ..probes.environment.packages import is_from_a_url
+from ..probes.environment.requirements import requirements
+from ..probes.environment.shadows import is_on_pythonpath
 from ..signatures.environment.evidence import unmet_requirements
-from .goals import LEFT_TO_THE_INSTALLER, Install, avoiding, covers_the_gpu, goals, what_works_now
+from .goals import LEFT_TO_THE_INSTALLER, Install, avoiding, covers_the_gpu, goals, what_works_now, within
 from .installer import Command, commands
 from .solver import Constraint, Solver, Versions
 
@@ -27,14 +27,14 @@ from .solver import Constraint, Solver, Versions
 class PackagePlan:
     moves: Mapping[str, str | None] = field(default_factory=dict)  # None removes
     installs: tuple[Install, ...] = ()
-    mends: tuple[str, ...] = ()  # ids
+    resolves: tuple[str, ...] = ()  # the ids of findings
     unsafe: bool = False  # it changes torch, or a build that `undo` could not fetch again
 
     def __bool__(self) -> bool:
         return bool(self.moves or self.installs)
 
     def covers(self, finding: Finding) -> bool:
-        return finding.id in self.mends and _stands(finding)
+        return finding.id in self.resolves and _stands(finding)
 
     def commands(self, python: Interpreter) -> list[Command]:
         pins = [f"{name}=={version}" for name, version in self.moves.items() if version]
@@ -51,22 +51,25 @@ def _stands(finding: Finding) -> bool:
 
 
 def plan_packages(facts: Facts, findings: Sequence[Finding], unsafe: bool = False) -> PackagePlan:
-    """What a file repair mends is left to it. Even with `unsafe`, torch stays if as much can be mended around it."""
+    """Findings with a file repair are left to it. Even with `unsafe`, torch stays if as much can be done around it."""
     standing = [
         f for f in filter(_stands, findings) if any(goals(f, facts)) or unmet_requirements(facts.environment, f.id)
     ]
     if not standing:
         return PackagePlan()
     safe = Planner(facts, unsafe=False).plan(standing)
-    if not unsafe or all(finding.id in safe.mends for finding in standing):
+    if not unsafe or all(finding.id in safe.resolves for finding in standing):
         return safe
     bold = Planner(facts, unsafe=True).plan(standing)
-    return bold if len(bold.mends) > len(safe.mends) else safe
+    return bold if len(bold.resolves) > len(safe.resolves) else safe
 
 
 class Planner:
     def __init__(self, facts: Facts, unsafe: bool) -> None:
-        self.facts, self.environment, self.unsafe = facts, facts.environment, unsafe
+        self.facts = facts
+        self.environment = facts.environment
+        self.unsafe = unsafe
+        self.rules = rules_for(self.environment)
         self.files = Installed(self.environment.python.path)
         self.installed: Versions = {**dict.fromkeys(PLANNED), **self.environment.packages}
 
@@ -76,32 +79,31 @@ class Planner:
         if not (self.unsafe or self.installed["torch"]):  # the installer would fetch it as a dependency
             return PackagePlan()
         solver = Solver(self.installed, tuple(filter(self._can_move, PLANNED)), self._choices)
-        constraints, installs, failed = [*self._must_keep()], list[Install](), set()
+        constraints = [*self._must_keep()]
+        installs: list[Install] = []
+        failed = set()
         for id, wanted in asks:
             added = [goal for goal in wanted if isinstance(goal, Constraint)]
             plain = [goal for goal in wanted if isinstance(goal, Install)]
             if all(self._can_change(goal.name) for goal in plain) and solver.is_feasible([*constraints, *added]):
-                constraints, installs = [*constraints, *added], [*installs, *plain]
+                constraints += added
+                installs += plain
             else:
                 failed.add(id)
         for kept in (*what_works_now(self.facts), *self._other_packages_needs()):
             if kept.is_met(self.installed) and solver.is_feasible([*constraints, kept]):
                 constraints.append(kept)
-        wishes = [avoiding(rule) for rule in rules_for(self.environment)]
-        after = solver.fewest_moves(
-            constraints, [w for w in wishes if not w.is_met(self.installed)] + self._tolerable()
-        )
+        broken = [rule for rule in self.rules if rule.holds(self.installed)]
+        tolerable = [rule for rule in self.rules if rule.is_tolerable]
+        after = solver.fewest_moves(constraints, wishes=[*map(avoiding, broken + tolerable)])
         moves = {name: after[name] for name in PLANNED if after[name] != self.installed[name]}
         needed = tuple(dict.fromkeys(install for install in installs if install.name not in moves))
         is_unsafe = not self.installed["torch"] or any(map(self._is_unsafe, (*moves, *(i.name for i in needed))))
         return PackagePlan(moves, needed, tuple(dict.fromkeys(id for id, _ in asks if id not in failed)), is_unsafe)
 
-    def _tolerable(self) -> list[Constraint]:
-        return [avoiding(rule) for rule in rules_for(self.environment) if rule.is_tolerable]
-
     def _must_keep(self) -> Iterator[Constraint]:
         """No move makes a known-bad pair, or breaks a requirement between the packages that we plan."""
-        for rule in rules_for(self.environment):
+        for rule in self.rules:
             if not rule.is_tolerable and not rule.holds(self.installed):
                 yield avoiding(rule)
         for package in PLANNED:
@@ -128,11 +130,11 @@ class Planner:
         for other in sorted(self.files.distributions.keys() - {*PLANNED}):
             for name, allowed in self._declared(other).items():
                 if name in PLANNED and (allowed or name in REMOVABLE):
-                    yield Constraint((name,), lambda v, name=name, allowed=allowed: is_among(v[name], allowed))  # type: ignore[misc]
+                    yield within(name, allowed)
 
     def _declared(self, package: str) -> Release:
-        rows = (row for row in requirements(self.files, package) if row[0] in PLANNED)
-        return {name: allowed for name, allowed, marker in rows if applies(marker, self.environment.python)}
+        declared = requirements(self.environment.python, self.files, package)
+        return {name: allowed for name, allowed in declared if name in PLANNED}
 
     @cached_property
     def _fetchable(self) -> dict[str, dict[str, Release]]:
@@ -169,19 +171,14 @@ class Planner:
         return not self._is_out_of_reach(package) and (self.unsafe or not self._is_unsafe(package))
 
     def _is_unsafe(self, package: str) -> bool:
-        folders = self.files.distributions.get(package, [])[:1]
         version = self.installed.get(package) or self.files.version(package) or ""
-        from_elsewhere = any((folder / "direct_url.json").exists() for folder in folders)
-        return package == "torch" or "+" in version or "dev" in version or from_elsewhere
+        return package == "torch" or "+" in version or "dev" in version or is_from_a_url(self.files, package)
 
     def _is_out_of_reach(self, package: str) -> bool:
         """An installer cannot replace what PYTHONPATH puts in front of it, or what is installed twice."""
         installation = self.environment.installation
-        in_front = {Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
-        prefix = Path(self.environment.python.prefix).resolve()
-        homes = [folder.parent.resolve() for folder in self.files.distributions.get(package, [])[:1]]
         return (
-            any(home in in_front and not home.is_relative_to(prefix) for home in homes)
+            is_on_pythonpath(self.environment.python, self.files, package)
             or any(shadow.module == package and shadow.is_copy for shadow in installation.shadows)
             or any(twice.distribution == package and twice.side_by_side for twice in installation.duplicates)
         )

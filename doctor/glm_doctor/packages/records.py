@@ -53,23 +53,20 @@ def apply_packages(python: Interpreter, plan: PackagePlan, places: Mapping[str, 
     folder().mkdir(parents=True, exist_ok=True)
     require_writable(folder())
     with exclusive(folder()):
-        before, path = _versions(python), folder() / f"{time.time_ns()}.json"
+        before = _versions(python)
+        path = folder() / f"{time.time_ns()}.json"
         record = Record(python.executable, places, {name: before.get(name) for name in plan.moves}, None)
         _write(path, record)
         try:
-            keeps_torch = "torch" in before and "torch" not in plan.moves
+            keep = [f"torch=={before['torch']}"] if "torch" in before and "torch" not in plan.moves else []
             for command in plan.commands(python):
-                run(command, keep=[f"torch=={before['torch']}"] * keeps_torch)
+                run(command, keep)
         finally:  # also what a failed installer did, and what it changed besides the plan
             after = _versions(python)
             changed = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
             if changed:
-                _write(
-                    path,
-                    replace(
-                        record, before={n: before.get(n) for n in changed}, after={n: after.get(n) for n in changed}
-                    ),
-                )
+                old = {name: before.get(name) for name in changed}
+                _write(path, replace(record, before=old, after={name: after.get(name) for name in changed}))
             else:
                 path.unlink()
 

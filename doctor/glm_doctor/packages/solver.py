@@ -39,7 +39,9 @@ class Solver:
         self, group: Sequence[str], constraints: Sequence[Constraint], wishes: Sequence[Constraint]
     ) -> Versions | None:
         kept, best = list(constraints), self._search(group, constraints)
-        for wish in wishes if best else ():
+        if best is None:
+            return None
+        for wish in wishes:
             if {*wish.packages} & {*group} and (better := self._search(group, [*kept, wish])):
                 kept, best = [*kept, wish], better
         return best
@@ -61,9 +63,7 @@ class Solver:
             name: str, domain: Sequence[str | None], tests: list[Constraint], free: set[str]
         ) -> list[str | None]:
             tests = [test for test in tests if free.intersection(test.packages) == {name}]
-            return (
-                [v for v in domain if all(test.is_met({**versions, name: v}) for test in tests)] if tests else [*domain]
-            )
+            return [v for v in domain if all(test.is_met({**versions, name: v}) for test in tests)]
 
         def extend(domains: dict[str, list[str | None]]) -> bool:
             if not all(domains.values()):
@@ -86,7 +86,8 @@ class Solver:
 
         if not all(c.is_met(versions) for c in constraints if not {*c.packages} & {*group}):
             return None
-        starts = {name: [self.installed[name]] * may_stay + [*self.choices(name, versions)] for name in group}
-        return (
-            versions if extend({name: narrowed(name, starts[name], about[name], {*group}) for name in group}) else None
-        )
+        domains = {}
+        for name in group:
+            stay = [self.installed[name]] if may_stay else []
+            domains[name] = narrowed(name, [*stay, *self.choices(name, versions)], about[name], {*group})
+        return versions if extend(domains) else None

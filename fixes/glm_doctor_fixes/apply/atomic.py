@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import getpass
-import hashlib
 import os
 import shutil
 import stat
@@ -21,6 +20,8 @@ _locks_in_use: WeakValueDictionary[str, Any] = WeakValueDictionary()  # so that 
 
 
 def digest(data: bytes) -> str:
+    import hashlib  # late, as it loads OpenSSL and `check` seldom needs it
+
     return hashlib.sha256(data).hexdigest()
 
 

@@ -31,7 +31,8 @@ from .atomic import (
 
 FORMAT = 1
 DIRECTORY = ".glm-doctor"
-PENDING, APPLIED = "pending.json", "applied.json"
+PENDING = "pending.json"
+APPLIED = "applied.json"
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ def apply_plan(directory: Path, plan: Plan) -> None:
     require_writable(directory)
     with exclusive(directory):
         for change in plan.changes:
-            if read_if_present(directory / change.name) != change.before:
-                path = directory / change.name
+            path = directory / change.name
+            if read_if_present(path) != change.before:
                 raise DoctorError(
                     f"{path} changed while the fix was planned; run it again",
                     f"{path} 在生成修复方案期间被修改，请重新运行",
@@ -62,8 +63,8 @@ def apply_plan(directory: Path, plan: Plan) -> None:
             for change in changes:
                 if change.before is not None:
                     replace_file(entry / digest(change.before), change.before)
-            repairs, files = [repair.name for repair in plan.repairs], [*map(asdict, records)]
-            journal = {"format": FORMAT, "repairs": repairs, "files": files}
+            repairs = [repair.name for repair in plan.repairs]
+            journal = {"format": FORMAT, "repairs": repairs, "files": [*map(asdict, records)]}
             replace_file(entry / PENDING, json.dumps(journal, indent=2).encode())
             for change, record in zip(changes, records):
                 replace_file(directory / change.name, change.after, record.mode)
@@ -77,7 +78,8 @@ def apply_plan(directory: Path, plan: Plan) -> None:
 def copy(directory: Path, to: Path) -> None:
     """Give a copy of the folder its fixes to undo. There, `undo` writes files and no link back to the original."""
     for entry in fixes(directory):
-        new, records = to / DIRECTORY / entry.name, _read(entry)
+        new = to / DIRECTORY / entry.name
+        records = _read(entry)
         new.mkdir(parents=True)
         for old in filter(None, (record.before for record in records)):
             if (data := read_if_present(entry / old)) is not None and digest(data) == old:
@@ -156,9 +158,8 @@ def _read(entry: Path) -> list[FileRecord]:
             )
         records = [FileRecord(**record) for record in journal["files"]]
         for record in records:
-            if not re.fullmatch(r"[^/\\:\0]*[^/\\:\0.]", record.name) or not re.fullmatch(
-                "[0-9a-f]{64}", record.before or record.after
-            ):
+            is_plain_name = re.fullmatch(r"[^/\\:\0]*[^/\\:\0.]", record.name)
+            if not is_plain_name or not re.fullmatch("[0-9a-f]{64}", record.before or record.after):
                 raise ValueError(f"bad entry for {record.name!r}")
             os.fsencode(record.name + (record.link or ""))  # raises for what no path can hold
             if not isinstance(record.mode, (int, type(None))) or not 0 <= (record.mode or 0) <= 0o777:
@@ -169,7 +170,8 @@ def _read(entry: Path) -> list[FileRecord]:
 
 
 def _restore(directory: Path, entry: Path) -> list[str]:
-    records, originals = _read(entry), {}
+    records = _read(entry)
+    originals = {}
     for record in records:
         path = directory / record.name
         now = read_if_present(path)
@@ -191,11 +193,7 @@ def _restore(directory: Path, entry: Path) -> list[str]:
             path.unlink(missing_ok=True)
         elif read_if_present(path) == originals[record]:
             continue
-        elif (
-            record.link
-            and (directory / record.link).is_file()
-            and (directory / record.link).read_bytes() == originals[record]
-        ):
+        elif record.link and read_if_present(directory / record.link) == originals[record]:
             replace_with_link(path, record.link)
         else:
             replace_file(path, originals[record], record.mode)

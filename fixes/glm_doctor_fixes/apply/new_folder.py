@@ -17,11 +17,12 @@ from .atomic import flush_names, flush_tree, require_space
 def require_new(out: Path, inputs: Iterable[Path], may_be_empty: bool = False) -> None:
     if out.is_symlink() or (out.exists() and not (may_be_empty and out.is_dir() and not any(out.iterdir()))):
         raise DoctorError(f"{out} exists already; name a new folder with --out", f"{out} 已存在，请用 --out 指定新目录")
-    for source in (source for source in inputs if out.resolve().is_relative_to(source.resolve())):
-        raise DoctorError(
-            f"{out} lies inside {source}; name another folder with --out",
-            f"{out} 位于 {source} 之内，请用 --out 指定其他目录",
-        )
+    for source in inputs:
+        if out.resolve().is_relative_to(source.resolve()):
+            raise DoctorError(
+                f"{out} lies inside {source}; name another folder with --out",
+                f"{out} 位于 {source} 之内，请用 --out 指定其他目录",
+            )
 
 
 @contextmanager
@@ -56,7 +57,8 @@ def _workshop(out: Path) -> Iterator[Path]:
     from filelock import FileLock, Timeout
 
     workshop = out.with_name(f".{out.name}.glm-doctor-partial")
-    lock, is_ours = workshop / "lock", False
+    lock = workshop / "lock"
+    is_ours = False
     if workshop.is_symlink() or lock.is_symlink():  # what it points at would be cleared
         raise DoctorError(f"{workshop} is in the way; remove it", f"{workshop} 占用了工作目录的位置，请删除它")
     try:

@@ -49,7 +49,8 @@ def stage_remote_code(dynamic_modules: Any, report: Callable[[Text], None]) -> N
             thread.is_staging = False
 
     def stage(model: Any, module_file: str, load_as_it_is: Callable[[], str]) -> str:
-        directory, identity, plan = Path(model), None, None
+        directory = Path(model)
+        identity = plan = None
         if not directory.is_dir():
             downloaded = load_as_it_is()
             # A Hub model's files arrive one entry at a time, yet all must land in one package.

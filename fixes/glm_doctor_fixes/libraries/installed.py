@@ -6,14 +6,16 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from .outline import Outline
 
 EXTENSIONS = (".so", ".pyd")
 METADATA_FOLDERS = (".dist-info", ".egg-info")
+# A pattern, because transformers has thousands of files to look through, and only their ends are read.
 EXPORTS = re.compile(rb"\n__all__[^=\n]*= *[\[(]([^\])]*)")
 TAIL_BYTES = 8192
 
@@ -23,21 +25,21 @@ def canonical(distribution: str) -> str:
     return distribution.lower().replace("-", "_").replace(".", "_")
 
 
-@dataclass(frozen=True)
-class Module:
+class Module(NamedTuple):
     file: str | None  # None for a namespace package
     folders: tuple[str, ...]  # where its submodules are
 
 
-@dataclass(frozen=True)
 class Installed:
     """An answer of None means that the files cannot tell. Each instance reads a file once, so make a new one after
     packages change."""
 
-    path: tuple[str, ...]
-    _listings: dict[str, frozenset[str]] = field(default_factory=dict, init=False, compare=False, repr=False)
-    _modules: dict[str, Module | None] = field(default_factory=dict, init=False, compare=False, repr=False)
-    _outlines: dict[str, Outline | None] = field(default_factory=dict, init=False, compare=False, repr=False)
+    def __init__(self, path: tuple[str, ...]) -> None:
+        self.path = path
+        self._listings: dict[str, frozenset[str]] = {}
+        self._modules: dict[str, Module | None] = {}
+        self._outlines: dict[str, Outline | None] = {}
+        self._all_exports: dict[Path, bytes] = {}
 
     @cached_property
     def distributions(self) -> dict[str, list[Path]]:
@@ -48,9 +50,18 @@ class Installed:
                 found.setdefault(canonical(name.rpartition(".")[0].partition("-")[0]), []).append(Path(entry, name))
         return found
 
+    def metadata(self, distribution: str) -> Path | None:
+        """The metadata folder that comes first on the path."""
+        return next(iter(self.distributions.get(canonical(distribution), ())), None)
+
+    def is_ambiguous(self, distribution: str) -> bool:
+        """Whether two metadata folders lie side by side, so that there is no telling which describes the code."""
+        folders = self.distributions.get(distribution, [])
+        return len(folders) > 1 and folders[0].parent == folders[1].parent
+
     def version(self, distribution: str) -> str | None:
-        folders = self.distributions.get(canonical(distribution))
-        return version_of(folders[0]) if folders else None
+        folder = self.metadata(distribution)
+        return version_of(folder) if folder else None
 
     def source(self, module: str) -> Path | None:
         """The Python file that `import module` runs."""
@@ -131,9 +142,8 @@ class Installed:
         if (outline and outline.binds(name)) or (found.folders and self.find(f"{module}.{name}")):
             return True
         if outline is None:
-            return (
-                None if found.file or any(n.startswith("__init__.") for n in self.listing(found.folders[0])) else False
-            )
+            has_code = found.file or any(file.startswith("__init__.") for file in self.listing(found.folders[0]))
+            return None if has_code else False
         if name.startswith("__"):
             return None
         if outline.is_lazy:
@@ -141,7 +151,9 @@ class Installed:
                 return True
             return None if name.endswith("Fast") else False  # transformers 5 answers these with the plain class
         starred = [self._has_name(other, name, seen | {module}) for other in outline.stars if other not in seen]
-        return True if True in starred else None if None in starred or outline.is_dynamic else False
+        if True in starred:
+            return True
+        return None if None in starred or outline.is_dynamic else False
 
     def _is_exported_below(self, folder: str, name: str) -> bool:
         """From 4.50, transformers' names are whatever the `__all__` of each model's files lists."""
@@ -154,9 +166,11 @@ class Installed:
             self._all_exports[root] = b"".join(_exports(root))
         return quoted in self._all_exports[root]
 
-    @cached_property
-    def _all_exports(self) -> dict[Path, bytes]:
-        return {}
+
+def read_if_possible(file: Path) -> str:
+    with suppress(OSError):
+        return file.read_text(encoding="utf-8-sig", errors="replace")
+    return ""
 
 
 def version_of(metadata: Path) -> str:
@@ -164,8 +178,8 @@ def version_of(metadata: Path) -> str:
     name_and_version = metadata.name.rpartition(".")[0].split("-")
     if len(name_and_version) > 1:
         return name_and_version[1]
-    files = (file for file in (metadata, metadata / "METADATA", metadata / "PKG-INFO") if file.is_file())
-    match = next((re.search(r"^Version: *(\S+)", file.read_text(errors="replace"), re.M) for file in files), None)
+    text = "".join(map(read_if_possible, (metadata, metadata / "METADATA", metadata / "PKG-INFO")))
+    match = re.search(r"^Version: *(\S+)", text, re.M)
     return match[1] if match else "?"
 
 

@@ -1,4 +1,4 @@
-"""The top level of an installed module, read with patterns: `ast` would need seconds for a library's imports.
+"""The top level of an installed module, read with patterns: `ast` would add a third to the time of `check`.
 
 In doubt a name counts as bound, so that a mistake here misses a fault and never invents one.
 """

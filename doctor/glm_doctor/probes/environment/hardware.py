@@ -10,11 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from glm_doctor_fixes.libraries.installed import read_if_possible
+
 from ...facts.environment import Gpu, Memory, Nvidia
 
 NO_DRIVER_INSTALLED = 12  # NVML_ERROR_LIBRARY_NOT_FOUND
-AMD_NODES, WSL_GPU = Path("/sys/class/kfd/kfd/topology/nodes"), Path("/dev/dxg")
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+WSL_GPU = Path("/dev/dxg")
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 # By a line's controller in OWN_CGROUPS: the files of the limit and the usage, and the counts of page cache.
 CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -75,7 +79,7 @@ def probe_memory() -> Memory | None:
 
 def _cgroup_limits() -> Iterator[Memory]:
     """The limit of our cgroup and of each above it. Page cache counts as free, as the kernel drops it when needed."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+    for line in read_if_possible(OWN_CGROUPS).splitlines():
         _, controllers, own = line.split(":", 2)
         controller = "memory" if "memory" in controllers.split(",") else controllers
         if controller not in CGROUP_FILES:

@@ -1,4 +1,7 @@
-"""Follow the libraries' imports through their installed source, to find those that would fail."""
+"""Follow the libraries' imports through their installed source, to find those that would fail.
+
+Only the head of each file is read, with patterns. Parsing these 500 files with `ast` takes three times all of `check`.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,8 @@ class Walk:
     """Each library is followed within itself. Where it imports from another, the name is only looked up."""
 
     def __init__(self, installed: Installed, is_available: Callable[[str, str], bool]) -> None:
-        self.installed, self.is_available = installed, is_available
+        self.installed = installed
+        self.is_available = is_available
         self.visited: set[str] = {""}
         self.broken: list[BrokenImport] = []
         self.pairs: set[tuple[str, str]] = set()
@@ -73,9 +77,9 @@ class Walk:
                     self.visit(submodule, entry_point)
             else:
                 self.pairs.add((library, provider))
-                for name in _split(names) if provider in NAMES_CHECKED else ():
-                    if self._has(imported, name) is False:
-                        self.broken.append(BrokenImport(entry_point, module, imported, name))
+                if provider in NAMES_CHECKED:
+                    lacking = [name for name in _split(names) if self._has(imported, name) is False]
+                    self.broken += [BrokenImport(entry_point, module, imported, name) for name in lacking]
 
     def _imports(self, file: str, library: str) -> Iterator[tuple[str, str]]:
         head = _head(file)
@@ -90,10 +94,10 @@ class Walk:
 
     def _submodules(self, package: str, names: str) -> list[str]:
         found = self.installed.find(package)
-        files = self.installed.listing(found.folders[0]) if found and found.folders else None
-        return (
-            [f"{package}.{name}" for name in _split(names) if name in files or f"{name}.py" in files] if files else []
-        )
+        if not (found and found.folders):
+            return []
+        files = self.installed.listing(found.folders[0])
+        return [f"{package}.{name}" for name in _split(names) if name in files or f"{name}.py" in files]
 
     def _has(self, module: str, name: str) -> bool | None:
         if (module, name) not in self._answers:

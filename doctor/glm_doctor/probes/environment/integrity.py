@@ -7,12 +7,11 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed, version_of
+from glm_doctor_fixes.libraries.installed import Installed, read_if_possible, version_of
 
 from ...facts.environment import Interpreter, TorchBuild
 from ...facts.packages import Damage
 from ...knowledge.libraries import LIBRARIES, SUPPORTING
-from .packages import read_if_possible
 
 ESSENTIAL = (*LIBRARIES, *SUPPORTING, "sentencepiece", "tiktoken", "regex")
 OPTIONAL = ("torchvision", "flash_attn")
@@ -48,10 +47,10 @@ def damaged_sources(python: Interpreter, installed: Installed, name: str) -> lis
 
 
 def _damage(python: Interpreter, installed: Installed, name: str, rows: re.Pattern[bytes]) -> list[Damage]:
-    folders = installed.distributions.get(name, [])
-    if not folders or (len(folders) > 1 and folders[0].parent == folders[1].parent):
+    metadata = installed.metadata(name)
+    if not metadata or installed.is_ambiguous(name):
         return []
-    record, version, root = folders[0] / "RECORD", version_of(folders[0]), folders[0].parent
+    record, version, root = metadata / "RECORD", version_of(metadata), metadata.parent
     if not record.is_file():
         return []
     if name in ESSENTIAL and not installed.source(name) and f"{name}/__init__.py," in read_if_possible(record):

@@ -25,8 +25,7 @@ QUESTION = (
 
 
 def this_interpreter() -> Interpreter:
-    ours = _interpreter(sys.executable, sys.version.split()[0], sys.platform, tuple(sys.path), sys.prefix)
-    return replace(ours, is_running=True)
+    return replace(_ours(sys.path), is_running=True)
 
 
 def active_environment() -> str | None:
@@ -41,17 +40,13 @@ def probe_interpreter(python: str | None) -> Interpreter:
 def _ask(python: str | None) -> Interpreter:
     if not python or Path(python) in (Path(sys.prefix), Path(sys.executable)):
         # Python has put our own folder first, which the user's programs would not see.
-        path = sys.path if getattr(sys.flags, "safe_path", False) else sys.path[1:]
-        return _interpreter(sys.executable, sys.version.split()[0], sys.platform, tuple(path), sys.prefix)
+        return _ours(sys.path if getattr(sys.flags, "safe_path", False) else sys.path[1:])
     inside = (Path(python, name) for name in ("bin/python", "Scripts/python.exe", "python.exe"))
     executable = shutil.which(python) or next((str(path) for path in inside if path.is_file()), None)
     if executable is None:
-        why = (
-            Text("it is not a program", "它不是可执行程序")
-            if Path(python).exists()
-            else Text("it does not exist", "路径不存在")
-        )
-        raise _no_python(python, why)
+        if Path(python).exists():
+            raise _no_python(python, Text("it is not a program", "它不是可执行程序"))
+        raise _no_python(python, Text("it does not exist", "路径不存在"))
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch, "answer")
         try:
@@ -62,6 +57,10 @@ def _ask(python: str | None) -> Interpreter:
             raise _no_python(python, Text(f"it did not answer in {SECONDS} s", f"{SECONDS} 秒内没有响应")) from None
         except (OSError, SyntaxError, ValueError):
             raise _no_python(python, Text("it did not run a line of Python 3", "它无法执行 Python 3 代码")) from None
+
+
+def _ours(path: list[str]) -> Interpreter:
+    return _interpreter(sys.executable, sys.version.split()[0], sys.platform, tuple(path), sys.prefix)
 
 
 def _interpreter(executable: str, version: str, platform: str, path: tuple[str, ...], prefix: str) -> Interpreter:

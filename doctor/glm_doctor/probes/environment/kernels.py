@@ -7,14 +7,15 @@ import re
 import shutil
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_fixes.libraries.installed import Installed, read_if_possible
+from glm_doctor_fixes.libraries.interfaces import assigned_texts
 
 from ...facts.environment import Interpreter, Kernels
-from .packages import assigned_texts, read_if_possible
 
 CPM_LIBRARIES = ("nvrtc", "cudart", "cublasLt")  # in the order of its search
 CPM_NEEDS = ("cudart", "cublasLt")
-USUAL_TOOLKIT, LOADER_CACHE = Path("/usr/local/cuda"), Path("/etc/ld.so.cache")
+USUAL_TOOLKIT = Path("/usr/local/cuda")
+LOADER_CACHE = Path("/etc/ld.so.cache")
 USABLE_DLL = re.compile(r"\w+64_1\d")  # PhysX puts cudart64_65.dll on PATH
 
 
@@ -47,10 +48,10 @@ def _toolkit() -> str | None:
 
 
 def _flash_attn_torch(installed: Installed) -> str | None:
-    for folder in installed.distributions.get("flash_attn", [])[:1]:
-        if match := re.search(r"torch(\d+\.\d+)", folder.name + read_if_possible(folder / "direct_url.json")):
-            return match[1]
-    return None
+    if not (folder := installed.metadata("flash_attn")):
+        return None
+    match = re.search(r"torch(\d+\.\d+)", folder.name + read_if_possible(folder / "direct_url.json"))
+    return match[1] if match else None
 
 
 def _cpm_search(python: Interpreter) -> tuple[tuple[str, ...], str | None]:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed, canonical, version_of
+from glm_doctor_fixes.libraries.installed import Installed, canonical, read_if_possible, version_of
+from glm_doctor_fixes.libraries.interfaces import assigned_texts, source_text
 
 from ...facts.environment import TorchBuild
 from ...knowledge.libraries import LIBRARIES, OTHERS, SUPPORTING, TOKENIZER_LIBRARIES
-
-ASSIGNED_TEXT = re.compile(r"""^(\w+)(?:: [^=\n]+)? = ['"]([^'"\n]*)['"]""", re.M)
 
 
 def probe_versions(installed: Installed) -> dict[str, str]:
@@ -32,18 +30,17 @@ def _version(installed: Installed, name: str) -> str | None:
 
 def own_version(source: Path) -> str | None:
     """The `__version__` that a package's code states."""
-    files = (source, source.with_name("version.py")) if source.name == "__init__.py" else ()
-    return next(filter(None, (assigned_texts(file).get("__version__") for file in files)), None)
+    if source.name != "__init__.py":
+        return None
+    return assigned_texts(source).get("__version__") or assigned_texts(source.with_name("version.py")).get(
+        "__version__"
+    )
 
 
-def assigned_texts(file: Path) -> dict[str, str]:
-    return dict(ASSIGNED_TEXT.findall(read_if_possible(file)))
-
-
-def read_if_possible(file: Path) -> str:
-    with suppress(OSError):
-        return file.read_text(encoding="utf-8", errors="replace")
-    return ""
+def is_from_a_url(installed: Installed, name: str) -> bool:
+    """Whether it was installed from a URL or a folder, and so not from an index."""
+    metadata = installed.metadata(name)
+    return bool(metadata and (metadata / "direct_url.json").exists())
 
 
 def probe_torch(installed: Installed) -> TorchBuild | None:
@@ -57,6 +54,8 @@ def probe_torch(installed: Installed) -> TorchBuild | None:
 
 def model_types(installed: Installed) -> set[str]:
     """Those that `AutoConfig` knows without remote code."""
-    files = (installed.source(f"transformers.models.auto.{name}") for name in ("configuration_auto", "auto_mappings"))
-    text = "".join(read_if_possible(file) for file in files if file)
+    text = source_text(
+        installed, "transformers.models.auto.configuration_auto", "transformers.models.auto.auto_mappings"
+    )
+    # A pattern, because every `check` of a model comes here, and `ast` takes six times as long over these tables.
     return set(re.findall(r'"([\w.-]+)"[,:]\s+"\w+Config\w*"', text))

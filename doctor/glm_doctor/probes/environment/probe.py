@@ -9,19 +9,20 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_fixes.libraries.installed import Installed, read_if_possible
 from glm_doctor_fixes.libraries.versions import is_among
 
 from ...facts.environment import Environment, Interpreter
 from ...facts.packages import Installation
 from ...facts.target import Target
 from ...knowledge.libraries import STANDARD, THIRD_PARTY
+from ...knowledge.releases import as_of
 from ...knowledge.rules import FEATURES, FLOORS
 from .hardware import probe_amd_gpus, probe_memory, probe_nvidia
 from .imports import probe_imports
 from .integrity import probe_damage
 from .kernels import probe_kernels
-from .packages import model_types, probe_torch, probe_versions, read_if_possible
+from .packages import model_types, probe_torch, probe_versions
 from .requirements import probe_unmet
 from .shadows import probe_duplicates, probe_shadows
 
@@ -43,7 +44,9 @@ def probe_environment(python: Interpreter, targets: Sequence[Target] = ()) -> En
         probe_nvidia(),
         probe_memory(),
         probe_kernels(python, installed),
-        _in_this_process(installation, installed) if python.is_running else _for(targets, installation, installed),
+        _in_this_process(installation, installed)
+        if python.is_running
+        else _for_targets(targets, installation, installed),
         probe_amd_gpus(),
         _features_used() if python.is_running else None,
     )
@@ -52,14 +55,12 @@ def probe_environment(python: Interpreter, targets: Sequence[Target] = ()) -> En
 def _is_available(packages: Mapping[str, str], importer: str, library: str) -> bool:
     if importer != "transformers":
         return library in packages and library in ("bitsandbytes", "transformers")
-    floors = [
-        floor for since, floor in FLOORS.get(library, {}).items() if is_among(packages.get(importer), f">={since}")
-    ]
+    floor = as_of(FLOORS.get(library, {}), packages.get(importer))
     is_tested_by_version = library in ("torch", "accelerate", "peft", "safetensors", "tokenizers")
-    return is_tested_by_version and is_among(packages.get(library), f">={floors[-1]}" if floors else "")
+    return is_tested_by_version and is_among(packages.get(library), f">={floor}" if floor else "")
 
 
-def _for(targets: Sequence[Target], installation: Installation, installed: Installed) -> Installation:
+def _for_targets(targets: Sequence[Target], installation: Installation, installed: Installed) -> Installation:
     folders = [target.directory for target in targets if target.kind in ("script", "scripts")] or [str(Path.cwd())]
     asked = {target.model_type for target in targets if target.model_type}
     known = model_types(installed) if asked else set()
@@ -80,7 +81,7 @@ def _in_this_process(installation: Installation, installed: Installed) -> Instal
         installation,
         imports=replace(installation.imports, broken=broken),
         damaged=tuple(found for found in installation.damaged if found.distribution not in loaded),
-        shadows=probe_shadows(installed, [str(Path.cwd())] * ("" in sys.path), THIRD_PARTY),
+        shadows=probe_shadows(installed, [str(Path.cwd())] if "" in sys.path else [], THIRD_PARTY),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def _shadows(installed: Installed, path: Sequence[str], names: Sequence[str]) ->
         if len(files) < 2 or files[0].resolve() == files[1].resolve():
             continue
         first, hidden = files[:2]
-        root = first.parents[first.name == "__init__.py"]
+        root = first.parent.parent if first.name == "__init__.py" else first.parent
         is_standard_library = "os.py" in installed.listing(str(root))
         if not is_standard_library and not any(entry.endswith("-info") for entry in _beside(installed, root, name)):
             yield Shadow(name, str(first), str(hidden), is_copy=own_version(first) is not None)
@@ -38,6 +39,15 @@ def _shadows(installed: Installed, path: Sequence[str], names: Sequence[str]) ->
 def _beside(installed: Installed, root: Path, module: str) -> list[str]:
     prefixes = (f"{module}-", f"{module}.", f"py{module}-")
     return [entry for entry in installed.listing(str(root)) if entry.lower().startswith(prefixes)]
+
+
+def is_on_pythonpath(python: Interpreter, installed: Installed, name: str) -> bool:
+    """Whether PYTHONPATH brings the package in from outside the environment."""
+    if not (metadata := installed.metadata(name)):
+        return False
+    home = metadata.parent.resolve()
+    in_front = {Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
+    return home in in_front and not home.is_relative_to(Path(python.prefix).resolve())
 
 
 def probe_duplicates(python: Interpreter, installed: Installed) -> tuple[Duplicate, ...]:

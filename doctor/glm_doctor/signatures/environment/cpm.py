@@ -31,13 +31,13 @@ def _if_it_is_used(environment: Environment, target: Target, evidence: Text) -> 
 
 def cpm_kernels_cannot_load(environment: Environment) -> Iterator[Sighting]:
     """Only a note, as a repaired model does not import it."""
-    if environment.has("cpm_kernels"):
-        if environment.nvidia.state == "absent":
-            words = Text("{version}, and no NVIDIA driver", "{version}，但没有 NVIDIA 驱动")
-            yield Sighting("info", words.format(version=stated(environment, ["cpm_kernels"])))
-        if not environment.kernels.has_pkg_resources:
-            words = Text("{version}, and no pkg_resources", "{version}，但没有 pkg_resources")
-            yield Sighting("info", words.format(version=stated(environment, ["cpm_kernels"])))
+    if not environment.has("cpm_kernels"):
+        return
+    version = stated(environment, ["cpm_kernels"])
+    if environment.nvidia.state == "absent":
+        yield Sighting("info", Text(f"{version}, and no NVIDIA driver", f"{version}，但没有 NVIDIA 驱动"))
+    if not environment.kernels.has_pkg_resources:
+        yield Sighting("info", Text(f"{version}, and no pkg_resources", f"{version}，但没有 pkg_resources"))
 
 
 def _libraries_not_found(environment: Environment, target: Target) -> Iterator[Sighting]:

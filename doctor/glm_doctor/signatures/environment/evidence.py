@@ -9,7 +9,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.packages import BrokenImport, Unmet
 from ...findings import Severity
-from ...knowledge.rules import FEATURES, broken_rules
+from ...knowledge.rules import FEATURES, Rule, broken_rules
 from ..signature import Sighting
 
 LACKS_NAME = Text(
@@ -20,6 +20,7 @@ LACKS_MODULE = Text(
     "{importer} ({version}) imports {module}, which is absent", "{importer}（{version}）导入 {module}，但该模块不存在"
 )
 NEEDS = Text("{library} needs {needs}{releases}; found: {found}", "{library} 需要 {needs}{releases}；当前：{found}")
+NOT_INSTALLED = Text("{name} is not installed for {python}", "{python} 中未安装 {name}")
 NONE = Text("none", "未安装")
 SKEW_IDS = {
     frozenset(("peft", "transformers")): "peft-transformers-skew",
@@ -37,6 +38,14 @@ IDS_BY_PROVIDER = {
 
 def stated(environment: Environment, names: Iterable[str]) -> str:
     return ", ".join(f"{name} {environment.packages[name]}" for name in names if name in environment.packages)
+
+
+def rule_evidence(environment: Environment, rule: Rule) -> Text:
+    return verbatim(f"{stated(environment, rule.releases)}: {rule.symptom}")
+
+
+def not_installed(environment: Environment, name: str) -> Text:
+    return NOT_INSTALLED.format(name=name, python=environment.python.executable)
 
 
 def if_used(environment: Environment, feature: str | None, severity: Severity = "error") -> Severity:
@@ -64,17 +73,15 @@ def by_rules(id: str) -> Callable[[Environment], Iterator[Sighting]]:
         imports = environment.installation.imports
         for rule in broken_rules(environment, id):
             if rule.severity and not (rule.shows_in_imports and tuple(rule.releases) in imports.followed):
-                severity = if_used(environment, rule.feature, rule.severity)
-                yield Sighting(severity, verbatim(f"{stated(environment, rule.releases)}: {rule.symptom}"))
+                yield Sighting(if_used(environment, rule.feature, rule.severity), rule_evidence(environment, rule))
 
     return test
 
 
 def broken_imports(environment: Environment, id: str) -> list[BrokenImport]:
     """The first for each pair of libraries, leaving out those that a plainer fault explains."""
-    installation, first = environment.installation, dict[tuple[str, str], BrokenImport]()
-    if not installation.imports.broken:
-        return []
+    installation = environment.installation
+    first: dict[tuple[str, str], BrokenImport] = {}
     explained = {
         *(shadow.module for shadow in installation.shadows if not shadow.is_copy),
         *(damage.distribution for damage in installation.damaged if damage.essential),
@@ -105,9 +112,8 @@ def _import_id(environment: Environment, broken: BrokenImport) -> str:
         return "library-missing"
     if broken.provider == "torch" and environment.has("torch", RECENT_TORCH):
         return "library-skew"
-    return SKEW_IDS.get(frozenset((broken.library, broken.provider))) or IDS_BY_PROVIDER.get(
-        broken.provider, "library-skew"
-    )
+    pair = frozenset((broken.library, broken.provider))
+    return SKEW_IDS.get(pair) or IDS_BY_PROVIDER.get(broken.provider, "library-skew")
 
 
 def _import_sighting(environment: Environment, broken: BrokenImport) -> Sighting:

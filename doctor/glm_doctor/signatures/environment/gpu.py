@@ -32,12 +32,11 @@ def torch_and_gpu_facts(environment: Environment) -> TorchBuild:
 
 
 def _unusable_gpu(environment: Environment) -> Iterator[Sighting]:
-    torch, nvidia = torch_and_gpu_facts(environment), environment.nvidia
+    torch = torch_and_gpu_facts(environment)
+    nvidia = environment.nvidia
     if nvidia.state == "broken":
-        yield Sighting(
-            "warning",
-            Text(f"the NVIDIA driver does not answer: {nvidia.error}", f"NVIDIA 驱动没有响应：{nvidia.error}"),
-        )
+        words = Text("the NVIDIA driver does not answer: {error}", "NVIDIA 驱动没有响应：{error}")
+        yield Sighting("warning", words.format(error=nvidia.error))
     elif nvidia.gpus and not torch.cuda:
         words = Text(
             "torch {torch} is built without CUDA, on a machine with {card}",
@@ -49,10 +48,8 @@ def _unusable_gpu(environment: Environment) -> Iterator[Sighting]:
             "CUDA {cuda} needs driver {floor} or later, not {driver}",
             "CUDA {cuda} 需要 {floor} 或更新的驱动，当前是 {driver}",
         )
-        yield Sighting(
-            "warning",
-            words.format(cuda=torch.cuda, floor=DRIVER_FLOORS[int(torch.cuda.split(".")[0])], driver=nvidia.driver),
-        )
+        floor = DRIVER_FLOORS[int(torch.cuda.split(".")[0])]
+        yield Sighting("warning", words.format(cuda=torch.cuda, floor=floor, driver=nvidia.driver))
     elif nvidia.gpus and not nvidia.visible_gpus:
         yield Sighting("info", verbatim(f"CUDA_VISIBLE_DEVICES={nvidia.visible}"))
     elif torch.hip and environment.amd_gpus == ():
@@ -131,7 +128,9 @@ def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
 
 def _unsupported_cards(environment: Environment) -> Iterator[Sighting]:
     torch = torch_and_gpu_facts(environment)
-    for gpu in environment.nvidia.visible_gpus if environment.can_use_cuda else ():
+    if not environment.can_use_cuda:
+        return
+    for gpu in environment.nvidia.visible_gpus:
         if torch.architectures is None or gpu.capability is None:
             raise UnknownError("torch's or the card's architecture is unknown", "无法确定 torch 或显卡的架构")
         if not any(_runs_on(architecture, gpu.capability) for architecture in torch.architectures):

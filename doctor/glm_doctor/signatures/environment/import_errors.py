@@ -52,7 +52,9 @@ def _a_file_or_a_package(values: Mapping[str, str]) -> Text | None:
 
 def _siblings_as_packages(environment: Environment, target: Target) -> Iterator[Sighting]:
     """It works only from inside the model's folder."""
-    for name in target.imports if target.kind == "model" else ():
+    if target.kind != "model":
+        return
+    for name in target.imports:
         if f"{name}.py" in target.code_files and name in environment.installation.absent_modules:
             words = Text(
                 "the model's code imports {name} as if it were a package", "模型代码把 {name} 当作已安装的包来导入"

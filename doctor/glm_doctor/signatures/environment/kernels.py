@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from glm_doctor_fixes.libraries.versions import is_among
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import FIRST_WITH, Environment
@@ -11,32 +12,37 @@ from ...facts.target import Target
 from .. import needs
 from ..listing import listed
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
-from .evidence import by_rules, stated
+from .evidence import by_rules, not_installed, stated
 from .gpu import torch_and_gpu_facts
-from .packages import MASKS, NOT_INSTALLED
+from .packages import MASKS
 
 
-def wanted_binary(environment: Environment) -> str:
+def _wanted_binary(environment: Environment) -> str:
     cuda = environment.torch.cuda if environment.torch else None
     return f"cuda{environment.kernels.bitsandbytes_override or (cuda or '').replace('.', '')}"
 
 
+def has_binary(environment: Environment, version: str, binaries: Iterable[str]) -> bool:
+    """Whether this release of bitsandbytes would find one of these binaries right for torch's CUDA."""
+    wanted = _wanted_binary(environment)
+    takes_a_neighbour = is_among(version, ">=0.50") and not environment.kernels.bitsandbytes_override
+    return any(name == wanted or (takes_a_neighbour and name[:-1] == wanted[:-1]) for name in binaries)
+
+
 def _missing_binary(environment: Environment) -> Iterator[Sighting]:
-    torch, kernels = torch_and_gpu_facts(environment), environment.kernels
+    torch = torch_and_gpu_facts(environment)
+    kernels = environment.kernels
     if not (environment.can_use_cuda and torch.cuda and environment.has("bitsandbytes")):
         return
     if kernels.bitsandbytes_binaries is None:
         raise UnknownError("bitsandbytes' folder was not found", "找不到 bitsandbytes 的目录")
-    wanted = wanted_binary(environment)
-    takes_a_neighbour = environment.has("bitsandbytes", ">=0.50") and not kernels.bitsandbytes_override
-    if not any(
-        name == wanted or (takes_a_neighbour and name[:-1] == wanted[:-1]) for name in kernels.bitsandbytes_binaries
-    ):
+    version = environment.packages["bitsandbytes"]
+    if not has_binary(environment, version, kernels.bitsandbytes_binaries):
         words = Text(
             "bitsandbytes {version} has no libbitsandbytes_{wanted}",
             "bitsandbytes {version} 中没有 libbitsandbytes_{wanted}",
         )
-        yield Sighting("warning", words.format(version=environment.packages["bitsandbytes"], wanted=wanted))
+        yield Sighting("warning", words.format(version=version, wanted=_wanted_binary(environment)))
 
 
 BNB_NATIVE_LIBRARY_MISSING = Signature(
@@ -100,7 +106,7 @@ def _unavailable(environment: Environment, target: Target) -> Iterator[Sighting]
     if target.bitsandbytes_bits and environment.has("transformers"):
         for name in ("bitsandbytes", "accelerate"):
             if not environment.has(name):
-                yield Sighting("error", NOT_INSTALLED.format(name=name, python=environment.python.executable))
+                yield Sighting("error", not_installed(environment, name))
         yield from (Sighting("error", found.evidence) for found in by_rules("bnb-reported-unavailable")(environment))
 
 
@@ -159,7 +165,8 @@ BNB_INT8_CUBLASLT = Signature(
 def _unusable_flash_attn(environment: Environment) -> Iterator[Sighting]:
     if not environment.has("flash_attn", ">=2"):
         return
-    built_for, versions = environment.kernels.flash_attn_torch, stated(environment, ["flash_attn", "torch"])
+    built_for = environment.kernels.flash_attn_torch
+    versions = stated(environment, ["flash_attn", "torch"])
     if built_for and environment.has("torch") and not environment.has("torch", f"=={built_for}.*"):
         words = Text("{versions}: it was built for torch {built_for}", "{versions}：它是为 torch {built_for} 构建的")
         yield Sighting("warning", words.format(versions=versions, built_for=built_for))
@@ -206,7 +213,8 @@ FLASH_ATTN_UNUSABLE = Signature(
 
 
 def _other_toolkit(environment: Environment) -> Iterator[Sighting]:
-    toolkit, cuda = environment.kernels.toolkit, environment.torch.cuda if environment.torch else None
+    toolkit = environment.kernels.toolkit
+    cuda = environment.torch.cuda if environment.torch else None
     if environment.has("deepspeed") and toolkit and cuda and toolkit.split(".")[0] != cuda.split(".")[0]:
         words = Text(
             "the toolkit is CUDA {toolkit}, and torch has CUDA {cuda}",

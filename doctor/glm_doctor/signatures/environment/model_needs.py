@@ -15,23 +15,21 @@ from ..signature import Clue, Sighting, Signature, UnknownError, clues
 from .evidence import by_rules, stated
 
 NEVER_BUILT_IN = ("chatglm", "baichuan")
+NEEDS_OWN_CODE = Text(
+    "No transformers has {name} built in: it needs the model's own code and `trust_remote_code=True`.",
+    "任何版本的 transformers 都没有内置 {name}：它需要模型自带的代码和 `trust_remote_code=True`。",
+)
+CAME_WITH = Text("transformers {first} has {name}.", "transformers {first} 支持 {name}。")
+NOT_YET = Text("No transformers up to {last} has this type.", "直到 {last} 的 transformers 都没有这个类型。")
 
 
 def _when_it_came(values: Mapping[str, str]) -> Text | None:
     name = values["name"]
     if name in NEVER_BUILT_IN:
-        words = Text(
-            "No transformers has {name} built in: it needs the model's own code and `trust_remote_code=True`.",
-            "任何版本的 transformers 都没有内置 {name}：它需要模型自带的代码和 `trust_remote_code=True`。",
-        )
-        return words.format(name=name)
+        return NEEDS_OWN_CODE.format(name=name)
     if first := first_release_with(name):
-        return Text("transformers {first} has {name}.", "transformers {first} 支持 {name}。").format(
-            first=first, name=name
-        )
-    return Text("No transformers up to {last} has this type.", "直到 {last} 的 transformers 都没有这个类型。").format(
-        last=newest("transformers")
-    )
+        return CAME_WITH.format(first=first, name=name)
+    return NOT_YET.format(last=newest("transformers"))
 
 
 def _unknown_model_type(environment: Environment, target: Target) -> Iterator[Sighting]:
@@ -40,11 +38,9 @@ def _unknown_model_type(environment: Environment, target: Target) -> Iterator[Si
     if (is_known := environment.installation.model_types.get(target.model_type)) is None:
         raise UnknownError("transformers' model types could not be read", "无法读取 transformers 支持的模型类型")
     if not is_known:  # another library may register a type that transformers never had
-        severity = (
-            "error" if first_release_with(target.model_type) or target.model_type.startswith("glm") else "warning"
-        )
+        is_certain = first_release_with(target.model_type) or target.model_type.startswith("glm")
         evidence = verbatim(f"model_type: {target.model_type}; {stated(environment, ['transformers'])}")
-        yield Sighting(severity, evidence, _when_it_came({"name": target.model_type}))  # type: ignore[arg-type]
+        yield Sighting("error" if is_certain else "warning", evidence, _when_it_came({"name": target.model_type}))
 
 
 MODEL_TYPE_UNKNOWN = Signature(

@@ -12,7 +12,7 @@ from ...facts.target import Target
 from ...knowledge.libraries import COMPANIONS, LIBRARIES, STANDARD, THIRD_PARTY, TOKENIZER_LIBRARIES
 from .. import needs
 from ..signature import Clue, Sighting, Signature, clues
-from .evidence import by_rules, if_used
+from .evidence import by_rules, if_used, not_installed
 
 # The only modules that a model's code can make a plan install, and what they are installed as.
 DISTRIBUTIONS = {
@@ -26,7 +26,6 @@ MASKING_WORDS = (
     "HackLinearNF4",
     "Build 4bit layer",
 )
-NOT_INSTALLED = Text("{name} is not installed for {python}", "{python} 中未安装 {name}")
 HIDES = Text("{file} hides {hidden}", "{file} 遮蔽了 {hidden}")
 FAULTS = {
     "absent": Text("{package}: {file} is gone", "{package}：{file} 已丢失"),
@@ -84,9 +83,9 @@ SHADOWED = Signature(
 def _damage(environment: Environment, *faults: str) -> Iterator[Sighting]:
     for damage in environment.installation.damaged:
         if damage.fault in faults:
-            package, python = f"{damage.distribution} {damage.version}", environment.python.version
-            severity = if_used(environment, damage.distribution) if damage.essential else "warning"
-            yield Sighting(severity, FAULTS[damage.fault].format(package=package, file=damage.file, python=python))
+            package = f"{damage.distribution} {damage.version}"
+            words = FAULTS[damage.fault].format(package=package, file=damage.file, python=environment.python.version)
+            yield Sighting(if_used(environment, damage.distribution) if damage.essential else "warning", words)
 
 
 DAMAGED = Signature(
@@ -150,12 +149,10 @@ FOREIGN = Signature(
 
 def _duplicates(environment: Environment) -> Iterator[Sighting]:
     for twice in environment.installation.duplicates:
-        words = (
-            verbatim(", ".join(twice.folders))
-            if twice.side_by_side
-            else HIDES.format(file=twice.folders[0], hidden=twice.folders[-1])
-        )
-        yield Sighting("warning" if twice.side_by_side else "info", words)
+        if twice.side_by_side:
+            yield Sighting("warning", verbatim(", ".join(twice.folders)))
+        else:
+            yield Sighting("info", HIDES.format(file=twice.folders[0], hidden=twice.folders[-1]))
 
 
 DUPLICATED = Signature(
@@ -199,7 +196,7 @@ PKG_RESOURCES_MISSING = Signature(
 def _core_libraries(environment: Environment) -> Iterator[Sighting]:
     for name in ("torch", "transformers"):
         if not environment.has(name):
-            yield Sighting("warning", NOT_INSTALLED.format(name=name, python=environment.python.executable))
+            yield Sighting("warning", not_installed(environment, name))
     yield from by_rules("library-missing")(environment)
 
 
@@ -210,19 +207,17 @@ def absent_imports(environment: Environment, target: Target) -> list[str]:
     unlisted = [name for name in (*TOKENIZER_LIBRARIES, *LIBRARIES) if not environment.has(name)]
     damaged = {damage.distribution for damage in environment.installation.damaged}
     absent = {*unlisted, *environment.installation.absent_modules} - damaged
-    siblings = {file.removesuffix(".py") for file in (*target.code_files, *target.scripts, *target.unrecognised)}
-    known = (
-        {*DISTRIBUTIONS, *COMPANIONS} if target.kind in ("script", "scripts") else absent - siblings - {"cpm_kernels"}
-    )
-    return [name for name in target.imports if name in absent and name in known]
+    if target.kind in ("script", "scripts"):
+        absent &= {*DISTRIBUTIONS, *COMPANIONS}
+    else:
+        siblings = {file.removesuffix(".py") for file in (*target.code_files, *target.scripts, *target.unrecognised)}
+        absent -= {*siblings, "cpm_kernels"}
+    return [name for name in target.imports if name in absent]
 
 
 def _imported_libraries(environment: Environment, target: Target) -> Iterator[Sighting]:
     for name in absent_imports(environment, target):
-        yield Sighting(
-            "error" if name in DISTRIBUTIONS else "warning",
-            NOT_INSTALLED.format(name=name, python=environment.python.executable),
-        )
+        yield Sighting("error" if name in DISTRIBUTIONS else "warning", not_installed(environment, name))
 
 
 LIBRARY_MISSING = Signature(

@@ -12,7 +12,7 @@ from ...facts.target import Target
 from ...knowledge.rules import broken_rules
 from .. import needs
 from ..signature import Clue, Sighting, Signature, clues
-from .evidence import by_rules, stated
+from .evidence import by_rules, rule_evidence
 from .packages import MASKS
 
 IN_A_LIBRARY = ("packages/transformers/", "packages/peft/", "packages/accelerate/")
@@ -161,9 +161,9 @@ ACCELERATE_SKEW = Signature(
 
 
 def _adapter_needs_newer_peft(environment: Environment, target: Target) -> Iterator[Sighting]:
-    for rule in broken_rules(environment, "peft-transformers-skew") if target.kind == "adapter" else ():
-        if rule.severity is None:  # PeftModel.from_pretrained still works
-            yield Sighting("info", verbatim(f"{stated(environment, rule.releases)}: {rule.symptom}"))
+    for rule in broken_rules(environment, "peft-transformers-skew"):
+        if target.kind == "adapter" and rule.severity is None:  # PeftModel.from_pretrained still works
+            yield Sighting("info", rule_evidence(environment, rule))
 
 
 PEFT_TRANSFORMERS_SKEW = Signature(
@@ -315,7 +315,7 @@ BNB_TRITON_OPS = Signature(
 def _old_descriptors(environment: Environment, target: Target) -> Iterator[Sighting]:
     if "icetk" in target.imports and not environment.installation.pure_python_protobuf:
         for rule in broken_rules(environment, "protobuf-descriptors"):
-            yield Sighting("error", verbatim(f"{stated(environment, rule.releases)}: {rule.symptom}"))
+            yield Sighting("error", rule_evidence(environment, rule))
 
 
 PROTOBUF_DESCRIPTORS = Signature(
