@@ -10,15 +10,19 @@ from .vocabulary import LEFT_OUT, is_identifier, is_known, is_made_of_known_word
 
 # Python's tokenizer refuses what we have here: one line of a statement, a line cut short, YAML, or a shell's command.
 LEXEME = re.compile(
-    r"(?P<comment>[ \t]*#[^\n]*)"
-    r"|(?P<prefix>\b[rbfuRBFU]{1,2})?(?P<quote>\"\"\"|''')(?P<long>(?:\\.|.)*?)(?:(?P=quote)|\Z)"
-    r"|(?P<short_prefix>\b[rbfuRBFU]{1,2})?(?P<short_quote>[\"'])(?P<short>(?:\\.|[^\n])*?)(?:(?P=short_quote)|$)"
-    r"|(?P<number>\d[\w.]*(?:-\d[\w.]*)*)"
-    r"|(?P<word>[^\s\"'#()\[\]{}<>,;:=.+*/%|\\~-]+)",
-    re.S | re.M,
+    r"""
+      (?P<comment> [ \t]* \# [^\n]* )
+    | (?: \b[rbfuRBFU]{1,2} )?  # a string's prefix
+      (?: (?P<triple> "{3} | '{3} ) (?P<lines> (?: \\. | . )*? ) (?: (?P=triple) | \Z )  # it may never be closed
+        | (?P<quote> ["'] ) (?P<line> (?: \\. | [^\n] )*? ) (?: (?P=quote) | $ )
+      )
+    | (?P<number> \d[\w.]* (?: -\d[\w.]* )* )  # with its dashes, so that a telephone number is one piece
+    | [^\s"'#()\[\]{}<>,;:=.+*/%|\\~-]+  # a word: all that is left, apart from punctuation
+    """,
+    re.VERBOSE | re.S | re.M,
 )
-NOTEBOOK_LINE = re.compile(r' *("(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"),?')
-SHORT_NUMBER = re.compile(r"\d{1,3}(?:\.\d{0,4})?(?:e-?\d\d?)?")
+SHORT_NUMBER = re.compile(r"\d{1,3}(?:\.\d{0,4})?(?:e-?\d\d?)?")  # such as a rank or a learning rate
+JSON_STRING = re.compile(r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"')
 
 
 def shape(text: str, is_python: bool) -> str:
@@ -28,8 +32,8 @@ def shape(text: str, is_python: bool) -> str:
         if lexeme["comment"]:
             return ""
         is_key = text.startswith(":", lexeme.end()) and text[lexeme.end() + 1 : lexeme.end() + 2] in ' \n"[{'
-        if quote := lexeme["quote"] or lexeme["short_quote"]:
-            inside = lexeme["long"] or lexeme["short"] or ""
+        if quote := lexeme["triple"] or lexeme["quote"]:
+            inside = lexeme["lines"] or lexeme["line"] or ""
             is_shown = re.fullmatch(r"[\w.]*", inside) and (is_key or not inside or is_identifier(inside))
             if is_shown and is_public(inside):
                 return lexeme[0]
@@ -47,8 +51,8 @@ def shape(text: str, is_python: bool) -> str:
 
 def notebook_line_shape(line: str) -> str:
     """A notebook keeps each line of code as a JSON string."""
-    if source := NOTEBOOK_LINE.fullmatch(line):
-        return line_shape(json.loads(source[1]).rstrip("\n"))
+    if source := JSON_STRING.fullmatch(line.lstrip(" ").removesuffix(",")):
+        return line_shape(json.loads(source[0]).rstrip("\n"))
     return shape(line, is_python=False)
 
 

@@ -7,12 +7,15 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-SEPARATOR = r"(?:\\{1,2}|/)"
-# Other people's too, because a log may come from another machine. On Windows a name can hold spaces.
-HOMES = re.compile(
-    rf"(?:[A-Za-z]:|/mnt/[a-z]){SEPARATOR}(?:Users|用户){SEPARATOR}(?:[^\\/:*?\"<>|`]{{1,64}}(?=[\\/])|[^\s\\/:\"'`]+)"
-    r"|(?<![\w.~-])(?:/[\w-]+)??/(?:home\d*|Users)/[^/\s:\"'`]+|(?<![\w.~-])/root(?![\w.-])",
-    re.I,
+# Other people's too, because a log may come from another machine.
+HOME_FOLDER = re.compile(
+    r"""
+      (?: [A-Za-z]: | /mnt/[a-z] ) (?: \\{1,2} | / ) (?: Users | 用户 ) (?: \\{1,2} | / )  # Windows, also from WSL
+      (?: [^\\/:*?"<>|`]{1,64} (?=[\\/]) | [^\s\\/:"'`]+ )  # the name can hold spaces, if a slash shows its end
+    | (?<![\w.~-]) (?: /[\w-]+ )?? / (?: home\d* | Users ) / [^/\s:"'`]+  # Linux and macOS, also on a mounted disk
+    | (?<![\w.~-]) /root (?![\w.-])
+    """,
+    re.VERBOSE | re.I,
 )
 COMMON_ACCOUNTS = {"root", "user", "admin", "administrator", "ubuntu", "model", "test", "python", "torch"}
 
@@ -21,7 +24,7 @@ def redact(text: str) -> str:
     with suppress(KeyError, OSError, RuntimeError):  # a container's user may have neither a home nor a name
         if len((home := Path.home()).parts) > 1:
             text = re.sub(rf"(?<![\w.~-]){re.escape(str(home))}(?![\w.-])", "~", text)
-    text = HOMES.sub("~", text)
+    text = HOME_FOLDER.sub("~", text)
     with suppress(KeyError, OSError):
         if (name := getpass.getuser()).lower() not in COMMON_ACCOUNTS and len(name) > 1:
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9])", "<user>", text)

@@ -4,27 +4,43 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from functools import cache, partial
+from functools import cache
 
 from .vocabulary import HAN, LEFT_OUT, POPULAR_PASSWORDS, TOKEN, is_identifier, is_public, own_source
 
 CONSTANTS = ("True", "False", "None", "true", "false", "null", "nan", "inf")
 # A password can be an everyday word. So where a value stands, being a public word is not enough.
 LABELLED = re.compile(
-    r"(?P<label>(?:pass(?:word|wd|phrase)s?|pwd|secrets?|credentials?|\bbearer|\bpin(?=[ =:]+\d))(?=[\s=:'\"])"
-    r"|密码|口令|密钥|(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?:token|key|auth|pass)(?=['\"]?\s?[=:])"
-    r"|--[\w-]{0,30}(?:token|key|auth|pass|user)(?= ))[^\n]*?(?= ?`*$)",
-    re.I | re.M,
+    r"""
+    (?P<label>
+        (?: pass(?:word|wd|phrase)s? | pwd | secrets? | credentials? | \bbearer | \bpin(?=[ =:]+\d) ) (?=[\s=:'"])
+      | 密码 | 口令 | 密钥
+      # These are common in messages, so they count only in an assignment or as an option.
+      | (?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_) (?: token | key | auth | pass ) (?= ['"]? \s? [=:] )
+      | --[\w-]{0,30} (?: token | key | auth | pass | user ) (?=[ ])
+    )
+    [^\n]*? (?= [ ]? `* $ )  # the rest of the line, less the backticks that close it
+    """,
+    re.VERBOSE | re.I | re.M,
 )
+# What is judged as a whole. The first that fits is taken, and the last is a single token.
 PIECE = re.compile(
-    r"(?P<address>\b(?P<scheme>https?://)[^\s`]*|(?<![^\s`])[^\s`]*(?:@|://)[^\s`]*)"
-    r"|(?<![A-Za-z0-9])(?P<quote>['\"])(?P<quoted>[^\n]{0,400}?)(?:(?P<end>(?P=quote))(?![A-Za-z0-9])|(?= ?`*$))"
-    r"|(?P<setting>(?<![\w-])--?[A-Za-z][A-Za-z0-9_-]{0,60}[ =]|(?<![\w.-])[\w.]{0,60} ?(?<![<>=!~])= ?)"
-    r"(?P<value>[A-Za-z]+)(?=[.!]?(?:[\s,;)\]}`&]|$))"
-    r"|(?P<size>(?:torch\.)?Size\(\[\d{1,7}(?:, ?\d{1,7}){0,5}\]\)|\b[\d,]{1,15} (?:bytes|字节))"
-    r"|(?P<digits>\b\d{3,6}(?: \d{3,6}){2,})"
-    rf"|{TOKEN.pattern}",
-    re.M,
+    r"""
+    # Any part of a URL or of a login at a host can be private.
+      (?P<address> \b(?P<scheme>https?://) [^\s`]* | (?<![^\s`]) [^\s`]* (?: @ | :// ) [^\s`]* )
+    # A quotation, which may have been cut short. An apostrophe within a word neither opens nor closes one.
+    | (?<![A-Za-z0-9]) (?P<quote>['"]) (?P<quoted>[^\n]{0,400}?)
+      (?: (?P<end>(?P=quote)) (?![A-Za-z0-9]) | (?= [ ]? `* $ ) )
+    # An option or an assignment whose value is one plain word. A comparison is neither.
+    | (?P<setting> (?<![\w-]) --?[A-Za-z][A-Za-z0-9_-]{0,60}[ =] | (?<![\w.-]) [\w.]{0,60} [ ]? (?<![<>=!~]) = [ ]? )
+      (?P<value>[A-Za-z]+) (?= [.!]? (?: [\s,;)\]}`&] | $ ) )
+    # A long number is harmless as a shape or a count of bytes.
+    | (?P<size> (?:torch\.)? Size\(\[ \d{1,7} (?: ,[ ]?\d{1,7} ){0,5} \]\) | \b[\d,]{1,15} [ ] (?: bytes | 字节 ) )
+    # Short numbers in a row can be the number of a card or a telephone.
+    | (?P<digits> \b\d{3,6} (?: [ ]\d{3,6} ){2,} )
+    | """
+    + TOKEN.pattern,
+    re.VERBOSE | re.M,
 )
 SEVERAL_LEFT_OUT = re.compile(rf"{LEFT_OUT}(?:[ ,;:=/\\|]*{LEFT_OUT})+")
 
@@ -32,7 +48,8 @@ SEVERAL_LEFT_OUT = re.compile(rf"{LEFT_OUT}(?:[ ,;:=/\\|]*{LEFT_OUT})+")
 def public_sentence(text: str, names: Collection[str] = ()) -> str:
     """`names` are further tokens that may be shown."""
     text = LABELLED.sub(_without_value, text)
-    return SEVERAL_LEFT_OUT.sub(LEFT_OUT, PIECE.sub(partial(_public_piece, names=names), text))
+    text = PIECE.sub(lambda piece: _public_piece(piece, names), text)
+    return SEVERAL_LEFT_OUT.sub(LEFT_OUT, text)
 
 
 def _without_value(labelled: re.Match[str]) -> str:
@@ -61,7 +78,7 @@ def _quoted(text: str, names: Collection[str]) -> str:
     words = re.findall(rf"[^\W{HAN}]+", text)
     if text in _own_literals() or text in names or (not text.isalpha() and _is_ours(f'"{text}"')):
         return text
-    if len(words) == 1 and words[0].isalpha() and not is_identifier(words[0]):
+    if len(words) == 1 and words[0].isalpha() and not is_identifier(words[0]):  # a plain word in quotes is a value
         return LEFT_OUT
     shown = public_sentence(text, names)
     is_phrase = re.fullmatch(r"[A-Za-z ]+", text) and " " in text and not {*text.split()} <= {*names}

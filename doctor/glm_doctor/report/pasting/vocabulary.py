@@ -21,12 +21,19 @@ BETWEEN_TOKENS = rf"\s()\[\]{{}}<>,;:='\"`/\\|，。；：、（）！？“”�
 TOKEN = re.compile(rf"[{HAN}]+|[^{BETWEEN_TOKENS}{HAN}]+")
 WORD = re.compile(r"[A-Za-z0-9_]+")
 EDGES = ".!?*#%~+-^&$"
-NUMBER = re.compile(
-    r"\d{1,5}|\d{1,3}\.\d{1,6}|\d(?:\.\d{1,4})?e[-+]?\d\d?|\d{1,6}x\d{1,6}|\d{1,4}(?:\.\d\d?)?(?:[KMGT]i?B|[bBkKs])"
-    r"|v?\d{1,4}(?:\.\d{1,3}){1,2}(?:(?:a|b|rc|\.dev|\.post)\d{1,2})?(?:\+(?:cpu|cu\d{3}|rocm[\d.]{3,5}))?"
-    r"|sm_\d{2,3}|cu(?:da)?\d{2,3}|rank\d{1,3}|\d{1,2}\.\d-\d{1,2}\.\d"
+HARMLESS_NUMBER = re.compile(
+    r"""
+      \d{1,5} | \d{1,3} \. \d{1,6} | \d (?:\.\d{1,4})? e[-+]?\d\d?  # too short to be a key or an account
+    | \d{1,6} x \d{1,6}  # a shape
+    | \d{1,4} (?:\.\d\d?)? (?: [KMGT]i?B | [bBkKs] )  # an amount with its unit
+    | v? \d{1,4} (?:\.\d{1,3}){1,2}  # a version,
+      (?: (?: a | b | rc | \.dev | \.post ) \d{1,2} )? (?: \+ (?: cpu | cu\d{3} | rocm[\d.]{3,5} ) )?  # with its build
+    | \d{1,2}\.\d - \d{1,2}\.\d  # a range of CUDA's versions
+    | sm_\d{2,3} | cu(?:da)?\d{2,3} | rank\d{1,3}
+    """,
+    re.VERBOSE,
 )
-NUMBERED = re.compile(r"-\d{5}-of-\d{5}|(?<=^checkpoint)-\d{1,7}$")
+SHARD_OR_STEP = re.compile(r"-\d{5}-of-\d{5}|(?<=^checkpoint)-\d{1,7}$")
 POPULAR_PASSWORDS = {"admin", "guest", "hello", "magic", "master", "secret", "shadow", "ubuntu", "welcome"}
 MOST_PARTS = 7
 MOST_FILES = 2000  # of each folder
@@ -39,10 +46,7 @@ def is_identifier(word: str) -> bool:
 
 @cache
 def own_source() -> str:
-    packages = (
-        Path(__file__).parents[2],
-        *(Path(*package.__path__) for package in (glm_doctor_fixes, glm_doctor_quant)),
-    )
+    packages = (Path(__file__).parents[2], Path(*glm_doctor_fixes.__path__), Path(*glm_doctor_quant.__path__))
     files = [file for package in packages for suffix in ("py", "json") for file in package.rglob(f"*.{suffix}")]
     return "\n".join(file.read_text(encoding="utf-8") for file in files).replace('\\"', '"')
 
@@ -59,11 +63,11 @@ def is_public(token: str, names: Collection[str] = ()) -> bool:
     word = token.strip(EDGES)
     if not word:
         return len(token) <= 4
-    if token in names or word in names or is_known(word) or NUMBER.fullmatch(word):
+    if token in names or word in names or is_known(word) or HARMLESS_NUMBER.fullmatch(word):
         return True
     if re.match(f"[{HAN}]", word):  # two of our phrases can meet with nothing between them
         return any(word[:cut] in _words() and word[cut:] in _words() for cut in range(1, min(len(word), 40)))
-    parts = NUMBERED.sub("", word).split(".")  # of a module, a tensor or a file
+    parts = SHARD_OR_STEP.sub("", word).split(".")  # of a module, a tensor or a file
     return not parts[0].isdigit() and all(is_known(part) or re.fullmatch(r"\d\d?", part) for part in parts)
 
 
