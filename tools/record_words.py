@@ -16,9 +16,10 @@ from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
+from glm_doctor.knowledge.libraries import LIBRARIES
 from glm_doctor.report.pasting.vocabulary import LIBRARY_WORDS, WORD, is_identifier
 
-LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub", "safetensors", "numpy")
+QUOTED_LIBRARIES = (*LIBRARIES, "huggingface_hub", "safetensors", "numpy")
 RAISE = re.compile(r"""(?:raise [\w.]+|\.error)\(\s*((?:f?(?:"[^"\n]*"|'[^'\n]*')\s*)+)""")
 IMPORT = re.compile(r"^ *(?:import (?=[\w.]+(?: as \w+)?$)|from (?=[\w.]+ import ))(\w+)", re.M)
 FILES_WITH_A_WORD = 3
@@ -40,7 +41,7 @@ def main() -> None:
     words.update(WORD.findall(" ".join(map(os.strerror, errno.errorcode)).lower()))
     words.update(name.name for name in signal.Signals)
     in_messages = Counter()
-    folders = {name: Path(find_spec(name).origin).parent.rglob("*.py") for name in LIBRARIES}
+    folders = {name: Path(find_spec(name).origin).parent.rglob("*.py") for name in QUOTED_LIBRARIES}
     for library, files in {**folders, "python": Path(sysconfig.get_path("stdlib")).glob("*.py")}.items():
         names = Counter()
         for file in files:

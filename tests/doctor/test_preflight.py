@@ -65,9 +65,10 @@ def test_a_hub_model_is_repaired_and_its_saved_copy_stands_alone(tmp_path, monke
 
 def test_without_repair_nothing_is_installed():
     run_python("""
-        import transformers.dynamic_module_utils as modules, glm_doctor
+        import transformers.dynamic_module_utils as modules
+        from glm_doctor import preflight
         before = modules.get_cached_module_file, list(sys.meta_path)
-        glm_doctor.preflight(repair=False)
+        preflight(repair=False)
         assert (modules.get_cached_module_file, sys.meta_path) == before
     """)
 

@@ -20,7 +20,6 @@ from ..logs import confirm, explain_log, read_log
 from ..packages.advice import with_package_plan
 from ..probes.environment.interpreter import probe_interpreter
 from ..probes.environment.probe import probe_environment
-from ..report.markdown import unexplained_lines
 from ..report.markup import Public
 from ..report.pages import page_lines, reference_lines
 from ..signatures import SIGNATURES
@@ -61,24 +60,21 @@ def explain(output: Output, subject: str | None, every_page: bool, targets: Sequ
             "give one of a log, - for standard input, an id, or --all",
             "请指定日志、-（标准输入）、id 或 --all 中的一个",
         )
+    markdown = output.format == "markdown"
     if subject is None:
         output.data(findings=[], pages=[_page(signature, output.language) for signature in SIGNATURES.values()])
-        output.lines(map(Public, reference_lines(output.language, markdown=output.format == "markdown")))
+        output.lines(map(Public, reference_lines(output.language, markdown)))
         return 0
     if subject in SIGNATURES and not Path(subject).is_file():
         output.data(findings=[], page=_page(SIGNATURES[subject], output.language))
-        output.lines(
-            map(Public, page_lines(SIGNATURES[subject], output.language, markdown=output.format == "markdown"))
-        )
+        output.lines(map(Public, page_lines(SIGNATURES[subject], output.language, markdown)))
         return 0
     log = _read(subject)
     report: Report = explain_log(log, output.language)
     if targets or python or (report.findings and _is_from_here(log)):
         facts = gather_facts(targets, python) if targets else Facts(probe_environment(probe_interpreter(python)))
         report = confirm(report, with_package_plan(diagnose(facts, output.language), output.language))
-    status = output.report(report, verbose=True)
-    output.lines(unexplained_lines(report, output.language, markdown=output.format == "markdown"))
-    return status
+    return output.log_report(report)
 
 
 def _read(subject: str) -> str:

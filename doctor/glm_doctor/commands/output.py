@@ -18,10 +18,8 @@ from glm_doctor_quant.common.text import DoctorError, Language, Text
 from ..findings import Report
 from ..ignore import without_ignored
 from ..language import default_language
-from ..logs.result import LogReport
 from ..report.fit_table import fits
 from ..report.markup import Public, code, plain, wrapped
-from ..report.pasting.redact import redact
 from ..report.text import report_lines
 from ..report.unread import unread_as_data
 from ..signatures import SIGNATURES
@@ -55,17 +53,14 @@ class Output:
     def printable(self, lines: Iterable[str]) -> str:
         if self.format != "markdown":
             return "\n".join(lines)
+        from ..report.pasting.redact import redact
         from ..report.pasting.sentences import public_sentence
+        from ..report.pasting.vocabulary import file_names
 
-        names = self._file_names()
+        names = file_names(self.arguments)
         return "\n".join(
             redact(line) if isinstance(line, Public) else public_sentence(redact(line), names) for line in lines
         )
-
-    def _file_names(self) -> set[str]:
-        from ..report.pasting.vocabulary import file_names
-
-        return file_names(self.arguments)
 
     def say(self, text: Text) -> None:
         words = text(self.language)
@@ -81,39 +76,41 @@ class Output:
     def report(self, report: Report, verbose: bool = False, **extra: Any) -> int:
         """Show the report, and return the exit status that it calls for."""
         report = without_ignored(report, self.ignore)
-        facts = asdict(report.facts) if report.facts else None
-        if facts:
-            del facts["environment"]["python"]["path"], facts["live"]
-            for target in facts["targets"]:
-                del target["context"]
-        findings = [*map(asdict, report.findings)]
-        self.data(
-            findings=findings,
-            passed=report.passed,
-            skipped=report.skipped,
-            ignored=report.ignored,
-            fit=[*map(asdict, fits(report))],
-            facts=facts,
-            **{"unread": unread_as_data(report.unread, self.language), **_log_data(report), **extra},
-        )
-        if self.format == "markdown":
+        if self.format == "json":
+            self.data(**_as_data(report, self.language) | extra)
+        elif self.format == "markdown":
             from ..report.markdown import markdown_lines
 
-            self.lines(markdown_lines(report, self.language, self._file_names()))
+            self.lines(markdown_lines(report, self.language, self.arguments))
         else:
             self.lines(report_lines(report, self.language, verbose))
         return 1 if report.errors else 0
 
+    def log_report(self, report: Report) -> int:
+        """The same for a log's report, with how its program ended."""
+        from ..logs.result import LogReport
+        from ..report.log_ending import ending_as_data, ending_lines
 
-def _log_data(report: Report) -> dict[str, Any]:
-    if not isinstance(report, LogReport):
-        return {}
+        assert isinstance(report, LogReport)
+        status = self.report(report, verbose=True, **ending_as_data(report))
+        self.lines(ending_lines(report, self.language, markdown=self.format == "markdown"))
+        return status
+
+
+def _as_data(report: Report, language: Language) -> dict[str, Any]:
+    facts = asdict(report.facts) if report.facts else None
+    if facts:
+        del facts["environment"]["python"]["path"], facts["live"]
+        for target in facts["targets"]:
+            del target["context"]
     return {
-        "failure": [*map(asdict, report.failure)],
-        "survived": asdict(report.survived) if report.survived else None,
-        "last_line": report.last_line,
-        "unexplained": report.unexplained,
-        "bystanders": [*map(asdict, report.bystanders)],
+        "findings": [*map(asdict, report.findings)],
+        "passed": report.passed,
+        "skipped": report.skipped,
+        "ignored": report.ignored,
+        "fit": [*map(asdict, fits(report))],
+        "facts": facts,
+        "unread": unread_as_data(report.unread, language),
     }
 
 

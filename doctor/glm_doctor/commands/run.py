@@ -24,10 +24,9 @@ from ..launch.python_path import environment_with_our_code
 from ..logs import confirm
 from ..probes.environment.interpreter import probe_interpreter
 from ..probes.environment.probe import probe_environment
-from ..report.markdown import unexplained_lines
 from .output import ANY_PATH, Output, ignore_option, speaks
 
-FAILED = Text("glm-doctor: the command failed.", "glm-doctor：命令执行失败。")
+COMMAND_FAILED = Text("glm-doctor: the command failed.", "glm-doctor：命令执行失败。")
 UNGUARDED = Text(
     "glm-doctor: no process was guarded. That needs Python 3.9 or later, started without -E, -I or -S, "
     "and with PYTHONPATH added to, not replaced.",
@@ -92,6 +91,5 @@ def _diagnose(output: Output, ended: Exit, pythons: list[str]) -> None:
         with suppress(DoctorError):
             facts = Facts(probe_environment(probe_interpreter(pythons[-1])))
             report = confirm(report, diagnose(facts, output.language))
-    output.lines([f"\n{FAILED(output.language)}"])
-    output.report(report, verbose=True, unexplained=report.unexplained)
-    output.lines(unexplained_lines(report, output.language, markdown=output.format == "markdown"))
+    output.lines([f"\n{COMMAND_FAILED(output.language)}"])
+    output.log_report(report)

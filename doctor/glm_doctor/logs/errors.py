@@ -16,9 +16,9 @@ from .text import SOURCE_LINE
 NAME = r"[A-Z][A-Za-z0-9]{0,60}(?:Error|Exception|Interrupt)"
 REST = r"[^\r\n]{0,300}"
 RAISED = re.compile(
-    rf"(?:发生异常|Exception has occurred): ?(?P<debugger>{NAME})\s+(?P<message>{REST})"
-    rf"|(?<![A-Za-z])(?P<line>(?:{NAME}|Exception): ?{REST})"
-    rf"|^ ?(?:\w+\.){{0,9}}(?P<bare>(?:{NAME}|Exception)(?:\({REST})?) ?(?=\r?$)",
+    rf"(?:发生异常|Exception has occurred): ?(?P<debugger>{NAME})\s+(?P<message>{REST})"  # VS Code
+    rf"|(?<![A-Za-z])(?P<line>(?:{NAME}|Exception): ?{REST})"  # with a message
+    rf"|^ ?(?:\w+\.){{0,9}}(?P<bare>(?:{NAME}|Exception)(?:\({REST})?) ?(?=\r?$)",  # alone on its line
     re.M,
 )
 # Any name is an exception's if it closes a traceback: `StopIteration`, `_queue.Empty`, `socket.timeout`.

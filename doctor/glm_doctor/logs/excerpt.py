@@ -9,12 +9,12 @@ from typing import IO
 from glm_doctor_quant.common.decoding import decode
 
 from ..signatures import SIGNATURES
+from .errors import HEADER
 from .text import anchor, squeeze
 
 BLOCK = 32 << 10
 WHOLE_BLOCKS = 16  # at each end
-WORD = 8
-TRACEBACK = squeeze("Traceback (most recent call last)")
+WORD_BYTES = 8
 ESCAPE = re.compile(rb"\x1b\[[0-9;?]{0,30}[A-Za-z]")
 
 
@@ -23,7 +23,8 @@ def read_log(stream: IO[bytes]) -> str:
     recent = deque(kept.items(), maxlen=WHOLE_BLOCKS)
     first: dict[bytes, list[tuple[int, bytes]]] = {}
     last: dict[bytes, list[tuple[int, bytes]]] = {}
-    sieve, seen = None, set[bytes]()
+    seen: set[bytes] = set()
+    sieve = None  # a short log needs none
     while block := stream.read(BLOCK):
         sieve = sieve or _Sieve()
         previous = recent[-1]
@@ -55,12 +56,15 @@ class _Sieve:
     """Looks for hundreds of texts in one pass: wherever a text of 15 bytes lies, it covers one aligned word of 8."""
 
     def __init__(self) -> None:
-        anchors = {TRACEBACK, *(anchor(clue) for signature in SIGNATURES.values() for clue in signature.log)}
-        self.short = {text for text in anchors if len(text) < 2 * WORD - 1}
+        anchors = {
+            squeeze(HEADER.pattern),
+            *(anchor(clue) for signature in SIGNATURES.values() for clue in signature.log),
+        }
+        self.short = {text for text in anchors if len(text) < 2 * WORD_BYTES - 1}
         self.by_word: dict[int, set[bytes]] = defaultdict(set)
         for text in anchors - self.short:
-            for shift in range(WORD):
-                self.by_word[_words(text[-WORD - shift :])[0]].add(text)
+            for shift in range(WORD_BYTES):
+                self.by_word[_words(text[-WORD_BYTES - shift :])[0]].add(text)
         self.words = frozenset(self.by_word)
 
     def anchors_in(self, block: bytes) -> set[bytes]:
@@ -70,4 +74,4 @@ class _Sieve:
 
 
 def _words(data: bytes) -> memoryview:
-    return memoryview(data)[: len(data) // WORD * WORD].cast("Q")
+    return memoryview(data)[: len(data) // WORD_BYTES * WORD_BYTES].cast("Q")

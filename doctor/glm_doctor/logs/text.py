@@ -19,16 +19,17 @@ from ..signatures.signature import GAP, Clue
 COLOUR = r"(?:\x1b|\\u001b|\\x1b|\ufffd|\^\[)\[[0-9;?]{0,30}[A-Za-z]"
 QUOTE_IN_JSON = r"\\u201[89cd]"
 # What launchers, loggers and containers put before each line.
+RANK_PREFIX = r"\[(?:rank|default) ?\d{1,6}\]:"
 PREFIX = (
-    r"\[(?:rank|default) ?\d{1,6}\]:|\(\w{1,40} pid=\d{1,9}[^)\n]{0,40}\)"
-    r"|(?P<level>ERROR|WARNING|INFO) \d\d-\d\d [\d:]{8} \[?[\w./]{1,80}:\d{1,6}\]"
-    r"|\d{4}-\d\d-\d\d[ T][\d:.,]{8,18}Z?(?: \| [A-Z]{4,8} {1,5}\| std(?:err|out) \|)?"
-    r"|^[\w.-]{1,60}[-_]\d{1,3} {1,30}\||^\d{1,3}(?:\.\d{1,3}){3}:"
-    r"|^ {0,3}\d{1,4}: |^\[pod/[\w./-]{1,200}\]|^#\d{1,3} \d{1,5}\.\d{1,3} |^\d{1,6}\.\ds\s\d{1,7}\s"  # srun to Kaggle
-    r"|^[A-Z][a-z]{2} [ \d]\d [\d:]{8} \S{1,64} [^\s:]{1,64}:"  # syslog
+    rf"{RANK_PREFIX}|\(\w{{1,40}} pid=\d{{1,9}}[^)\n]{{0,40}}\)"  # torchrun, Ray
+    r"|(?P<level>ERROR|WARNING|INFO) \d\d-\d\d [\d:]{8} \[?[\w./]{1,80}:\d{1,6}\]"  # vLLM
+    r"|\d{4}-\d\d-\d\d[ T][\d:.,]{8,18}Z?(?: \| [A-Z]{4,8} {1,5}\| std(?:err|out) \|)?"  # a time, FastChat
+    r"|^[\w.-]{1,60}[-_]\d{1,3} {1,30}\||^\d{1,3}(?:\.\d{1,3}){3}:"  # docker compose, DeepSpeed's hosts
+    r"|^ {0,3}\d{1,4}: |^\[pod/[\w./-]{1,200}\]|^#\d{1,3} \d{1,5}\.\d{1,3} "  # srun, kubectl, docker build
+    r"|^\d{1,6}\.\ds\s\d{1,7}\s|^[A-Z][a-z]{2} [ \d]\d [\d:]{8} \S{1,64} [^\s:]{1,64}:"  # Kaggle, syslog
 )
 DECORATION = re.compile(rf"{COLOUR}|{PREFIX}|{QUOTE_IN_JSON}|\0", re.M)  # NULs: UTF-16 that PowerShell appended
-RANK = re.compile(r"\[(?:rank|default) ?\d{1,6}\]:|\(\w{1,40} pid=\d")
+RANK = re.compile(rf"{RANK_PREFIX}|\(\w{{1,40}} pid=\d")
 # A level's letters would break a wrapped message, so a rare kind of white space stands for them.
 WARNING_MARK, INFO_MARK = "\u2004", "\u2005"
 LEVEL_MARKS = {"WARNING": WARNING_MARK, "INFO": INFO_MARK}
@@ -69,7 +70,7 @@ class Occurrence:
 class LogText:
     def __init__(self, log: str) -> None:
         log = SIGNAL.sub(lambda name: SIGNALS[name[0]], log)
-        log = re.sub(r"&(?:quot|#39|#x27|apos|lt|gt|nbsp);", _unescaped, log)
+        log = re.sub(r"&(?:quot|#39|#x27|apos|lt|gt|nbsp);", lambda entity: html.unescape(entity[0]), log)
         self.has_ranks = RANK.search(log) is not None
         self.text = DECORATION.sub(lambda prefix: LEVEL_MARKS.get(prefix["level"], ""), log)
         letters = self.text.encode("ascii", "replace")  # one byte a character
@@ -122,9 +123,8 @@ class LogText:
             if not squeeze(after):
                 stop = QUOTES if closing and closing[0] in QUOTES else closing[:1]
                 value = re.split(f"[{re.escape(stop)}\r\n]", value, maxsplit=1)[0]
-            values[name] = re.sub(f"[\r\n│{WARNING_MARK}{INFO_MARK}]+", "", value).rstrip(
-                closing + QUOTES + string.whitespace
-            )
+            value = re.sub(f"[\r\n│{WARNING_MARK}{INFO_MARK}]+", "", value)
+            values[name] = value.rstrip(closing + QUOTES + string.whitespace)
         return values
 
     def _quote(self, start: int, end: int) -> str:
@@ -136,7 +136,3 @@ class LogText:
     def _is_source_line(self, position: int) -> bool:
         line_start = self.text.rfind("\n", max(position - LONGEST_QUOTE, 0), position)
         return line_start >= 0 and SOURCE_LINE.match(self.text, line_start + 1) is not None
-
-
-def _unescaped(entity: re.Match[str]) -> str:
-    return html.unescape(entity[0])

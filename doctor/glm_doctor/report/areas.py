@@ -8,9 +8,9 @@ from typing import Literal
 
 from glm_doctor_quant.common.text import Text, verbatim
 
-from ..facts import Facts
 from ..facts.environment import FIRST_WITH, Environment
 from ..facts.target import Target
+from ..findings import Report
 from ..knowledge.libraries import LIBRARIES
 from ..signatures.signature import gibibytes, some
 
@@ -31,8 +31,9 @@ KINDS = {
     "scripts": Text("scripts", "脚本目录"),
     "script": Text("script", "脚本"),
 }
-NOT_READ = Text("not examined: {names}", "未检查：{names}")
-NONE, UNKNOWN = Text("none", "无"), Text("unknown", "未知")
+NAMES_NOT_READ = Text("not examined: {names}", "未检查：{names}")
+NONE = Text("none", "无")
+NOT_KNOWN = Text("unknown", "未知")
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,16 @@ class AreaLine:
     target: str | None = None
 
 
-def area_lines(facts: Facts) -> Iterator[AreaLine]:
-    environment = facts.environment
+def area_lines(report: Report) -> Iterator[AreaLine]:
+    if facts := report.facts:
+        yield from _environment_lines(facts.environment)
+        for target in facts.targets:
+            yield from _target_lines(target)
+        if facts.unread:
+            yield AreaLine("model", NONE, "unknown")
+
+
+def _environment_lines(environment: Environment) -> Iterator[AreaLine]:
     yield AreaLine("python", verbatim(f"{environment.python.version}, {environment.python.executable}"))
     versions = {**environment.packages, **({"torch": environment.torch.version} if environment.torch else {})}
     installed = ", ".join(f"{name} {versions[name]}" for name in LIBRARIES if name in versions)
@@ -57,18 +66,12 @@ def area_lines(facts: Facts) -> Iterator[AreaLine]:
         has_none = environment.is_cpu_only and not (environment.nvidia.gpus or environment.amd_gpus)
         yield AreaLine("gpu", _gpus(environment), "absent" if has_none else "unknown")
     if memory := environment.memory:
-        words = Text("{free} free of {total}", "可用 {free}，共 {total}")
-        yield AreaLine(
-            "memory", words.format(free=gibibytes(memory.available_bytes), total=gibibytes(memory.total_bytes))
-        )
+        free, total = gibibytes(memory.available_bytes), gibibytes(memory.total_bytes)
+        yield AreaLine("memory", Text(f"{free} free of {total}", f"可用 {free}，共 {total}"))
     else:
-        yield AreaLine("memory", UNKNOWN, "unknown")
+        yield AreaLine("memory", NOT_KNOWN, "unknown")
     has_kernels = environment.has("cpm_kernels") or environment.kernels.bitsandbytes_binaries
     yield AreaLine("kernels", _kernels(environment), "ok" if has_kernels and environment.can_use_cuda else "absent")
-    for target in facts.targets:
-        yield from _target_lines(target)
-    if facts.unread:
-        yield AreaLine("model", NONE, "unknown")
 
 
 def _gpus(environment: Environment) -> Text:
@@ -76,10 +79,10 @@ def _gpus(environment: Environment) -> Text:
     if environment.can_use_mps:
         return Text("Apple GPU (MPS)", "Apple GPU（MPS）")
     if torch and torch.hip:
-        amd = UNKNOWN if environment.amd_gpus is None else ", ".join(environment.amd_gpus) or NONE
+        amd = NOT_KNOWN if environment.amd_gpus is None else ", ".join(environment.amd_gpus) or NONE
         return verbatim("ROCm {hip}: {amd}").format(hip=torch.hip, amd=amd)
     if nvidia.error:
-        return verbatim("{unknown} ({error})").format(unknown=UNKNOWN, error=nvidia.error)
+        return verbatim("{unknown} ({error})").format(unknown=NOT_KNOWN, error=nvidia.error)
     if not nvidia.gpus:
         unused = Text("; AMD {amd}, which needs a ROCm build of torch", "；AMD {amd}，需要 ROCm 版的 torch")
         amd = unused.format(amd=", ".join(environment.amd_gpus)) if environment.amd_gpus else ""
@@ -96,11 +99,9 @@ def _gpus(environment: Environment) -> Text:
 def _support(environment: Environment) -> Text:
     if not environment.capabilities:
         return verbatim("")
-    lacking = [name for name, first in FIRST_WITH.items() if min(environment.capabilities) < first]
-    words = (
-        Text("; too old for {names}", "；不支持 {names}") if lacking else Text("; fit for {names}", "；支持 {names}")
-    )
-    return words.format(names=", ".join(lacking or FIRST_WITH))
+    if lacking := [name for name, first in FIRST_WITH.items() if min(environment.capabilities) < first]:
+        return Text("; too old for {names}", "；不支持 {names}").format(names=", ".join(lacking))
+    return Text("; fit for {names}", "；支持 {names}").format(names=", ".join(FIRST_WITH))
 
 
 def _kernels(environment: Environment) -> Text:
@@ -113,7 +114,9 @@ def _kernels(environment: Environment) -> Text:
 
 
 def _target_lines(target: Target) -> Iterator[AreaLine]:
-    bits = f"int{target.quantization_bit}" if target.quantization_bit else "bitsandbytes" * target.is_bitsandbytes
+    bits = "bitsandbytes" if target.is_bitsandbytes else None
+    if target.quantization_bit:
+        bits = f"int{target.quantization_bit}"
     details = "".join(f", {detail}" for detail in (target.model_type, target.dtype, bits, target.base_model) if detail)
     words = verbatim("{name} ({kind}{details})").format(name=target.name, kind=KINDS[target.kind], details=details)
     yield AreaLine("model", words, target=target.name)
@@ -126,16 +129,19 @@ def _target_lines(target: Target) -> Iterator[AreaLine]:
     elif weights or unread_weights:
         yield _line("weights", None, unread_weights, target)
     unread_code = [item.name for item in target.unread if not item.is_weights]
-    scripts = [target.script] if target.script else target.scripts if target.kind == "scripts" else ()
-    files = dict.fromkeys((*target.code_files, *(defect.file for defect in target.defects), *scripts))
-    examined = [file for file in files if file not in unread_code]
+    files = [*target.code_files, *(defect.file for defect in target.defects)]
+    if target.script:
+        files.append(target.script)
+    elif target.kind == "scripts":
+        files += target.scripts
+    examined = [file for file in dict.fromkeys(files) if file not in unread_code]
     yield _line("code", some(examined, shown=4) if examined else None, unread_code, target)
 
 
 def _line(area: str, examined: Text | None, unread: list[str], target: Target) -> AreaLine:
     if not unread:
         return AreaLine(area, examined or NONE, "ok" if examined else "absent", target.name)
-    words = NOT_READ.format(names=some(unread))
+    words = NAMES_NOT_READ.format(names=some(unread))
     if examined:
         words = Text("{examined}; {words}", "{examined}；{words}").format(examined=examined, words=words)
     return AreaLine(area, words, "unknown", target.name)

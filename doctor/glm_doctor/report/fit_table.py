@@ -33,35 +33,37 @@ def fits(report: Report) -> list[Fit]:
     return [fit for target in facts.targets if (fit := estimate_fit(facts.environment, target))] if facts else []
 
 
-def _rows(fit: Fit, language: Language) -> list[list[str]]:
-    """A title, the table, and a note."""
-
-    def cell(need: int, free: int | None) -> str:
-        return f"{need / 2**30:.1f}{' !' * (free is not None and need > free)}"
-
-    rows = [
-        [
-            need.precision,
-            cell(need.inference, fit.free),
-            cell(need.training, fit.free),
-            cell(need.merging, fit.ram_free),
-        ]
-        for need in fit.needs
-    ]
-    free = UNKNOWN_AMOUNT if fit.free is None else gibibytes(fit.free)
-    title = (IN_RAM if fit.gpu_free is None else ON_GPU).format(name=fit.target, free=free)
-    is_short = any("!" in text for row in rows for text in row)
-    return [[title(language)], [label(language) for label in COLUMNS], *rows, [ADVICE(language)] * is_short]
-
-
 def fit_lines(fit: Fit, language: Language) -> Iterator[str]:
-    title, *rows, note = _rows(fit, language)
-    yield wrapped(plain(*title), 0)
+    rows = _rows(fit, language)
+    yield wrapped(plain(_title(fit)(language)), 0)
     yield from (f"  {''.join(padded(text, 13) for text in row)}".rstrip() for row in rows)
-    yield from (f"  {wrapped(text, 2)}" for text in note)
+    if _lacks_room(rows):
+        yield f"  {wrapped(ADVICE(language), 2)}"
 
 
 def fit_markdown(fit: Fit, language: Language) -> Iterator[str]:
-    title, *rows, note = _rows(fit, language)
-    rows.insert(1, ["---"] * len(rows[0]))
-    yield from (code(*title), "", *(f"| {' | '.join(row)} |" for row in rows), *(f"\n{text}" for text in note))
+    heading, *rows = _rows(fit, language)
+    yield from (code(_title(fit)(language)), "")
+    yield from (f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows))
+    if _lacks_room(rows):
+        yield from ("", ADVICE(language))
+
+
+def _title(fit: Fit) -> Text:
+    free = UNKNOWN_AMOUNT if fit.free is None else gibibytes(fit.free)
+    return (IN_RAM if fit.gpu_free is None else ON_GPU).format(name=fit.target, free=free)
+
+
+def _rows(fit: Fit, language: Language) -> list[list[str]]:
+    def cell(need: int, free: int | None) -> str:
+        return f"{need / 2**30:.1f}" + (" !" if free is not None and need > free else "")
+
+    rows = [[label(language) for label in COLUMNS]]
+    for need in fit.needs:
+        inference, training = cell(need.inference, fit.free), cell(need.training, fit.free)
+        rows.append([need.precision, inference, training, cell(need.merging, fit.ram_free)])
+    return rows
+
+
+def _lacks_room(rows: list[list[str]]) -> bool:
+    return any("!" in text for row in rows for text in row)

@@ -6,10 +6,9 @@ import shutil
 import sys
 import unicodedata
 
-import click
-
-CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-WORD = re.compile(r"(?:(?:`[^`]*`|[\x1b!-~])+|.)[，。；：、）]* *", re.S)  # Chinese breaks anywhere but before a stop
+CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# A word or a command in backticks. Chinese breaks anywhere but before a stop.
+UNBROKEN = re.compile(r"(?:(?:`[^`]*`|[\x1b!-~])+|.)[，。；：、）]* *", re.S)
 
 
 class Public(str):
@@ -25,8 +24,9 @@ def wrapped(text: str, indent: int) -> str:
     """Broken to the terminal's width, for a line that has `indent` columns before it. Commands stay in one piece."""
     if not sys.stdout.isatty() and "COLUMNS" not in os.environ:
         return text
-    room, lines = max(shutil.get_terminal_size().columns - indent - 1, 20), [""]
-    for word in WORD.findall(text):
+    room = max(shutil.get_terminal_size().columns - indent - 1, 20)
+    lines = [""]
+    for word in UNBROKEN.findall(text):
         if lines[-1] and _width(lines[-1] + word.rstrip()) > room:
             lines.append("")
         lines[-1] += word
@@ -34,6 +34,8 @@ def wrapped(text: str, indent: int) -> str:
 
 
 def _width(text: str) -> int:
+    import click  # the guard uses `plain` in environments that lack it
+
     return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in click.unstyle(text))
 
 
@@ -43,5 +45,5 @@ def padded(label: str, width: int) -> str:
 
 def code(text: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    space = " " * (len(fence) > 1)
+    space = " " if len(fence) > 1 else ""
     return f"{fence}{space}{plain(text)}{space}{fence}"

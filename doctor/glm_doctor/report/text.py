@@ -9,11 +9,10 @@ import click
 
 from glm_doctor_quant.common.text import Language, Text
 
-from ..findings import SEVERITIES, Finding, Report
+from ..findings import Finding, Report
 from .areas import LABELS, area_lines
 from .fit_table import fit_lines, fits
-from .markup import padded, wrapped
-from .markup import plain as plain
+from .markup import padded, plain, wrapped
 from .unread import not_examined
 
 COLOURS = {"error": "red", "warning": "yellow", "info": "cyan", "ok": "green", "unknown": "yellow", "absent": None}
@@ -26,7 +25,7 @@ CONFIDENCE = {
 }
 EVIDENCE, CAUSE, NEXT = Text("Evidence", "依据"), Text("Cause", "原因"), Text("Next", "下一步")
 REPAIRED_BY = Text("{remedy} It repairs:", "{remedy}它会修复：")
-NOTES = Text(
+NOT_AFFECTED = Text(
     "{count} more do not affect you with these libraries; `-v` shows them and their repairs.",
     "另有 {count} 项在当前的库版本下不会触发；用 `-v` 可查看它们及其修复方法。",
 )
@@ -44,17 +43,17 @@ def report_lines(report: Report, language: Language, verbose: bool = False) -> I
     for fit in fits(report):
         yield from ("", *fit_lines(fit, language))
     brief = [] if verbose else [found for found in report.findings if found.repair and found.severity != "error"]
-    full = [found for found in report.findings if found not in brief]
-    for found in full:
-        yield ""
-        yield from _finding_lines(found, language)
+    for found in report.findings:
+        if found not in brief:
+            yield from ("", *_finding_lines(found, language))
     warnings = [found for found in brief if found.severity == "warning"]
     for remedy in dict.fromkeys(found.remedy for found in warnings):
         yield ""
         yield wrapped(plain(REPAIRED_BY.format(remedy=remedy)(language)), 0)
-        for found in (found for found in warnings if found.remedy == remedy):
-            place = ":".join(found.evidence[0].split(":")[:2])
-            yield wrapped(f"{_heading(found, language)} ({plain(place)})", 2)
+        for found in warnings:
+            if found.remedy == remedy:
+                place = ":".join(found.evidence[0].split(":")[:2])
+                yield wrapped(f"{_heading(found, language)} ({plain(place)})", 2)
     if verbose and report.skipped:
         yield ""
         for why in dict.fromkeys(report.skipped.values()):
@@ -63,18 +62,15 @@ def report_lines(report: Report, language: Language, verbose: bool = False) -> I
     if report.facts:
         yield ""
         if len(brief) > len(warnings):
-            yield wrapped(NOTES.format(count=len(brief) - len(warnings))(language), 0)
+            yield wrapped(NOT_AFFECTED.format(count=len(brief) - len(warnings))(language), 0)
         yield totals_line(report, language)
 
 
 def _areas(report: Report, language: Language) -> Iterator[str]:
-    for line in area_lines(report.facts) if report.facts else ():
-        here = {
-            found.severity
-            for found in report.findings
-            if found.area == line.area and line.target in (None, found.target)
-        }
-        status = next((severity for severity in SEVERITIES[:2] if severity in here), line.status)
+    for line in area_lines(report):
+        in_area = [found for found in report.findings if found.area == line.area]
+        here = {found.severity for found in in_area if line.target in (None, found.target)}
+        status = next((severity for severity in ("error", "warning") if severity in here), line.status)
         mark = click.style(MARKS[status], fg=COLOURS[status])
         yield f"{mark} {padded(LABELS[line.area](language), 10)}{wrapped(plain(line.words(language)), 15)}"
 

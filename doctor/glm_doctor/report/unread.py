@@ -36,7 +36,6 @@ NOT_EXAMINED = Text("Not examined: {parts}.", "未检查：{parts}。")
 PART = Text("{names} ({reason})", "{names}（{reason}）")
 BETWEEN_PARTS = Text("; ", "；")
 THIS_FOLDER = Text("the current folder", "当前目录")
-NAMES_SHOWN = 3
 
 
 def not_examined(unread: Sequence[Unread], language: Language, with_targets: bool = False) -> str:
@@ -44,7 +43,7 @@ def not_examined(unread: Sequence[Unread], language: Language, with_targets: boo
     parts = []
     for kind, reason in REASONS.items():
         if names := [_name(item, language, with_targets) for item in unread if item.kind == kind]:
-            parts.append(PART.format(names=some(names, NAMES_SHOWN), reason=reason)(language))
+            parts.append(PART.format(names=some(names, shown=3), reason=reason)(language))
     return NOT_EXAMINED.format(parts=BETWEEN_PARTS(language).join(parts))(language)
 
 

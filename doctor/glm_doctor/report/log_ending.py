@@ -1,0 +1,77 @@
+"""What is left to say about a log after its findings: how the program ended, and what it got past."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import PureWindowsPath
+from typing import Any
+
+from glm_doctor_quant.common.text import Language, Text
+
+from ..logs.result import FailedLine, Frame, LogReport
+from .markdown import quoted
+from .markup import Public, code, plain
+from .pasting.code import line_shape
+from .pasting.sentences import public_sentence
+
+NOTHING_KNOWN = Text(
+    "No failure that glm-doctor knows was found in this log.", "这份日志中没有 glm-doctor 已知的故障。"
+)
+UNEXPLAINED = Text("Not explained: {error}", "未能解释的异常：{error}")
+FAILED_WITH = Text("The program failed with: {error}", "程序失败时的报错：{error}")
+THEN = Text("Then: {error}", "随后：{error}")
+SURVIVED = Text("The program went on after: {error}", "程序在这个异常之后继续运行：{error}")
+LAST_LINE = Text("The log ends with: {error}", "日志的最后一行：{error}")
+AT = Text("at {place}", "位置：{place}")
+BYSTANDER = Text(
+    "Also in the log, but not known to cause that: {id}: {message}", "日志中还有，但不确定与之有关：{id}：{message}"
+)
+GOT_PAST = Text("The program got past this: {id}: {message}", "程序没有因此停止：{id}：{message}")
+
+
+def ending_as_data(report: LogReport) -> dict[str, Any]:
+    fields = asdict(report)
+    return {name: fields[name] for name in ("failure", "survived", "last_line", "unexplained", "bystanders")}
+
+
+def ending_lines(report: LogReport, language: Language, markdown: bool) -> Iterator[str]:
+    def failed_lines(heading: Text, failed: FailedLine) -> Iterator[str]:
+        yield heading.format(error=_public_error(failed) if markdown else plain(failed.error))(language)
+        if frame := failed.frame:
+            place = _public_place(frame) if markdown else plain(_place(frame.file, frame.line, frame.code))
+            yield f"  {AT.format(place=place)(language)}"
+
+    lines = [] if report.findings else [NOTHING_KNOWN(language)]
+    heading = UNEXPLAINED if report.unexplained else FAILED_WITH
+    for failed in report.failure:
+        lines += failed_lines(heading, failed)
+        heading = THEN
+    if report.survived:
+        lines += failed_lines(SURVIVED, report.survived)
+    if report.last_line and not report.findings:
+        lines += failed_lines(LAST_LINE, FailedLine(report.last_line, None))
+    words = BYSTANDER if report.failure else GOT_PAST
+    lines += [words.format(id=found.id, message=found.message)(language) for found in report.bystanders]
+    if lines and (report.findings or markdown):
+        yield ""
+    for line in lines:
+        yield Public(re.sub(r"^ *", r"\g<0>- ", line)) if markdown else line
+
+
+def _public_error(failed: FailedLine) -> str:
+    """An exception's type is always shown. Below a traceback, that is any name."""
+    name = failed.error.partition(":")[0]
+    is_type = re.fullmatch(r"[\w.]+" if failed.frame else r"[A-Z][A-Za-z]+(?:Error|Exception)", name)
+    return quoted(failed.error, [name] if is_type else [])
+
+
+def _public_place(frame: Frame) -> str:
+    name = PureWindowsPath(frame.file).name  # which splits at either kind of slash
+    file = name if re.fullmatch(r"[\w. -]+\.py", name) else public_sentence(name)
+    return code(_place(file, frame.line, line_shape(frame.code)))
+
+
+def _place(file: str, line: int | None, source: str) -> str:
+    return (f"{file}:{line}" if line else file) + (f": {source}" if source else "")
