@@ -64,6 +64,8 @@ def callback():
     import transformers
 
     import glm_doctor
+    from glm_doctor.guard.callback import _Tap
+    from glm_doctor.guard.updates import Updates
 
     spent = []
 
@@ -78,11 +80,13 @@ def callback():
 
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1000, (64, 64))]
+    # The callback also works in two hooks: on the model's forward pass, and on the optimizer's step.
+    _Tap.__call__ = timed(_Tap.__call__)
+    Updates._stepped = timed(Updates._stepped)
     for name, prepare in {"LoRA": with_lora, "full": lambda model: model}.items():
         doctor = glm_doctor.DoctorCallback()
         for event in filter(lambda event: event.startswith("on_"), vars(glm_doctor.DoctorCallback)):
             setattr(doctor, event, timed(getattr(doctor, event)))
-        doctor._tap.__class__ = type("TimedTap", (type(doctor._tap),), {"__call__": timed(type(doctor._tap).__call__)})
         small = prepare(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=1000, **sizes)))
         with tempfile.TemporaryDirectory() as out:
             args = transformers.TrainingArguments(

@@ -109,15 +109,15 @@ def test_checkpointing_that_trainer_has_yet_to_switch_on(model_folder, tmp_path,
         )
         return trainer(model, tmp_path, max_steps=3, **settings)
 
-    unaided, mended, plain = run(gradient_checkpointing=True), run(gradient_checkpointing=True), run()
+    unaided, repaired, plain = run(gradient_checkpointing=True), run(gradient_checkpointing=True), run()
     if installed("transformers", "<5"):
         with pytest.raises(RuntimeError, match="does not require grad"):
             unaided.train()
-    assert found(mended, repair=True) == ({"no-gradient-path": "repaired"} if installed("transformers", "<5") else {})
-    for each in (mended, plain):
+    assert found(repaired, repair=True) == ({"no-gradient-path": "repaired"} if installed("transformers", "<5") else {})
+    for each in (repaired, plain):
         torch.manual_seed(0)
         each.train()
-    assert losses(mended) == losses(plain)
+    assert losses(repaired) == losses(plain)
 
 
 def test_only_the_trial_sees_a_detached_graph(model):

@@ -33,7 +33,7 @@ JOB = """
 
     model = add_lora(load(Path("a/model")))
     healthy = job(model, max_steps=8, gradient_checkpointing=True)
-    seen["mended"] = [found.id for found in glm_doctor.preflight(healthy).findings if found.repaired]
+    seen["repaired"] = [found.id for found in glm_doctor.preflight(healthy).findings if found.repaired]
     healthy.train()
     seen["losses"] = losses(healthy)
     seen["weights"] = sum(weight.sum().item() for weight in model.parameters() if weight.requires_grad)
@@ -72,7 +72,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the job has bee
 
 def test_two_ranks_train_a_model_that_both_repair(job):
     done, first, second = job
-    assert first["mended"] == second["mended"] == ["ddp-marked-ready-twice"]
+    assert first["repaired"] == second["repaired"] == ["ddp-marked-ready-twice"]
     assert sum(first["losses"][-2:]) < sum(first["losses"][:2]) and first["weights"] == second["weights"]
     assert (done.stderr.count("[mend-p-tuning]"), done.stderr.count("[ddp-marked-ready-twice]")) == (1, 1)
 

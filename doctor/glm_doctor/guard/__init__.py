@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .hooks import install_hooks
 from .messages import PreflightError, faults_reported
+from .subject import Subject
 
 if TYPE_CHECKING:
     from ..findings import Report
@@ -32,7 +33,6 @@ def preflight(
     before training, with the Trainer or with the model. Given a `batch`, it makes one trial step and undoes it.
     Raises `PreflightError` if an error remains, unless `raise_on_error` is off. `repair=False` changes nothing.
     """
-    from .subject import Subject
     from .verdict import verdict
 
     trainer = model if hasattr(model, "callback_handler") else None

@@ -29,7 +29,8 @@ class DoctorCallback(TrainerCallback):
     def __init__(self, ignore: Iterable[str] = ()) -> None:
         self._ignored = ignored(ignore)
         self._watcher: RunWatcher | None = None
-        self._hooks, self._tap = ExitStack(), _Tap()
+        self._tap = _Tap()
+        self._hooks = ExitStack()
         self._first_step = ExitStack()
         self._has_saved = False
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..diagnose import diagnose
 from ..facts import Facts
 from ..findings import Report
+from ..ignore import without
+from ..packages.advice import with_package_plan
 from ..probes.environment.interpreter import this_interpreter
 from ..probes.environment.probe import probe_environment
 from ..probes.live.identity import library_versions
@@ -18,18 +20,24 @@ from .subject import Subject
 class Examination:
     report: Report
     # What the ranks should have in common.
-    versions: dict[str, str] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str]
+    files: dict[str, str]
 
 
-def examine(subject: Subject, repair: bool) -> Examination:
-    skipped: dict[str, str] = {}
-    with faults_reported("preflight", skipped):
+def examine(subject: Subject, ignored: frozenset[str], repair: bool) -> Examination:
+    report = Report([])
+    versions: dict[str, str] = {}
+    files: dict[str, str] = {}
+    with faults_reported("preflight", report.skipped):
         environment = probe_environment(this_interpreter())
         if subject.model is None:
-            return Examination(diagnose(Facts(environment), language()), library_versions(environment))
-        from .examine_model import examine_model  # it imports torch
+            report = diagnose(Facts(environment), language())
+        else:
+            from .examine_model import examine_model  # it imports torch
 
-        report, files = examine_model(subject, environment, repair)
-        return Examination(report, library_versions(environment), files)
-    return Examination(Report([], skipped=skipped))
+            report, files = examine_model(subject, environment, repair)
+        versions = library_versions(environment)
+    report = without(report, ignored)
+    with faults_reported("packages", report.skipped):
+        report = with_package_plan(report, language())
+    return Examination(report, versions, files)

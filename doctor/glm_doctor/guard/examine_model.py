@@ -30,7 +30,7 @@ from ..probes.live.tuning import probe_tuning
 from ..probes.live.values import probe_values
 from ..signatures import SIGNATURES
 from ..signatures.signature import Sighting, some
-from .messages import REPAIRED, faults_reported, language, say_once_a_job
+from .messages import faults_reported, language, say_repaired
 from .subject import Subject
 from .trial_batch import with_trial
 
@@ -38,25 +38,28 @@ Probes = dict[str, Callable[[LiveModel], Any]]
 
 
 def examine_model(subject: Subject, environment: Environment, repair: bool) -> tuple[Report, dict[str, str]]:
-    parts, args, trainer = Parts(subject.model), subject.args, subject.trainer
+    parts = Parts(subject.model)
+    args, trainer = subject.args, subject.trainer
     skipped: dict[str, str] = {}
-    batches, dataset = [] if subject.batch is None else [subject.batch], None
+    batches = [] if subject.batch is None else [subject.batch]
+    dataset = None
     if trainer is not None and not subject.is_unasked and not batches:
         with faults_reported("dataset", skipped):
             batches, dataset = trainer_batches(trainer), trainer.train_dataset
+    # These are probed again after a repair.
     repairable: Probes = {
         "job": lambda _: probe_job(parts, args, subject.batch, trainer, subject.is_unasked, subject.resumes),
         "tuning": lambda _: probe_tuning(parts, args),
         "precision": lambda _: probe_precision(parts, environment, getattr(trainer, "optimizer", None)),
     }
-    fixed: Probes = {
+    lasting: Probes = {
         "values": lambda live: probe_values(parts, live.job),
         "placement": lambda live: probe_placement(parts, live.job),
         "packing": lambda _: probe_packing(parts),
         "samples": lambda _: probe_samples(parts, batches, subject.tokenizer, dataset),
         "unrepaired_code": lambda _: unrepaired_code(parts),
     }
-    live = _probed(LiveModel(), repairable | fixed, skipped)
+    live = _probed(LiveModel(), repairable | lasting, skipped)
     repaired: list[Finding] = []
     if repair:
         with faults_reported("repairs", skipped):
@@ -99,7 +102,7 @@ def _has_other_ranks() -> bool:
 def _repair(subject: Subject, parts: Parts, live: LiveModel) -> Iterator[Finding]:
     def repaired(id: str, en: str, zh: str, names: tuple[str, ...] = ()) -> Finding:
         what = Text(en, zh).format(names=some(names))
-        say_once_a_job(REPAIRED.format(what=what, id=id))
+        say_repaired(id, what)
         return replace(finding(SIGNATURES[id], [Sighting("info", what)], language()), repaired=True)
 
     job, precision, tuning = live.job, live.precision, live.tuning

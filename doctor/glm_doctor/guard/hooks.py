@@ -1,4 +1,4 @@
-"""The repairs that wait for a library to be imported."""
+"""The repairs that wait for a library to be imported. `cache` makes each of them speak only once."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from glm_doctor_quant.common.text import Text
 from glm_doctor_quant.import_hook import when_imported
 
-from .messages import REPAIRED, faults_reported, ignored, is_first_rank, language, say_findings, say_once_a_job
+from .messages import faults_reported, ignored, is_first_rank, language, say_findings, say_once_a_job, say_repaired
 
 KEPT_CLASS = Text(
     "bitsandbytes layers keep their class and `quant_state` on the meta device; "
@@ -35,11 +35,6 @@ def on_import(library: str, adjust: Callable[[Any], None]) -> None:
     when_imported(library, faults_reported(library)(adjust))
 
 
-@cache
-def _say_repaired(id: str, what: Text) -> None:
-    say_once_a_job(REPAIRED.format(what=what, id=id))
-
-
 def _stage_code(dynamic_modules: Any) -> None:
     from glm_doctor_fixes.apply.staging import stage_remote_code
 
@@ -49,13 +44,13 @@ def _stage_code(dynamic_modules: Any) -> None:
 def _keep_packed_classes(bitsandbytes: Any) -> None:
     from glm_doctor_fixes.patches.packed_moves import keep_class_across_devices
 
-    keep_class_across_devices(bitsandbytes, partial(_say_repaired, "params4bit-rewrapped", KEPT_CLASS))
+    keep_class_across_devices(bitsandbytes, cache(partial(say_repaired, "params4bit-rewrapped", KEPT_CLASS)))
 
 
 def _watch_autocast(torch: Any) -> None:
     from glm_doctor_fixes.patches.autocast_cache import drop_casts_after_each_step
 
-    drop_casts_after_each_step(partial(_say_repaired, "whole-loop-autocast", DROPPED_CASTS))
+    drop_casts_after_each_step(cache(partial(say_repaired, "whole-loop-autocast", DROPPED_CASTS)))
 
 
 def _watch_adapters(peft: Any) -> None:

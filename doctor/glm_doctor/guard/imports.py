@@ -13,7 +13,7 @@ from pathlib import Path
 from ..knowledge.libraries import LIBRARIES
 
 ANY_JOB = ["import torch", "from transformers import AutoModel, AutoTokenizer"]
-SECONDS = 120
+IMPORT_SECONDS = 120
 
 
 def imports_would_fail() -> bool:
@@ -25,7 +25,7 @@ def imports_would_fail() -> bool:
             # Without the path that `glm-doctor run` lends, so that the child is not guarded in its turn.
             variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
             command = [sys.executable, "-c", code]
-            done = subprocess.run(command, env=variables, input=b"", capture_output=True, timeout=SECONDS)
+            done = subprocess.run(command, env=variables, input=b"", capture_output=True, timeout=IMPORT_SECONDS)
             return done.returncode != 0
     return False
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from glm_doctor_quant.common.text import Language, Text
 
 from ..language import default_language
+from ..report.markup import plain
 
 if TYPE_CHECKING:
     from ..findings import Finding, Report
@@ -22,7 +23,6 @@ FAULT = Text(
     "a check of ours failed ({where}: {error}); the run goes on without it",
     "我们的一项检查自身出错（{where}：{error}）；程序将跳过它继续运行",
 )
-
 STOPPED = Text(
     "every rank stops for {ids}; {rank} has logged the report", "所有进程均因 {ids} 停止；报告见 {rank} 的日志"
 )
@@ -73,12 +73,16 @@ def is_first_rank() -> bool:
 
 
 def say(text: Text | str, level: int = logging.WARNING) -> None:
-    logger.log(level, "glm-doctor: %s", _printable(text if isinstance(text, str) else text(language())))
+    logger.log(level, "glm-doctor: %s", plain(text if isinstance(text, str) else text(language())))
 
 
 def say_once_a_job(text: Text | str) -> None:
     """For what every rank would say alike."""
     say(text, logging.WARNING if is_first_rank() else logging.DEBUG)
+
+
+def say_repaired(id: str, what: Text) -> None:
+    say_once_a_job(REPAIRED.format(what=what, id=id))
 
 
 def say_findings(findings: Iterable[Finding]) -> None:
@@ -89,7 +93,7 @@ def say_findings(findings: Iterable[Finding]) -> None:
 
 def one_line(finding: Finding) -> str:
     evidence = "; ".join(finding.evidence)
-    return _printable(f"{finding.severity} [{finding.id}] {finding.message} ({evidence}). {finding.remedy}")
+    return plain(f"{finding.severity} [{finding.id}] {finding.message} ({evidence}). {finding.remedy}")
 
 
 @contextmanager
@@ -105,7 +109,3 @@ def faults_reported(where: str, skipped: dict[str, str] | None = None) -> Iterat
         logger.debug("its traceback", exc_info=True)
         if skipped is not None:
             skipped[where] = words(language())
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from functools import cache
 from importlib import import_module
@@ -19,9 +19,11 @@ from typing import Any
 
 from glm_doctor_quant.common.text import Text
 
-from .messages import say
+from ..findings import Finding, Report
+from ..signatures.live.distributed import ranks_named
+from .messages import reported_elsewhere, say, say_findings
 
-DEFAULT_SECONDS = 60
+PATIENCE_SECONDS = 60
 ABSENT = Text(
     "not every rank reached the pre-flight in {seconds:g} s, so rank {rank} goes on without comparing them",
     "并非所有进程都在 {seconds:g} 秒内到达预检，rank {rank} 将跳过比对继续运行",
@@ -47,11 +49,9 @@ def job_store() -> JobStore | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         size = distributed.get_world_size()
-        return (
-            JobStore(distributed.distributed_c10d._get_default_store(), distributed.get_rank(), size)
-            if size > 1
-            else None
-        )
+        if size == 1:
+            return None
+        return JobStore(distributed.distributed_c10d._get_default_store(), distributed.get_rank(), size)
     size = int(os.environ.get("WORLD_SIZE") or 1)
     if size == 1 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or _is_worker_of_a_rank():
         return None
@@ -63,7 +63,8 @@ def job_store() -> JobStore | None:
 
 class Meeting:
     def __init__(self, store: JobStore, subject: str) -> None:
-        self.store, self.keys = store, store.section(subject)
+        self.store = store
+        self.keys = store.section(subject)
 
     def gather(self, answer: dict[str, Any]) -> list[dict[str, Any]] | None:
         """Every rank's answer, or None if one does not come."""
@@ -80,19 +81,20 @@ class Meeting:
 
     def leave(self, report: Callable[[], None]) -> bool:
         """Have rank 0 `report` before any rank can exit, and say whether it did. If it has gone on, each does."""
-        first, reported = self.store.rank == 0, False
-        if first:
+        if self.store.rank == 0:
             report()
-        with suppress(RuntimeError):  # the store ends with the process that holds it, which may be rank 0
-            if not first:
-                self.keys.wait(["left/0"], _patience())
-                reported = self.keys.get("left/0") == b"reported"
-            self.keys.set(f"left/{self.store.rank}", "reported")
-            if first:
+            with suppress(RuntimeError):
+                self.keys.set("left/0", "reported")
                 self.keys.wait([f"left/{rank}" for rank in range(self.store.size)], _patience())
-        if not (first or reported):
+            return True
+        reported = False
+        with suppress(RuntimeError):  # the store ends with the process that holds it, which may be rank 0
+            self.keys.wait(["left/0"], _patience())
+            reported = self.keys.get("left/0") == b"reported"
+            self.keys.set(f"left/{self.store.rank}", "reported")
+        if not reported:
             report()
-        return first or reported
+        return reported
 
 
 class StopOrder:
@@ -103,22 +105,34 @@ class StopOrder:
     """
 
     def __init__(self, store: JobStore) -> None:
+        self.rank = store.rank
         self.keys = store.section("training")
 
-    def give(self, step: int, reason: Any) -> bool:
-        """Whether this rank was the first to give it."""
-        if self.keys.add("givers", 1) > 1:
-            return False
-        self.keys.set("reason", json.dumps(reason))
-        self.keys.add("last step", step + 1)
-        return True
+    def give(self, step: int, errors: list[Finding]) -> None:
+        """Only the first rank to give it is heard, and logs its errors."""
+        if self.keys.add("givers", 1) == 1:
+            errors = [on_ranks(found, [self.rank]) for found in errors]
+            self.keys.set("reason", json.dumps([*map(asdict, errors)]))
+            self.keys.add("last step", step + 1)
+            say_findings(errors)
 
-    def reason_at(self, step: int) -> Any:
-        return json.loads(self.keys.get("reason")) if 0 < self.keys.add("last step", 0) <= step else None
+    def obey(self, step: float) -> None:
+        if 0 < self.keys.add("last step", 0) <= step:
+            errors = [*map(received, json.loads(self.keys.get("reason")))]
+            raise reported_elsewhere(Report(errors), rank=errors[0].evidence[0])
+
+
+def on_ranks(found: Finding, ranks: list[int]) -> Finding:
+    return replace(found, evidence=(ranks_named(ranks), *found.evidence))
+
+
+def received(fields: dict[str, Any]) -> Finding:
+    """A finding that another rank sent as JSON."""
+    return replace(Finding(**fields), evidence=tuple(fields["evidence"]))
 
 
 def _patience() -> timedelta:
-    return timedelta(seconds=float(os.environ.get("GLM_DOCTOR_RANK_TIMEOUT") or DEFAULT_SECONDS))
+    return timedelta(seconds=float(os.environ.get("GLM_DOCTOR_RANK_TIMEOUT") or PATIENCE_SECONDS))
 
 
 def _is_worker_of_a_rank() -> bool:

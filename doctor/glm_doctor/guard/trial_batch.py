@@ -33,9 +33,9 @@ def with_trial(
 ) -> tuple[LiveModel, list[Finding]]:
     """The facts with a trial step's, and the findings that those facts do not hold."""
 
-    def not_tried(why: Text) -> tuple[LiveModel, list[Finding]]:
+    def not_tried(why: Text, **facts: Any) -> tuple[LiveModel, list[Finding]]:
         skipped["trial"] = why(language())
-        return live.with_facts(trial=Unknown(why), gradients=Unknown(why)), []
+        return live.with_facts(trial=Unknown(why), gradients=Unknown(why), **facts), []
 
     job, placement = live.job, live.placement
     if parts.is_sharded or job.sharding or job.weights_come_later or not parts.devices:
@@ -45,7 +45,7 @@ def with_trial(
     try:
         return _first_finite(parts, live, batches)
     except OutOfRangeError as error:
-        return not_tried(RAISED.format(error="IndexError"))[0].with_facts(failed_lookup=error.lookup), []
+        return not_tried(RAISED.format(error="IndexError"), failed_lookup=error.lookup)
     except Exception as error:
         # The real step may have what the trial lacks: Trainer's checkpointing, the script's own loss, or a GPU.
         is_yet_to_move = parts.devices == ("cpu",) and accelerator() and not isinstance(error, TypeError)

@@ -47,7 +47,8 @@ class Updates:
     """Compares checksums until the weights that are meant to learn first change."""
 
     def __init__(self, parts: Parts, optimizer: Any, is_resumed: bool) -> None:
-        self.parts, self.is_resumed = parts, is_resumed
+        self.parts = parts
+        self.is_resumed = is_resumed
         self.checksums = self._checksums()
         self.is_watching = self.can_see_weights = bool(self.checksums) or not parts.trainable
         self.something_learns = False
@@ -115,7 +116,8 @@ class Updates:
         if getattr(optimizer, "found_inf", False):  # a fused optimizer is called even when the scaler skips the step
             return
         held = [weight for group in optimizer.param_groups for weight in group["params"]]
-        self.was_stepped, self.had_signal = True, any(map(_has_signal, reversed(held)))
+        self.was_stepped = True
+        self.had_signal = any(map(_has_signal, sorted(held, key=torch.numel)))  # as a rule, the smallest will tell
         if self.is_watching:
             self.previous_rate, self.rate = self.rate, _largest(optimizer, "lr")
             self.highest_rate = max(self.highest_rate, self.rate)
@@ -205,7 +207,10 @@ def _dense(gradient: Tensor) -> Tensor:
 
 
 def _has_signal(weight: Tensor) -> bool:
-    return weight.grad is not None and bool(_dense(weight.grad).any()) and is_finite(_dense(weight.grad))
+    if weight.grad is None:
+        return False
+    gradient = _dense(weight.grad)
+    return bool(gradient.any()) and is_finite(gradient)
 
 
 def _would_not_move(weight: Any, rate: float) -> bool:

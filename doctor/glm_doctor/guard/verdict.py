@@ -11,8 +11,7 @@ from glm_doctor_quant.common.text import Text
 from ..diagnose import finding
 from ..findings import SEVERITIES, Finding, Report, as_warning, with_findings
 from ..ignore import without
-from ..packages.advice import with_package_plan
-from ..signatures.live.distributed import RANKS_DISAGREE, disagreements, ranks_named
+from ..signatures.live.distributed import RANKS_DISAGREE, disagreements
 from .examine import examine
 from .imports import imports_would_fail
 from .messages import (
@@ -24,32 +23,24 @@ from .messages import (
     reported_elsewhere,
     say_findings,
 )
-from .ranks import Meeting, job_store
+from .ranks import Meeting, job_store, on_ranks, received
 from .subject import Subject
 
 NOT_COMPARED = Text("not every rank reached the pre-flight", "并非所有进程都到达了预检")
 
 
 def verdict(subject: Subject, repair: bool, raise_on_error: bool, ignore: Iterable[str] = ()) -> Report:
-    silent = ignored(ignore)
-    examination = examine(subject, repair)
-    report = without(examination.report, silent)
-    with faults_reported("packages", report.skipped):
-        report = with_package_plan(report, language())
+    ignored_ids = ignored(ignore)
+    examination = examine(subject, ignored_ids, repair)
+    report = examination.report
     if subject.model is None and report.errors and not imports_would_fail():
         report = replace(report, findings=[*map(as_warning, report.findings)])
     meeting = answers = None
     with faults_reported("ranks", report.skipped):
         if store := job_store():
             meeting = Meeting(store, "environment" if subject.model is None else "model")
-            answers = meeting.gather(
-                {
-                    "findings": [*map(asdict, report.findings)],
-                    "skipped": report.skipped,
-                    "versions": examination.versions,
-                    "files": examination.files,
-                }
-            )
+            answer = {"findings": [*map(asdict, report.findings)], "skipped": report.skipped}
+            answers = meeting.gather(answer | {"versions": examination.versions, "files": examination.files})
             if not answers:
                 report.skipped[RANKS_DISAGREE.id] = NOT_COMPARED(language())
     if not (meeting and answers):
@@ -57,7 +48,7 @@ def verdict(subject: Subject, repair: bool, raise_on_error: bool, ignore: Iterab
             raise PreflightError(report)
         say_findings(report.findings if is_first_rank() else report.errors)
         return report
-    report = without(_merged(report, answers), silent)
+    report = without(_merged(report, answers), ignored_ids)
     reporter = meeting.leave(lambda: say_findings(report.findings))
     if report.errors and raise_on_error:
         raise reported_elsewhere(report, "rank 0") if reporter else PreflightError(report)
@@ -68,8 +59,7 @@ def _merged(own: Report, answers: Sequence[dict[str, Any]]) -> Report:
     """A finding stands once, and names its ranks unless all have it."""
     having: dict[tuple[str, str], dict[int, Finding]] = {}
     for rank, answer in enumerate(answers):
-        for fields in answer["findings"]:
-            found = Finding(**{**fields, "evidence": tuple(fields["evidence"])})
+        for found in map(received, answer["findings"]):
             having.setdefault((found.id, found.severity), {})[rank] = found
     # Other releases usually compute the same. Other files are another model, whose gradients must not be averaged in.
     sightings = disagreements([answer["files"] for answer in answers], "error")
@@ -77,9 +67,7 @@ def _merged(own: Report, answers: Sequence[dict[str, Any]]) -> Report:
     findings = [finding(RANKS_DISAGREE, sightings, language(), "confirmed")] if sightings else []
     for by_rank in having.values():
         first = next(iter(by_rank.values()))
-        if len(by_rank) < len(answers):
-            first = replace(first, evidence=(ranks_named(list(by_rank)), *first.evidence))
-        findings.append(first)
+        findings.append(first if len(by_rank) == len(answers) else on_ranks(first, list(by_rank)))
     findings.sort(key=lambda found: SEVERITIES.index(found.severity))
     # A check has passed only if it did on every rank.
     skipped = {

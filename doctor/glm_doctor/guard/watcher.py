@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +18,9 @@ from ..findings import Finding, Report
 from ..probes.live.parts import Parts
 from ..signatures.listing import error_if
 from ..signatures.live.adapters import WEIGHTS_EMPTY
-from ..signatures.live.distributed import ranks_named
-from ..signatures.signature import Sighting
+from ..signatures.signature import Sighting, Signature
 from .losses import Losses, Seen
-from .messages import (
-    PreflightError,
-    faults_reported,
-    ignored,
-    language,
-    reported_elsewhere,
-    say_findings,
-    say_once_a_job,
-)
+from .messages import PreflightError, faults_reported, ignored, language, say_findings, say_once_a_job
 from .ranks import StopOrder, job_store
 from .stale_casts import StaleCasts
 from .updates import Skips, Updates
@@ -38,7 +30,6 @@ UNSEEN = Text(
     "skipped [weights-not-changing]: the trained weights are sharded or offloaded, and cannot be watched",
     "已跳过 [weights-not-changing]：被训练的权重已被分片或卸载，无法监视",
 )
-FOREVER = 1 << 60
 
 
 class RunWatcher:
@@ -55,7 +46,7 @@ class RunWatcher:
 
     def __init__(self, model: Any, optimizer: Any, *, ignore: Iterable[str] = (), steps_done: int = 0) -> None:
         self.steps = steps_done
-        self._ignored = set(ignored(ignore))
+        self._ignored = ignored(ignore)
         self._warned: set[str] = set()
         self._batches: list[tuple[Any, Any]] = []
         self._order: StopOrder | None = None
@@ -63,15 +54,17 @@ class RunWatcher:
         self._hooks = ExitStack()
         with faults_reported("watcher", self._faults):
             self.parts = Parts(model)
-            self._losses, self._casts = Losses(self.parts), StaleCasts(self.parts)
-            self._updates, self._skips = Updates(self.parts, optimizer, steps_done > 0), Skips(self.parts)
+            self._losses = Losses(self.parts)
+            self._casts = StaleCasts(self.parts)
+            self._updates = Updates(self.parts, optimizer, is_resumed=steps_done > 0)
+            self._skips = Skips(self.parts)
             self._hooks.callback(self._skips.hooks.close)
             if self._updates.hook:
                 self._hooks.enter_context(self._updates.hook)
             if not self._updates.can_see_weights:
                 say_once_a_job(UNSEEN)
             if store := job_store():
-                self._order, self._rank = StopOrder(store), store.rank
+                self._order = StopOrder(store)
 
     def accumulate(self, loss: Any, labels: Any = None) -> None:
         """Note the loss of a batch that is not the last of its step."""
@@ -113,7 +106,7 @@ class RunWatcher:
     def finish(self) -> None:
         """Raise if the run has learnt nothing, and let go of the optimizer."""
         with self._hooks:
-            self._obey(FOREVER)
+            self._obey(math.inf)
             self.judge(lambda: [*self._losses.at_end()] or self._updates.at_end(), in_loop=False)
 
     def close(self) -> None:
@@ -125,26 +118,21 @@ class RunWatcher:
             return
         with faults_reported("watcher", self._faults):
             findings = [self._finding(*seen) for seen in checks() if seen[0].id not in self._ignored]
-            if not findings:
-                return
             errors = [found for found in findings if found.severity == "error"]
-            say_findings(found for found in findings if not errors and found.id not in self._warned)
-            self._warned.update(found.id for found in findings)
-            if errors and not (self._order and in_loop):
+            if not errors:
+                say_findings(found for found in findings if found.id not in self._warned)
+                self._warned.update(found.id for found in findings)
+            elif self._order and in_loop:
+                self._order.give(self.steps, errors)
+            else:
                 raise PreflightError(Report(errors))
-            if errors and self._order:
-                errors = [replace(found, evidence=(ranks_named([self._rank]), *found.evidence)) for found in errors]
-                if self._order.give(self.steps, [*map(asdict, errors)]):
-                    say_findings(errors)
 
-    def _obey(self, step: int) -> None:
+    def _obey(self, step: float) -> None:
         if self._order and "ranks" not in self._faults:
             with faults_reported("ranks", self._faults):
-                if reason := self._order.reason_at(step):
-                    errors = [Finding(**{**fields, "evidence": tuple(fields["evidence"])}) for fields in reason]
-                    raise reported_elsewhere(Report(errors), errors[0].evidence[0])
+                self._order.obey(step)
 
-    def _finding(self, signature: Any, sighting: Sighting) -> Finding:
+    def _finding(self, signature: Signature, sighting: Sighting) -> Finding:
         sighting = replace(sighting, evidence=AT_STEP.format(step=self.steps, what=sighting.evidence))
         return finding(signature, [sighting], language(), "confirmed")
 
@@ -152,12 +140,16 @@ class RunWatcher:
 def empty_adapters(folder: Path) -> Iterator[Seen]:
     patterns = (f"{level}adapter_model.{suffix}" for level in ("", "*/") for suffix in ("safetensors", "bin"))
     for path in (path for pattern in patterns for path in folder.glob(pattern)):
-        try:
-            shapes = [tensor.shape for tensor in read_header(path).values()]
-        except DamagedError:  # an empty safetensors file from some releases cannot be read back
-            shapes = [] if path.stat().st_size < 1024 else [(1,)]
-        # ZeRO-3 leaves vectors of no length. AdaLoRA prunes some matrices to rank 0, and that is healthy.
-        if all(0 in shape for shape in shapes) or any(tuple(shape) == (0,) for shape in shapes):
+        if _is_empty(path):
             words = Text("{path} has no tensors, or empty ones", "{path} 中没有张量，或张量为空")
             has_deepspeed_state = any(path.parent.glob("global_step*"))  # from which the weights can be gathered
             yield WEIGHTS_EMPTY, Sighting(error_if(not has_deepspeed_state), words.format(path=path))
+
+
+def _is_empty(adapter: Path) -> bool:
+    try:
+        shapes = [tuple(tensor.shape) for tensor in read_header(adapter).values()]
+    except DamagedError:  # an empty safetensors file from some releases cannot be read back
+        return adapter.stat().st_size < 1024
+    # ZeRO-3 leaves vectors of no length. AdaLoRA prunes some matrices to rank 0, and that is healthy.
+    return (0,) in shapes or all(0 in shape for shape in shapes)

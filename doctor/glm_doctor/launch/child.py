@@ -12,7 +12,8 @@ from typing import Any
 
 from ..guard import install_repairs
 from ..guard.hooks import on_import
-from ..guard.messages import faults_reported, ignored, language, say_findings, settings
+from ..guard.messages import faults_reported, ignored, say_findings, settings
+from ..guard.subject import Subject
 
 
 def guard_this_process() -> None:
@@ -39,12 +40,8 @@ def _is_first_of_its_python() -> bool:
 def _log_environment() -> None:
     """It stops nothing, since this process may never use what is broken."""
     from ..guard.examine import examine
-    from ..guard.subject import Subject
-    from ..ignore import without
-    from ..packages.advice import with_package_plan
 
-    report = without(examine(Subject(), repair=False).report, ignored())
-    say_findings(with_package_plan(report, language()).findings)
+    say_findings(examine(Subject(), ignored(), repair=False).report.findings)
 
 
 def _examine_before_training(trainers: Any) -> None:
@@ -53,7 +50,6 @@ def _examine_before_training(trainers: Any) -> None:
     @wrap(trainers.Trainer, "train")
     def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
         with faults_reported("preflight"):
-            from ..guard.subject import Subject
             from ..guard.verdict import verdict
 
             resumes = bool(args[0] if args else kwargs.get("resume_from_checkpoint"))

@@ -27,7 +27,7 @@ def explain_exit(status: int, log: bytes, language: Language) -> Report:
     names = {number.value: number.name for number in signal.Signals}
     # A shell gives 128 and the signal's number.
     name = WINDOWS_FAULTS.get(status) or names.get(-status if status < 0 else status - 128, "")
-    if name not in CAUSES or CAUSES[name] not in SIGNATURES:
+    if name not in CAUSES:
         return report
     by_signal = finding(SIGNATURES[CAUSES[name]], [Sighting("error", DIED.format(signal=name))], language, "suspected")
     others = [found for found in report.findings if found.id != by_signal.id]

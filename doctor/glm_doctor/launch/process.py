@@ -43,17 +43,17 @@ def run_through(command: Sequence[str], environment: Mapping[str, str]) -> Exit:
         # Descriptors that we inherited go on to the command, as they would from a shell.
         stdout = relay.sink if relay.takes_stdout else None
         started = subprocess.Popen(command, env=environment, stdout=stdout, stderr=relay.sink, close_fds=False)
-        early, child = [*received], started
-        for number in early if sys.platform != "win32" else ():
-            child.send_signal(number)
+        early, child = [*received], started  # as one step, so that a signal is passed on here or by `pass_on`
+        if sys.platform != "win32":
+            for number in early:
+                child.send_signal(number)
         # Only now, so that the command starts with them ignored too, as under nohup. It may yet choose to handle them.
         for number in inherited_ignored:
             undo.callback(signal.signal, number, signal.signal(number, handlers[number]))
         relay.start()
         status = child.wait()
-    return Exit(
-        status, relay.finish(), any(not number.name.startswith("SIGUSR") for number in {*received} - inherited_ignored)
-    )
+    was_told_to_stop = any(not number.name.startswith("SIGUSR") for number in {*received} - inherited_ignored)
+    return Exit(status, relay.finish(), was_told_to_stop)
 
 
 def end_like(status: int) -> int:

@@ -11,7 +11,8 @@ from .site.sitecustomize import OURS, REQUIREMENTS
 
 def environment_with_our_code() -> dict[str, str]:
     specs = filter(None, map(find_spec, (*OURS, *REQUIREMENTS)))
-    homes = (Path(spec.origin).parents[bool(spec.submodule_search_locations)] for spec in specs if spec.origin)
+    # The folder that holds each package or module.
+    homes = (Path(spec.origin).parents[1 if spec.submodule_search_locations else 0] for spec in specs if spec.origin)
     python_path = filter(None, (str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")))
     return {
         **os.environ,

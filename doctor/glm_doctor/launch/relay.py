@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from contextlib import suppress
 
 STDOUT, STDERR = 1, 2
@@ -23,7 +22,7 @@ class Relay:
         self.is_terminal = sys.platform != "win32" and os.isatty(STDERR)
         self._source, self.sink = _terminal() if self.is_terminal else os.pipe()
         self.resize()
-        self._head, self._tail, self._tail_bytes = bytearray(), deque[bytes](), 0
+        self._head, self._tail = bytearray(), bytearray()
         self._deadline = float("inf")
         self._thread = threading.Thread(target=self._copy, daemon=True)
 
@@ -41,7 +40,7 @@ class Relay:
     def finish(self) -> bytes:
         self._deadline = time.monotonic() + LINGER_SECONDS
         self._thread.join(LINGER_SECONDS if sys.platform == "win32" else None)
-        return b"".join((self._head, *self._tail))
+        return bytes(self._head + self._tail)
 
     def resize(self, *_: object) -> None:
         if sys.platform != "win32" and self.is_terminal:
@@ -61,26 +60,24 @@ class Relay:
         os.close(self._source)
 
     def _wait(self) -> bool:
-        while sys.platform != "win32":
-            is_late = time.monotonic() > self._deadline
-            if (
-                is_late and not select.select([self._source], [], [], 0)[0]
-            ) or time.monotonic() > self._deadline + 10 * LINGER_SECONDS:
-                # A daemon that the command left behind must not lose its output when we exit.
-                subprocess.Popen(["cat"], stdin=self._source, stdout=STDERR, stderr=subprocess.DEVNULL)
-                return False
-            if select.select([self._source], [], [], 0.1)[0]:
+        """Until there is output. False once the command has ended and the relay has lingered long enough."""
+        if sys.platform == "win32":  # which cannot select on a pipe
+            return True
+        while (late := time.monotonic() - self._deadline) <= 10 * LINGER_SECONDS:
+            if select.select([self._source], [], [], 0 if late > 0 else 0.1)[0]:
+                return True
+            if late > 0:
                 break
-        return True
+        # A daemon that the command left behind must not lose its output when we exit.
+        subprocess.Popen(["cat"], stdin=self._source, stdout=STDERR, stderr=subprocess.DEVNULL)
+        return False
 
     def _keep(self, data: bytes) -> None:
         if len(self._head) < KEPT_BYTES:
             self._head += data
-            return
-        self._tail.append(data)
-        self._tail_bytes += len(data)
-        while self._tail_bytes > KEPT_BYTES:
-            self._tail_bytes -= len(self._tail.popleft())
+        else:
+            self._tail += data
+            del self._tail[:-KEPT_BYTES]
 
 
 def _write(data: bytes) -> int:

@@ -26,41 +26,35 @@ def watch_loads(peft: Any, on_load: Callable[[Any, str], None]) -> None:
         else:
             outcome = MISSED if any(f"lora_B.{adapter_name}." in key for key in result.missing_keys) else WHOLE
         vars(self).setdefault(LOADS, {})[adapter_name] = outcome
-        if was_loaded(self, adapter_name):
+        if _was_loaded(self, adapter_name):
             on_load(self, adapter_name)
         return result
 
 
-def was_loaded(model: Any, adapter: str) -> bool:
+def _was_loaded(model: Any, adapter: str) -> bool:
     """For the sake of what it had learnt. One that loads whole, to be trained, may well have been saved new."""
     outcome = _outcome(model, adapter)
-    return outcome == MISSED or (outcome != NEW and _is_frozen(model, adapter))
+    is_frozen = bool(getattr(getattr(model, "peft_config", {}).get(adapter), "inference_mode", False))
+    return outcome == MISSED or (outcome != NEW and is_frozen)
 
 
 def lost_adapters(model: Any, zero: list[str]) -> list[str]:
     """Those of the loaded adapters of zeros that cannot be meant as a reference."""
     # With no word from the load, the mark is a model as `from_pretrained` leaves it, with no other adapter to serve.
     is_all_there_is = not model.training and set(zero) == set(getattr(model, "peft_config", ()))
-    return [
-        adapter
-        for adapter in zero
-        if _outcome(model, adapter) == MISSED or (_outcome(model, adapter) == UNTOLD and is_all_there_is)
-    ]
+    signs_of_loss = (MISSED, UNTOLD) if is_all_there_is else (MISSED,)
+    return [adapter for adapter in zero if _outcome(model, adapter) in signs_of_loss]
 
 
 def _outcome(model: Any, adapter: str) -> str:
     return vars(model)[LOADS].get(adapter, NEW) if LOADS in vars(model) else UNTOLD
 
 
-def _is_frozen(model: Any, adapter: str) -> bool:
-    return bool(getattr(getattr(model, "peft_config", {}).get(adapter), "inference_mode", False))
-
-
 def zero_adapters(model: Any) -> list[str]:
-    """The LoRA adapters that add nothing to any layer."""
+    """The LoRA adapters that were loaded, and add nothing to any layer."""
     adds: dict[str, bool] = {}
     for name, weight in model.named_parameters():
         if adapter := name.partition("lora_B.")[2].partition(".")[0]:
             unknown = weight.is_meta or not weight.numel() or hasattr(weight, "to_local")  # offloaded or sharded
             adds[adapter] = adds.get(adapter, False) or unknown or bool(weight.detach().any())
-    return [adapter for adapter, adds_something in adds.items() if not adds_something]
+    return [adapter for adapter in adds if not adds[adapter] and _was_loaded(model, adapter)]

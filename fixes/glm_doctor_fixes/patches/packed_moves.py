@@ -21,7 +21,8 @@ def keep_class_across_devices(bitsandbytes: Any, on_repair: Callable[[], None]) 
 
         @wrap(layer_class, "_apply")
         def _(original: Function, self: Any, convert: Function, *args: Any, **kwargs: Any) -> Any:
-            weight, kept = self._parameters.get("weight"), []
+            weight = self._parameters.get("weight")
+            kept = []
 
             def convert_and_keep(tensor: torch.Tensor) -> torch.Tensor:
                 moved = convert(tensor)

@@ -13,12 +13,8 @@ from .parts import Parts
 
 def remote_files(parts: Parts) -> list[Path]:
     names = {type(module).__module__ for module in parts.modules.values()}
-    paths = (
-        Path(str(sys.modules[name].__file__))
-        for name in names & sys.modules.keys()
-        if name.startswith("transformers_modules.")
-    )
-    return sorted(path for path in paths if path.is_file())
+    modules = (sys.modules[name] for name in names & sys.modules.keys() if name.startswith("transformers_modules."))
+    return sorted(filter(Path.is_file, (Path(str(module.__file__)) for module in modules)))
 
 
 def unrepaired_code(parts: Parts) -> tuple[str, ...]:

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 COMPARED = (*LIBRARIES, "tokenizers", "deepspeed")
 TEXT_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "added_tokens.json", "*.index.json")
 BINARY_FILES = ("*.model", "model*.safetensors", "pytorch_model*.bin")
-WHOLE_BYTES, PIECES, PIECE_BYTES = 16 << 20, 16, 4096
+WHOLE_BYTES = 16 << 20  # of a larger file, only pieces are read
+PIECES, PIECE_BYTES = 16, 4096
 
 
 def library_versions(environment: Environment) -> dict[str, str]:
@@ -35,13 +36,12 @@ def library_versions(environment: Environment) -> dict[str, str]:
 def model_files(parts: Parts) -> dict[str, str]:
     from .code import remote_files
 
-    config = getattr(parts.model, "config", None)
-    source = getattr(config, "_name_or_path", None)
+    source = getattr(parts.config, "_name_or_path", None)
     files = {path.name: _text_digest(path) for path in remote_files(parts)}
     if source and (folder := Path(source)).is_dir():
         files |= {path.name: _text_digest(path) for pattern in TEXT_FILES for path in folder.glob(pattern)}
         files |= {path.name: _sampled_digest(path) for pattern in BINARY_FILES for path in folder.glob(pattern)}
-    elif revision := getattr(config, "_commit_hash", None):
+    elif revision := getattr(parts.config, "_commit_hash", None):
         files["revision"] = revision[:12]
     return files
 
@@ -56,7 +56,8 @@ def _sampled_digest(path: Path) -> str:
     with path.open("rb") as file:
         if size <= WHOLE_BYTES:
             digest.update(file.read())
-        for piece in range(PIECES * (size > WHOLE_BYTES)):
-            file.seek((size - PIECE_BYTES) * piece // (PIECES - 1))
-            digest.update(file.read(PIECE_BYTES))
+        else:
+            for piece in range(PIECES):
+                file.seek((size - PIECE_BYTES) * piece // (PIECES - 1))
+                digest.update(file.read(PIECE_BYTES))
     return digest.hexdigest()[:12]

@@ -78,9 +78,7 @@ def _flattens_all_weights(args: Any, trainer: Any, sharding: str | None) -> Any:
 
 
 def _fsdp_plugin(trainer: Any) -> Any:
-    if not getattr(trainer, "is_fsdp_enabled", False):
-        return None
-    return trainer.accelerator.state.fsdp_plugin
+    return trainer.accelerator.state.fsdp_plugin if getattr(trainer, "is_fsdp_enabled", False) else None
 
 
 def _finds_unused(parts: Parts, args: Any) -> bool:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...facts.live import Lookup
+from .samples import IGNORED_LABEL
 
 
 class OutOfRangeError(IndexError):
@@ -28,7 +29,7 @@ class CheckedLookups(TorchFunctionMode):
             lookup = failed_lookup(args[0], len(args[1]))
         elif function in (functional.cross_entropy, functional.nll_loss) and args[0].dim() > 1:
             labels = args[1]
-            lookup = failed_lookup(labels[labels != kwargs.get("ignore_index", -100)], args[0].shape[1])
+            lookup = failed_lookup(labels[labels != kwargs.get("ignore_index", IGNORED_LABEL)], args[0].shape[1])
         if lookup:
             raise OutOfRangeError(lookup)
         return function(*args, **kwargs)

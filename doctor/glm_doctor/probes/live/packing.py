@@ -19,20 +19,13 @@ from .tuning import fused_experts
 def probe_packing(parts: Parts) -> Packing:
     layers = {name: module for name, module in parts.modules.items() if _is_quantized(module._parameters.get("weight"))}
     of_bitsandbytes = [name for name, layer in layers.items() if type(layer.weight).__name__ in BITSANDBYTES_WEIGHTS]
-    splits_weights = getattr(getattr(parts.model, "config", None), "pretraining_tp", 1) not in (1, None)
+    splits_weights = bool(layers) and _splits_weights(parts)
+    wrappers = [name.removesuffix(".base_layer") for name in of_bitsandbytes if name.endswith(".base_layer")]
     return Packing(
         layers=len(layers),
         integer_storage=any(not layer.weight.is_floating_point() for layer in layers.values()),
-        read_as_matrix=tuple(
-            name
-            for name, layer in layers.items()
-            if _multiplies_plainly(layer) or (splits_weights and _reads_pretraining_tp(parts))
-        ),
-        merged_into=tuple(
-            name
-            for name, module in parts.modules.items()
-            if f"{name}.base_layer" in of_bitsandbytes and getattr(module, "merged", False)
-        ),
+        read_as_matrix=tuple(name for name, layer in layers.items() if _multiplies_plainly(layer) or splits_weights),
+        merged_into=tuple(name for name in wrappers if getattr(parts.modules[name], "merged", False)),
         experts_unquantized=tuple(fused_experts(parts)) if of_bitsandbytes else (),
         without_cpm_kernels=tuple(name for name, layer in layers.items() if _lacks_cpm_kernels(layer)),
         without_native_library=tuple(
@@ -56,8 +49,10 @@ def _multiplies_plainly(layer: nn.Module) -> bool:
     return kind is nn.Linear or (kind.__module__, kind.__name__) == ("peft.tuners.lora", "Linear")
 
 
-def _reads_pretraining_tp(parts: Parts) -> bool:
+def _splits_weights(parts: Parts) -> bool:
     """Whether the model's code acts on `pretraining_tp`, which many configs carry to no effect."""
+    if getattr(parts.config, "pretraining_tp", None) in (1, None):
+        return False
     forwards = {type(module).forward for module in parts.modules.values()}
     return any("pretraining_tp" in getattr(getattr(forward, "__code__", None), "co_names", ()) for forward in forwards)
 

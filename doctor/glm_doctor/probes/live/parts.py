@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-PREFIXES = ("prefix_encoder", "prompt_encoder")
+OWN_PREFIX = "prefix_encoder"  # P-tuning v2's module, in any model whose code brings one
+PREFIXES = (OWN_PREFIX, "prompt_encoder")
 # peft and ChatGLM cast around these themselves, so they may be fp32 in any model, and are in no device map.
 ADDED_PARTS = ("lora_", "modules_to_save", "ia3_", *PREFIXES)
 BITSANDBYTES_WEIGHTS = ("Params4bit", "Int8Params")
@@ -21,6 +22,7 @@ class Parts:
         while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             model = model.module
         self.model: Any = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+        self.config = getattr(self.model, "config", None)
         self.modules: dict[str, Any] = dict(self.model.named_modules())
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
         self.buffers: dict[str, Tensor] = dict(self.model.named_buffers())
@@ -34,10 +36,6 @@ class Parts:
     def floats(self) -> dict[str, Any]:
         """The weights that could be trained."""
         return {name: weight for name, weight in self.parameters.items() if not is_packed(weight)}
-
-    @cached_property
-    def has_meta_weights(self) -> bool:
-        return any(weight.is_meta for weight in self.parameters.values())
 
     @cached_property
     def embedding(self) -> Any:

@@ -15,12 +15,12 @@ from .values import WEIGHTS_COME_LATER
 
 
 def probe_placement(parts: Parts, job: Job) -> Placement:
-    parameters, offloaded = parts.parameters, offload_owners(parts.model)
+    offloaded = offload_owners(parts.model)
     dispatched = next((module for module in parts.modules.values() if vars(module).get("hf_device_map")), None)
     places = vars(dispatched)["hf_device_map"] if dispatched else {}
     device_map = {name: _device_name(place, parts) for name, place in places.items()}
     unknown_names, unmapped = _map_faults(parts, dispatched, device_map) if dispatched else ((), ())
-    tensors = {**parameters, **parts.buffers}
+    tensors = parts.parameters | parts.buffers
     unloaded = tuple(name for name, tensor in tensors.items() if tensor.is_meta and name not in offloaded)
     trainable_offloaded = tuple(name for name in offloaded if name in parts.trainable)
     return Placement(
@@ -49,17 +49,15 @@ def _device_name(place: Any, parts: Parts) -> str:
 def _map_faults(parts: Parts, model: nn.Module, device_map: dict[str, str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The map's names that the model lacks, and the model's parameters that the map does not place."""
     mapped = {name.replace(".base_layer", "") for name in device_map}
-    known = {name for name, _ in model.named_modules(remove_duplicate=False)} | {
-        name for name, _ in model.named_buffers()
-    }
-    known |= {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    members = (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
+    known = {name.replace(".base_layer", "") for name, _ in (*members, *model.named_buffers())}
 
     def is_placed(name: str) -> bool:
         path = name.replace(".base_layer", "").split(".")
         return any(".".join(path[:length]) in mapped for length in range(len(path) + 1))
 
     unmapped = (name for name, _ in model.named_parameters() if not is_placed(name) and not parts.is_added(name))
-    return tuple(sorted(mapped - {name.replace(".base_layer", "") for name in known})), tuple(unmapped)
+    return tuple(sorted(mapped - known)), tuple(unmapped)
 
 
 def _is_absent(place: str) -> bool:

@@ -17,7 +17,7 @@ from ...facts.live import Precision
 from .parts import FLOATS, Parts, accelerator, is_packed
 
 
-def probe_precision(parts: Parts, environment: Environment, optimizer: Any = None) -> Precision:
+def probe_precision(parts: Parts, environment: Environment, optimizer: Any) -> Precision:
     dtype = _activation_dtype(parts)
     other_dtype = list(_other_dtype(parts, dtype))
     in_fp16, in_bf16 = (_trained_in(half, parts, optimizer) for half in (torch.float16, torch.bfloat16))
@@ -28,10 +28,7 @@ def probe_precision(parts: Parts, environment: Environment, optimizer: Any = Non
         trainable_in_fp16=in_fp16,
         trainable_in_bf16=in_bf16,
         those_may_be_idle=parts.spare_a_trained_model(in_fp16 + in_bf16),
-        lacks_half_matmul=dtype == torch.float16
-        and parts.devices == ("cpu",)
-        and not accelerator()
-        and _lacks_half_matmul(),
+        lacks_half_matmul=dtype == torch.float16 and _lacks_half_matmul(parts),
         in_autocast=any(map(autocast_dtype, ("cpu", "cuda"))) and torch.is_autocast_cache_enabled(),
         card_without_bf16=_card_without_bf16(environment),
         emulates_bf16="including_emulation" in inspect.signature(torch.cuda.is_bf16_supported).parameters,
@@ -68,10 +65,8 @@ def _activation_dtype(parts: Parts) -> torch.dtype | None:
 
 
 def _other_dtype(parts: Parts, dtype: torch.dtype | None) -> Iterator[tuple[str, nn.Module]]:
-    kept = {
-        *(getattr(parts.model, "_keep_in_fp32_modules", None) or ()),
-        *(getattr(parts.model, "_keep_in_fp32_modules_strict", None) or ()),
-    }
+    kept = set(getattr(parts.model, "_keep_in_fp32_modules", None) or ())
+    kept.update(getattr(parts.model, "_keep_in_fp32_modules_strict", None) or ())
     for name, module in parts.modules.items():
         weight = module._parameters.get("weight")
         differs = dtype is not None and weight is not None and weight.dtype in FLOATS and weight.dtype != dtype
@@ -89,15 +84,15 @@ def _is_unguarded_norm(module: Any, dtype: torch.dtype | None) -> bool:
         return False
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return (
-                type(module).forward(module, module.weight.new_ones((1, 1, len(module.weight)), dtype=dtype)).dtype
-                != dtype
-            )
+            ones = module.weight.new_ones((1, 1, len(module.weight)), dtype=dtype)
+            return type(module).forward(module, ones).dtype != dtype
     except (TypeError, AttributeError, RuntimeError):  # it takes more than one tensor
         return False
 
 
-def _lacks_half_matmul() -> bool:
+def _lacks_half_matmul(parts: Parts) -> bool:
+    if parts.devices != ("cpu",) or accelerator():
+        return False
     one = torch.ones((1, 1), dtype=torch.float16, device="cpu")
     try:
         with torch.autocast("cpu", enabled=False):

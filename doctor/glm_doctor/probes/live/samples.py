@@ -14,7 +14,8 @@ from .parts import Parts
 from .state import random_state_kept
 
 IGNORED_LABEL = -100
-BATCHES, SECONDS = 16, 1.0
+BATCHES = 16
+SECONDS_TO_READ = 1.0
 SECONDS_TO_FIND_A_LABEL = 10.0
 VERY_MANY_SAMPLES = 1000
 NO_LABELS = unknown("the batch has no labels for its tokens", "批数据中没有词元级别的标签")
@@ -41,14 +42,12 @@ def probe_samples(parts: Parts, batches: Sequence[Any], tokenizer: Any = None, d
             outside.update(ids[(ids >= rows) | (ids == IGNORED_LABEL)].tolist())
             if labels is not None and labels.shape == ids.shape:
                 outside.update(labels[labels >= rows].tolist())
-    known = (
-        {len(tokenizer) - 1, *tokenizer.get_added_vocab().values()} if hasattr(tokenizer, "get_added_vocab") else set()
-    )
+    known = set()
+    if hasattr(tokenizer, "get_added_vocab"):
+        known = {len(tokenizer) - 1, *tokenizer.get_added_vocab().values()}
     placeholders = _placeholder_ids(parts)
-    if not batches:
-        no_labels = no_ids = NO_BATCH
-    else:
-        no_labels, no_ids = NO_LABELS, NO_IDS
+    no_labels = NO_LABELS if batches else NO_BATCH
+    no_ids = NO_IDS if batches else NO_BATCH
     return Samples(
         labelled=labelled or no_labels,
         all_masked=masked if labelled else no_labels,
@@ -75,15 +74,18 @@ def trainer_batches(trainer: Any) -> list[Any]:
     dataset = trainer.train_dataset
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
         return []
-    collate, batches = trainer._get_collator_with_removed_columns(trainer.data_collator), []
-    began, has_label = time.monotonic(), False
+    collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+    began = time.monotonic()
+    batches = []
+    has_label = False
     # Two samples, since a batch norm or a contrastive loss fails on one.
     size = min(2, trainer.args.per_device_train_batch_size)
     with random_state_kept():
         for indices in _spread(len(dataset), size):
             batches.append(collate([dataset[index] for index in indices]))
             has_label = has_label or not is_all_masked(batches[-1])
-            most_batches, seconds = (BATCHES, SECONDS) if has_label else (VERY_MANY_SAMPLES, SECONDS_TO_FIND_A_LABEL)
+            most_batches = BATCHES if has_label else VERY_MANY_SAMPLES
+            seconds = SECONDS_TO_READ if has_label else SECONDS_TO_FIND_A_LABEL
             if len(batches) >= most_batches or time.monotonic() - began > seconds:
                 break
     return batches
@@ -103,6 +105,5 @@ def _integers(value: Any) -> Tensor | None:
 
 def _placeholder_ids(parts: Parts) -> set[int]:
     """Ids that the model replaces before it looks them up."""
-    config = getattr(parts.model, "config", None)
     names = (f"{kind}_token_{word}" for kind in ("image", "video", "audio") for word in ("id", "index"))
-    return {id for name in names if isinstance(id := getattr(config, name, None), int)}
+    return {id for name in names if isinstance(id := getattr(parts.config, name, None), int)}

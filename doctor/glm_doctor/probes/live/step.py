@@ -26,7 +26,8 @@ def probe_trial_step(parts: Parts, batch: Any, job: Job) -> tuple[TrialStep, Gra
         weight._backward_hooks or getattr(weight, "_post_accumulate_grad_hooks", None)
         for weight in parts.trainable.values()
     )
-    backward = learns and bool(parts.trainable) and not hooked and (job.trains or not parts.has_meta_weights)
+    has_meta_weights = any(weight.is_meta for weight in parts.parameters.values())
+    backward = learns and bool(parts.trainable) and not hooked and (job.trains or not has_meta_weights)
     with model_state_kept(parts), warnings.catch_warnings(), torch.set_grad_enabled(backward):
         warnings.simplefilter("ignore")  # the real step will give them
         if learns:
@@ -37,9 +38,8 @@ def probe_trial_step(parts: Parts, batch: Any, job: Job) -> tuple[TrialStep, Gra
         loss = result.float().nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0).mean()
         finite = is_finite(loss)
         gradients = _backward(parts, loss, called) if backward else NO_BACKWARD_PASS
-        return TrialStep(
-            result.numel() == 1, finite, None if finite else _first_non_finite(parts, batch, job)
-        ), gradients
+        first_non_finite = None if finite else _first_non_finite(parts, batch, job)
+    return TrialStep(result.numel() == 1, finite, first_non_finite), gradients
 
 
 def _backward(parts: Parts, loss: Tensor, called: set[nn.Module]) -> Gradients:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...facts.live import Tuning
-from .parts import PREFIXES, Parts
+from .parts import OWN_PREFIX, PREFIXES, Parts
 
 
 def probe_tuning(parts: Parts, args: Any) -> Tuning:
@@ -28,7 +28,7 @@ def probe_tuning(parts: Parts, args: Any) -> Tuning:
         in_train_mode=parts.model.training,
         saves_empty_adapter=saves_empty_adapter(parts.model),
         unfrozen_base=_unfrozen_base(parts) if has_prefix or lora else (),
-        has_own_prefix=any("prefix_encoder" in name for name in parts.trainable),
+        has_own_prefix=any(OWN_PREFIX in name for name in parts.trainable),
         experts_without_adapter=tuple(_experts_without_adapter(parts)) if lora else (),
         checkpoints_reentrantly=any(name.startswith(reentrant) for name in parts.trainable),
         cut_off=tuple(name for name in lora if name.startswith(cutting)) if is_cut else (),
@@ -78,10 +78,10 @@ def _reentrant_modules(parts: Parts, args: Any) -> Iterator[str]:
             source = _source(type(module).forward)
             if "checkpoint(" in source:  # it calls torch itself, whatever it is asked
                 options = {"use_reentrant": "use_reentrant=False" not in source}
+            elif pending:
+                options = asked
             else:
-                options = (
-                    asked if pending else getattr(vars(module).get("_gradient_checkpointing_func"), "keywords", {})
-                )
+                options = getattr(vars(module).get("_gradient_checkpointing_func"), "keywords", {})
             if options.get("use_reentrant", True):
                 yield name
 
@@ -95,23 +95,16 @@ def _source(function: Any) -> str:
 
 
 def _inputs_need_gradient(parts: Parts, args: Any) -> bool:
-    table: nn.Module | None = parts.embedding
-    if (
-        table is None
-        or parts.is_sharded
-        or any(weight.is_meta or weight.requires_grad for weight in table.parameters())
-    ):
+    table = parts.embedding
+    if table is None or parts.is_sharded:
         return True
-    if getattr(args, "gradient_checkpointing", False) and (
-        _is_transformers_5() or getattr(parts.model, "_hf_peft_config_loaded", False)
-    ):
-        return True  # switching it on will see to that
+    if any(weight.is_meta or weight.requires_grad for weight in table.parameters()):
+        return True
+    switching_on_sees_to_it = _is_transformers_5() or getattr(parts.model, "_hf_peft_config_loaded", False)
+    if switching_on_sees_to_it and getattr(args, "gradient_checkpointing", False):
+        return True
     # `enable_input_require_grads` and its copies hook the table or a module around it.
-    return any(module._forward_hooks for module in parts.modules.values() if _holds(module, table))
-
-
-def _holds(module: nn.Module, table: nn.Module) -> bool:
-    return module is table or any(child is table for child in module.children())
+    return any(module._forward_hooks for module in parts.modules.values() if table in (module, *module.children()))
 
 
 def _is_transformers_5() -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from glm_doctor_fixes.patches.loaded_adapters import lost_adapters, was_loaded, zero_adapters
+from glm_doctor_fixes.patches.loaded_adapters import lost_adapters, zero_adapters
 
 from ...facts.live import Job, Values, unknown
-from .parts import FLOATS, Parts, is_packed, local_values
+from .parts import FLOATS, OWN_PREFIX, Parts, is_packed, local_values
 
 SCANNED_BYTES = 256 << 20  # of tensors in RAM; a GPU reads a whole model in less time than this takes
 SAMPLED_VALUES = 1 << 13  # at each end of the tensors that are left
@@ -29,11 +29,11 @@ def probe_values(parts: Parts, job: Job) -> Values:
     prefixes = {
         name: local_values(weight).float().abs()
         for name, weight in parts.parameters.items()
-        if name.endswith("prefix_encoder.embedding.weight") and not weight.is_meta and local_values(weight).numel()
+        if name.endswith(f"{OWN_PREFIX}.embedding.weight") and not weight.is_meta and local_values(weight).numel()
     }
     garbage = tuple(name for name, sizes in prefixes.items() if _is_garbage(sizes))
     blank = (name for name, sizes in prefixes.items() if sizes.median() < torch.finfo(torch.float16).tiny)
-    zero = [name for name in zero_adapters(parts.model) if was_loaded(parts.model, name)]
+    zero = zero_adapters(parts.model)
     lost = lost_adapters(parts.model, zero)
     in_buffers = spoiled(parts.buffers)
     return Values(
@@ -53,7 +53,8 @@ def spoiled(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
 
 def non_finite(weights: Mapping[str, Tensor]) -> tuple[str, ...]:
     """Trainable and small tensors are read whole. Once the budget is spent, the rest are sampled."""
-    found, budget = set(), SCANNED_BYTES
+    found = set()
+    budget = SCANNED_BYTES
     for name, weight in sorted(weights.items(), key=lambda item: (not item[1].requires_grad, item[1].numel())):
         if weight.is_meta or weight.dtype not in FLOATS or is_packed(weight):
             continue
