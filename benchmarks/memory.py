@@ -18,7 +18,7 @@ from pathlib import Path
 from processes import measure
 
 from glm_doctor.fit import TOKENS, estimate_need
-from glm_doctor.probes.target.probe import probe_target
+from glm_doctor.probes.target.probe import probe_targets
 
 BUILD = """
 import sys, torch, transformers
@@ -71,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = str(Path(scratch, "model"))
         measure("-c", BUILD, folder, options.layers, options.hidden, options.vocabulary)
-        weights = probe_target(folder).weights
+        weights = probe_targets([folder])[0].weights
         assert weights and weights.size
         print("bits  job        estimate  measured  ratio")
         for bits in (32, 16, 4):

@@ -63,7 +63,7 @@ def estimate_need(size: Size, bits: int) -> MemoryNeed:
     logits = TOKENS * size.vocabulary
 
     def one_block(item: int) -> int:
-        unpacked = size.largest_matrix * item * is_quantized
+        unpacked = size.largest_matrix * item if is_quantized else 0
         return TOKENS * ((2 * size.widest + 6 * size.hidden) * item + size.heads * TOKENS * 4) + unpacked
 
     item = 4 if bits == 32 else 2

@@ -1,4 +1,4 @@
-"""What a finder may know beyond the text of the files that it mends."""
+"""What a finder may know beyond the text of the files that it repairs."""
 
 from __future__ import annotations
 

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_quant.common.families import BAICHUAN, CHATGLM, Family
+from glm_doctor_quant.common.families import Family
 
 from .context import NO_CONTEXT, Context
 from .editing.document import SUFFIXES, Document
-from .editing.source import MOST_FILES, Source, constant, last_name, mentions, method, nodes
-from .generations import model_generations, tokenizer_generations
+from .editing.source import MOST_FILES, Source, nodes
 from .libraries.installed import Installed
 from .libraries.versions import is_among
+from .recognition import Class, ModelCode, find_configs, find_model_code, find_tokenizers, subclasses
 
 SETTINGS_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "adapter_config.json")
 HELPER_PREFIX = "glm_doctor_"
@@ -26,39 +25,6 @@ def read_files(directory: Path) -> dict[str, bytes]:
     """The files of a folder that a repair may change."""
     wanted = (path for path in directory.iterdir() if path.suffix == ".py" or path.name in SETTINGS_FILES)
     return {path.name: path.read_bytes() for path in sorted(wanted) if path.is_file()}
-
-
-@dataclass(frozen=True)
-class Class:
-    source: Source
-    node: ast.ClassDef
-    family: Family
-
-    @property
-    def name(self) -> str:
-        return self.node.name
-
-    def method(self, name: str) -> ast.FunctionDef | None:
-        return method(self.node, name)
-
-
-@dataclass(frozen=True)
-class ModelCode:
-    """One modeling file: the class under all of its models, and those models."""
-
-    base: Class
-    models: tuple[Class, ...]
-
-    @property
-    def source(self) -> Source:
-        return self.base.source
-
-    @property
-    def generators(self) -> list[Class]:
-        return [model for model in self.models if model.method("prepare_inputs_for_generation")]
-
-    def classes(self, name_part: str) -> list[ast.ClassDef]:
-        return [node for node in _classes(self.source) if name_part in node.name]
 
 
 _parse = lru_cache(maxsize=MOST_FILES)(Source)  # planning looks at the unchanged files again after each pass
@@ -101,7 +67,7 @@ class Folder:
 
     @cached_property
     def model_code(self) -> list[ModelCode]:
-        return [code for source in self.sources.values() if (code := _model_code(source))]
+        return [code for source in self.sources.values() if (code := find_model_code(source))]
 
     @cached_property
     def unrecognised(self) -> list[str]:
@@ -111,17 +77,12 @@ class Folder:
         return [
             source.name
             for source in others
-            if source.name.startswith("modeling") or _subclasses(source, "PreTrainedModel")
+            if source.name.startswith("modeling") or subclasses(source, "PreTrainedModel")
         ]
 
     @cached_property
     def configs(self) -> list[Class]:
-        return [
-            Class(source, node, family)
-            for source, node in self._companions("PretrainedConfig", "PreTrainedConfig")
-            for family in (CHATGLM, BAICHUAN)
-            if declared_model_type(node) == family.model_type or node.name.lower() == f"{family.model_type}config"
-        ]
+        return [config for source in self._companions for config in find_configs(source)]
 
     @cached_property
     def tokenizers(self) -> list[Class]:
@@ -134,20 +95,20 @@ class Folder:
         return [tokenizer for tokenizer in self.tokenizers if self._is_in_use(tokenizer)]
 
     @cached_property
-    def generations(self) -> tuple[str, ...]:
-        """Those that the folder's model may be of."""
+    def fitting_tokenizers(self) -> list[Family]:
+        """The families whose tokenizer the folder's model may need."""
         config = self.settings("config.json")
-        found = (name for code in self.model_code for name in model_generations(code.source, code.base.family, config))
-        return tuple(dict.fromkeys(found))
+        found = {family.name: family for code in self.model_code for family in code.fitting_tokenizers(config)}
+        return [*found.values()]
 
     @cached_property
-    def other_models_tokenizers(self) -> dict[str, tuple[str, ...]]:
-        """Each such file, with the generations that it may be of."""
+    def other_models_tokenizers(self) -> dict[str, list[Family]]:
+        """Each such file, with the families that it may be of."""
         found = {}
         for tokenizer in filter(self._is_in_use, self._known_tokenizers):
-            own = tokenizer_generations(tokenizer.source, tokenizer.node, tokenizer.family)
-            if own and self.generations and not {*own} & {*self.generations}:
-                found[tokenizer.source.name] = own
+            fits = any(family in self.fitting_tokenizers for family in tokenizer.families)
+            if tokenizer.has_marks and self.fitting_tokenizers and not fits:
+                found[tokenizer.source.name] = tokenizer.families
         return found
 
     @cached_property
@@ -169,13 +130,6 @@ class Folder:
         return self.settings("tokenizer_config.json").get("tokenizer_class", tokenizer.name) == tokenizer.name
 
     @cached_property
-    def unknown_companions(self) -> list[str]:
-        """Files that define a tokenizer or a config of a kind that we do not know."""
-        bases = ("PreTrainedTokenizer", "PreTrainedTokenizerFast", "PretrainedConfig", "PreTrainedConfig")
-        others = (source for name, source in self.sources.items() if name not in self.model_files)
-        return [source.name for source in others if _subclasses(source, *bases)]
-
-    @cached_property
     def known_classes(self) -> set[tuple[str, str]]:
         """Each with its file."""
         models = (model for code in self.model_code for model in (code.base, *code.models))
@@ -183,12 +137,7 @@ class Folder:
 
     @cached_property
     def _known_tokenizers(self) -> list[Class]:
-        return [
-            Class(source, node, family)
-            for source, node in self._companions("PreTrainedTokenizer")
-            for family in (CHATGLM, BAICHUAN)
-            if family.tokenizer_name in node.name.lower() and method(node, "get_vocab")
-        ]
+        return [tokenizer for source in self._companions for tokenizer in find_tokenizers(source)]
 
     @cached_property
     def pads_only_left(self) -> bool:
@@ -207,14 +156,10 @@ class Folder:
         of_models |= {f"{node.module}.py" for name in of_models for node in relative_imports(self.sources[name])}
         return [source for name, source in self.sources.items() if name not in of_models]
 
-    def _companions(self, *bases: str) -> Iterator[tuple[Source, ast.ClassDef]]:
-        if self.model_code or not self.unrecognised:  # a model that we do not know is left alone as a whole
-            yield from ((source, node) for source in self.sources.values() for node in _subclasses(source, *bases))
-
-
-def declared_model_type(config: ast.ClassDef) -> object:
-    assignments = (node for node in config.body if isinstance(node, ast.Assign))
-    return next((constant(node.value) for node in assignments if last_name(node.targets[0]) == "model_type"), None)
+    @property
+    def _companions(self) -> list[Source]:
+        """Where to look for a config and a tokenizer. A model that we do not know is left alone as a whole."""
+        return [*self.sources.values()] if self.model_code or not self.unrecognised else []
 
 
 def auto_map_references(settings: Mapping[str, Any]) -> list[str]:
@@ -241,20 +186,3 @@ def _may_define(source: Source, name: str) -> bool:
 
 def relative_imports(source: Source) -> list[ast.ImportFrom]:
     return [node for node in nodes(source.tree, ast.ImportFrom) if node.level == 1 and node.module]
-
-
-def _classes(source: Source) -> list[ast.ClassDef]:
-    return [node for node in source.tree.body if isinstance(node, ast.ClassDef)]
-
-
-def _subclasses(source: Source, *bases: str) -> list[ast.ClassDef]:
-    return [node for node in _classes(source) if any(last_name(base) in bases for base in node.bases)]
-
-
-def _model_code(source: Source) -> ModelCode | None:
-    for base in _subclasses(source, "PreTrainedModel"):
-        for family in (CHATGLM, BAICHUAN):
-            models = tuple(Class(source, node, family) for node in _subclasses(source, base.name))
-            if models and all(mentions(source.tree, name) for name in family.code_names):
-                return ModelCode(Class(source, base, family), models)
-    return None

@@ -7,9 +7,9 @@ import pytest
 from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.fit import estimate_fit
-from glm_doctor.probes.target.probe import probe_target
 from support.hollow import hollow_chatglm2
 from support.machines import GIB, card, machine
+from support.targets import probe_target
 from support.using import doctor, doctor_json
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from glm_doctor.probes.target.probe import probe_target
 from support.models import edit_json, lay_out, repair, weights
 from support.native import native_model
+from support.targets import probe_target
 from support.using import assert_close, doctor, doctor_json, found, installed, load, load_tokenizer, logits, prompt
 
 STOPS = {"<|endoftext|>": 61, "<|user|>": 62, "<|observation|>": 63, "<|assistant|>": 60}

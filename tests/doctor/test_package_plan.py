@@ -12,12 +12,12 @@ from glm_doctor.facts.packages import BrokenImport, Imports, Installation, Unmet
 from glm_doctor.facts.target import Target
 from glm_doctor.knowledge.rules import RULES
 from glm_doctor.packages.plan import plan_packages
-from glm_doctor.probes.target.probe import probe_target
 from glm_doctor.shell import shell_command
 from glm_doctor.signatures import SIGNATURES
 from glm_doctor_fixes.repair import Defect
 from support.machines import CPU_BUILD, CU121, card, machine
 from support.models import lay_out
+from support.targets import probe_target
 
 NAMES = (
     "torch",

@@ -7,10 +7,10 @@ import pytest
 from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.facts.environment import Nvidia
-from glm_doctor.probes.target.probe import probe_target
 from glm_doctor.signatures import SIGNATURES
 from support.machines import CPU_BUILD, CU121, card, machine
 from support.models import edit, lay_out
+from support.targets import probe_target
 
 NEW_BITSANDBYTES = {"bitsandbytes": "0.50.0", "peft": "0.14.0", "transformers": "4.46.3", "accelerate": "1.1.1"}
 

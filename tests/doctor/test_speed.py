@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from glm_doctor.probes.target.probe import probe_target
 from glm_doctor.signatures.model.speed import QUANTIZED_KERNEL_PATH
 from support.machines import card, machine
 from support.models import lay_out, repair
+from support.targets import probe_target
 
 FAST = {"glm-doctor": "0.1.0", "numba": "0.60.0"}
 NUMBA, TRITON = ("CPU: glm-doctor's Numba kernels", ""), ("a GeForce: glm-doctor's Triton kernels", "")

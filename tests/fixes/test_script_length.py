@@ -4,11 +4,10 @@ import sys
 
 import pytest
 
-from glm_doctor.probes.target.code import bits_loaded
-from glm_doctor.probes.target.surroundings import cuda_calls, with_surroundings
+from glm_doctor.probes.target.surroundings import with_surroundings
 from glm_doctor_fixes.context import Context
-from glm_doctor_fixes.folder import Folder
 from glm_doctor_fixes.plan import open_defects, plan_repairs
+from glm_doctor_fixes.survey import Survey
 from support.stand_ins import lay_out_libraries
 
 START = """\
@@ -51,10 +50,10 @@ def lines_run(shape, count, directory, libraries):
     earlier = sys.gettrace()
     sys.settrace(count_line)
     try:
-        context = with_surroundings(Context(libraries), Folder(files).scripts, directory, None)
-        folder = Folder(files, context)
+        context = with_surroundings(Context(libraries), Survey(files).loads(), directory, None)
+        folder = Survey(files, context)
         assert open_defects(folder)
-        cuda_calls(folder.scripts), bits_loaded(folder), plan_repairs(files, context=context, unsafe=True)
+        folder.bits_loaded, plan_repairs(files, context=context, unsafe=True)
     finally:
         sys.settrace(earlier)
     return lines

@@ -13,7 +13,6 @@ import yaml
 
 from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
-from glm_doctor.probes.target.probe import probe_target
 from glm_doctor_fixes.context import Context
 from glm_doctor_fixes.folder import Folder
 from glm_doctor_fixes.plan import open_defects, plan_repairs
@@ -21,6 +20,7 @@ from support.machines import card, machine
 from support.models import lay_out
 from support.native import native_model
 from support.stand_ins import lay_out_libraries
+from support.targets import probe_target
 from support.using import bitsandbytes_runs_on_cpu, doctor, doctor_json, found
 
 OF_THIS_MACHINE = {"script-needs-gpu", "torch-cannot-use-gpu"}

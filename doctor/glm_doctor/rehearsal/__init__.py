@@ -1,1 +1,1 @@
-"""The whole job on a tiny twin of a model. `twin` and `host` run in our process, the rest in the user's Python."""
+"""The whole job on a tiny twin of a model. `host` and `twin_folder` run here, the rest in the user's Python."""

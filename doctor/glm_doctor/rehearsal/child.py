@@ -9,25 +9,24 @@ import traceback
 from dataclasses import asdict
 from pathlib import Path
 
-from glm_doctor_quant.common.text import DoctorError, Language, Text
+from glm_doctor_quant.common.text import DoctorError, Language
 
 from .checks import NotTestableError, WrongResultError
 from .outcome import STAGES, Outcome
-
-NOT_LOADED = Text("the model does not load", "模型无法加载")
 
 
 def main(language: Language, trust_remote_code: bool) -> None:
     gc.disable()  # collecting takes a fifth of the time that the libraries need to import
     from .stages import BY_NAME
-    from .twin_model import Bench
+    from .twin_model import Twin
 
-    bench, loads = Bench(Path("twin").absolute(), trust_remote_code), True
+    twin = Twin(Path("twin").absolute(), trust_remote_code)
+    loads = True
     for name in STAGES:
         try:
             if not loads:
-                raise NotTestableError(NOT_LOADED.en, NOT_LOADED.zh)
-            outcome = Outcome(name, "passed", BY_NAME[name](bench)(language))
+                raise NotTestableError("the model does not load", "模型无法加载")
+            outcome = Outcome(name, "passed", BY_NAME[name](twin)(language))
         except NotTestableError as reason:
             outcome = Outcome(name, "not-testable", reason.text(language))
         except WrongResultError as wrong:

@@ -69,7 +69,9 @@ def _run_child(python: Interpreter, scratch: Path, trust_remote_code: bool, lang
         "TRANSFORMERS_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",  # tensors this small only lose by threads
     }
-    command = [python.executable, "-m", f"{__package__}.child", language, *["trust"] * trust_remote_code]
+    command = [python.executable, "-m", f"{__package__}.child", language]
+    if trust_remote_code:
+        command.append("trust")
     with (scratch / "log").open("wb") as log:
         try:
             return subprocess.run(

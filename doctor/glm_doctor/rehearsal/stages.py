@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from glm_doctor_quant.common.text import Text
 
 from .checks import TOLERANCE, NotTestableError, difference, expect, expect_close
-from .twin_model import TEXTS, Bench, import_peft
+from .twin_model import TEXTS, Twin, import_peft
 
 NEW_TOKENS = 5
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
 FELL = Text("the loss fell from {before:.2f} to {after:.2f}", "loss 从 {before:.2f} 降到 {after:.2f}")
 
 
-def tokenize(bench: Bench) -> Text:
-    tokenizer = bench.tokenizer
+def tokenize(twin: Twin) -> Text:
+    tokenizer = twin.tokenizer
     singles = [tokenizer(text)["input_ids"] for text in TEXTS]
     decoded = tokenizer.decode(singles[0])
     expect(
@@ -31,12 +31,12 @@ def tokenize(bench: Bench) -> Text:
         f"the text decodes as {decoded!r}",
         f"文本被解码为 {decoded!r}",
     )
-    if (batch := _padded(bench)) is not None:
+    if (batch := _padded(twin)) is not None:
         rows = batch["input_ids"].tolist()
         unpadded = [row[-len(single) :] for row, single in zip(rows, singles)]
         expect(unpadded == singles, "padding changes the ids", "填充改变了 id")
-    tokenizer.save_pretrained(str(bench.folder.with_name("saved_tokenizer")))
-    again = bench.load_tokenizer(bench.folder.with_name("saved_tokenizer"))(TEXTS[0])["input_ids"]
+    tokenizer.save_pretrained(str(twin.folder.with_name("saved_tokenizer")))
+    again = twin.load_tokenizer(twin.folder.with_name("saved_tokenizer"))(TEXTS[0])["input_ids"]
     expect(
         again == singles[0],
         "a saved tokenizer gives other ids",
@@ -46,34 +46,35 @@ def tokenize(bench: Bench) -> Text:
     return Text("decoded, padded and reloaded alike", "解码、填充和重新加载的结果一致")
 
 
-def load(bench: Bench) -> Text:
-    saved = bench.write_weights()
-    model = bench.load_as_saved()
+def load(twin: Twin) -> Text:
+    saved = twin.write_weights()
+    model = twin.load_as_saved()
     loaded = model.state_dict()
     for name, tensor in saved.items():
         is_same = name in loaded and not loaded[name].is_meta and difference(loaded[name], tensor) < 1e-2
         expect(is_same, f"{name} differs from the saved tensor", f"{name} 与保存的张量不一致", "weights-reinitialised")
-    model = model.float().to(bench.device)
-    logits = bench.logits(model)
+    model = model.float().to(twin.device)
+    logits = twin.logits(model)
     expect(logits.isfinite().all(), "the logits are not finite", "logits 不是有限值", "non-finite-loss-or-logits")
     expect_close(
-        bench.logits(model, bench.ids[:, :-2]),
+        twin.logits(model, twin.ids[:, :-2]),
         logits[:, :-2],
         "later tokens change earlier logits",
         "后面的词元影响了前面的 logits",
     )
-    expect_close(bench.logits(bench.load()), logits, "a second load gives other logits", "再次加载得到的 logits 不同")
+    expect_close(twin.logits(twin.load()), logits, "a second load gives other logits", "再次加载得到的 logits 不同")
     return Text(
         "{count} tensors equal the saved ones, on {device}", "{count} 个张量与保存的一致，设备为 {device}"
-    ).format(count=len(saved), device=bench.device)
+    ).format(count=len(saved), device=twin.device)
 
 
-def generate(bench: Bench) -> Text:
-    model, prompt, batch = bench.load(), {"input_ids": bench.ids}, None
+def generate(twin: Twin) -> Text:
+    model = twin.load()
+    prompt, batch = {"input_ids": twin.ids}, None
     with suppress(Exception):  # which the first stage has reported
-        prompt, batch = bench.tokenizer(TEXTS[1:], return_tensors="pt").to(bench.device), _padded(bench)
+        prompt, batch = twin.tokenizer(TEXTS[1:], return_tensors="pt").to(twin.device), _padded(twin)
     tokens, cached = _generated(model, **prompt)
-    whole = bench.logits(model, tokens[:, :-1])[:, -NEW_TOKENS:]
+    whole = twin.logits(model, tokens[:, :-1])[:, -NEW_TOKENS:]
     expect_close(
         cached, whole, "cached generation differs from a plain forward pass", "带缓存的生成与直接前向计算不一致"
     )
@@ -94,20 +95,20 @@ def generate(bench: Bench) -> Text:
         "beam-cache-not-reordered",
     )
     if batch is not None:
-        together = _generated(model, **batch.to(bench.device))[1][1:]
+        together = _generated(model, **batch.to(twin.device))[1][1:]
         expect_close(
             together, cached, "a padded prompt generates otherwise than alone", "填充后的提示与单独生成的结果不同"
         )
     return Text("cached and uncached agree, greedy and with beams", "贪心和束搜索在有无缓存时结果一致")
 
 
-def lora(bench: Bench) -> Text:
-    model = bench.load()
-    expected = nn.functional.cross_entropy(bench.logits(model)[0, :-1], bench.ids[0, 1:])
+def lora(twin: Twin) -> Text:
+    model = twin.load()
+    expected = nn.functional.cross_entropy(twin.logits(model)[0, :-1], twin.ids[0, 1:])
     if model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable()
         model.enable_input_require_grads()
-    before, after = bench.train(bench.with_lora(model))
+    before, after = twin.train(twin.with_lora(model))
     # ChatGLM rounds its loss to the activations' dtype, and Baichuan2 can add a small penalty.
     expect(
         abs(before - expected) < 0.02 * expected,
@@ -117,11 +118,11 @@ def lora(bench: Bench) -> Text:
     return FELL.format(before=before, after=after)
 
 
-def p_tuning(bench: Bench) -> Text:
-    config = bench.config()
+def p_tuning(twin: Twin) -> Text:
+    config = twin.config()
     if hasattr(config, "pre_seq_len"):
         config.pre_seq_len, config.prefix_projection = 4, False
-        model = bench.load(config=config)
+        model = twin.load(config=config)
         trainable = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
         is_frozen = all("prefix_encoder" in name for name in trainable)
         expect(
@@ -135,35 +136,37 @@ def p_tuning(bench: Bench) -> Text:
     else:
         peft = import_peft()
         settings = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=4, encoder_hidden_size=16)
-        model = peft.get_peft_model(bench.load(), settings).to(bench.device)
-    before, after = bench.train(model)
+        model = peft.get_peft_model(twin.load(), settings).to(twin.device)
+    before, after = twin.train(model)
     return FELL.format(before=before, after=after)
 
 
-def merge(bench: Bench) -> Text:
-    model = bench.load()
-    base, adapted, folder = bench.logits(model), bench.with_lora(model), bench.folder.with_name("adapter")
+def merge(twin: Twin) -> Text:
+    model = twin.load()
+    base = twin.logits(model)
+    adapted = twin.with_lora(model)
+    folder = twin.folder.with_name("adapter")
     for name, weight in adapted.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.2)
-    expected = bench.logits(adapted)
+    expected = twin.logits(adapted)
     expect(difference(expected, base) > TOLERANCE, "an adapter has no effect", "适配器不起作用")
     adapted.save_pretrained(str(folder))
-    adapted = import_peft().PeftModel.from_pretrained(bench.load(), str(folder))
+    adapted = import_peft().PeftModel.from_pretrained(twin.load(), str(folder))
     expect_close(
-        bench.logits(adapted),
+        twin.logits(adapted),
         expected,
         "a reloaded adapter gives other logits",
         "重新加载的适配器给出了不同的 logits",
         "adapter-loads-as-no-op",
     )
-    if bench.settings.get("quantization_bit"):
+    if twin.settings.get("quantization_bit"):
         raise NotTestableError(
             "an adapter reloads, but merging into quantized weights rounds",
             "适配器可以重新加载，但合并到量化权重会产生舍入",
         )
     expect_close(
-        bench.logits(adapted.merge_and_unload()),
+        twin.logits(adapted.merge_and_unload()),
         expected,
         "merged and unmerged logits differ",
         "合并前后的 logits 不同",
@@ -171,15 +174,16 @@ def merge(bench: Bench) -> Text:
     return Text("merged and unmerged agree", "合并前后结果一致")
 
 
-def quantize(bench: Bench) -> Text:
-    if bench.settings.get("quantization_bit"):
+def quantize(twin: Twin) -> Text:
+    if twin.settings.get("quantization_bit"):
         raise NotTestableError("the model is already quantized", "模型已经是量化的")
-    model = bench.load()
-    expected, has_own = bench.logits(model), hasattr(model, "quantize")
-    model = model.quantize(4).to(bench.device) if has_own else _with_bitsandbytes(bench)
+    model = twin.load()
+    expected = twin.logits(model)
+    has_own = hasattr(model, "quantize")
+    model = model.quantize(4).to(twin.device) if has_own else _with_bitsandbytes(twin)
     is_packed = any(not tensor.is_floating_point() and tensor.dim() == 2 for tensor in model.state_dict().values())
     expect(is_packed, "no weight is packed", "没有任何权重被打包")
-    logits = bench.logits(model)
+    logits = twin.logits(model)
     likeness = float(torch.cosine_similarity(logits.flatten(), expected.flatten(), 0))
     expect(
         likeness > 0.7,
@@ -187,21 +191,22 @@ def quantize(bench: Bench) -> Text:
         f"4 位模型与原模型 logits 的余弦相似度只有 {likeness:.2f}",
     )
     if has_own:
-        _reloads_alike(bench, model, "quantized", tolerance=0.05)  # the scales are saved in the config's dtype
+        _reloads_alike(twin, model, "quantized", tolerance=0.05)  # the scales are saved in the config's dtype
     return Text("4-bit logits have a cosine of {cosine:.2f}", "4 位 logits 的余弦相似度为 {cosine:.2f}").format(
         cosine=likeness
     )
 
 
-def save_reload(bench: Bench) -> Text:
-    _reloads_alike(bench, bench.load(), "saved", TOLERANCE)
+def save_reload(twin: Twin) -> Text:
+    _reloads_alike(twin, twin.load(), "saved", TOLERANCE)
     return Text("the saved model gives the same logits", "保存后的模型给出相同的 logits")
 
 
-def _reloads_alike(bench: Bench, model: Any, name: str, tolerance: float) -> None:
-    expected, folder = bench.logits(model), bench.folder.with_name(name)
+def _reloads_alike(twin: Twin, model: Any, name: str, tolerance: float) -> None:
+    expected = twin.logits(model)
+    folder = twin.folder.with_name(name)
     model.save_pretrained(str(folder))
-    off = difference(bench.logits(bench.load(folder)), expected)
+    off = difference(twin.logits(twin.load(folder)), expected)
     expect(
         off < tolerance,
         f"the saved model gives other logits (by {off:.2g})",
@@ -209,11 +214,11 @@ def _reloads_alike(bench: Bench, model: Any, name: str, tolerance: float) -> Non
     )
 
 
-def _padded(bench: Bench) -> Any:
-    if bench.tokenizer.pad_token_id is None:
+def _padded(twin: Twin) -> Any:
+    if twin.tokenizer.pad_token_id is None:
         return None
-    bench.tokenizer.padding_side = "left"
-    return bench.tokenizer(TEXTS, padding=True, return_tensors="pt")
+    twin.tokenizer.padding_side = "left"
+    return twin.tokenizer(TEXTS, padding=True, return_tensors="pt")
 
 
 def _generated(model: Any, **inputs: Any) -> tuple[Tensor, Tensor]:
@@ -225,17 +230,17 @@ def _generated(model: Any, **inputs: Any) -> tuple[Tensor, Tensor]:
     return tokens, torch.stack(steps[:NEW_TOKENS], 1)
 
 
-def _with_bitsandbytes(bench: Bench) -> Any:
+def _with_bitsandbytes(twin: Twin) -> Any:
     if not find_spec("bitsandbytes"):
         raise NotTestableError("bitsandbytes is not installed", "未安装 bitsandbytes")
-    if bench.device != "cuda" and [*map(int, version("bitsandbytes").split(".")[:2])] < [0, 46]:
+    if twin.device != "cuda" and [*map(int, version("bitsandbytes").split(".")[:2])] < [0, 46]:
         raise NotTestableError("this bitsandbytes needs a GPU", "该版本的 bitsandbytes 需要 GPU")
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    place = 0 if bench.device == "cuda" else "cpu"
-    return bench.load_as_saved(quantization_config=settings, device_map={"": place}, torch_dtype=torch.float32)
+    place = 0 if twin.device == "cuda" else "cpu"
+    return twin.load_as_saved(quantization_config=settings, device_map={"": place}, torch_dtype=torch.float32)
 
 
-BY_NAME: dict[str, Callable[[Bench], Text]] = {
+BY_NAME: dict[str, Callable[[Twin], Text]] = {
     stage.__name__.replace("_", "-"): stage
     for stage in (tokenize, load, generate, lora, p_tuning, merge, quantize, save_reload)
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from glm_doctor_quant.common.decoding import decode
-from glm_doctor_quant.common.families import ALL_SIZES, family_of
+from glm_doctor_quant.common.families import ALL_SIZES, VOCABULARY_FILES, family_of
 from glm_doctor_quant.common.text import DoctorError
 
 COPIED = (".py", ".json", ".model", ".txt", ".tiktoken", ".jinja", ".c")
@@ -42,9 +42,9 @@ def lay_out_twin(model: Path, twin: Path, trust_remote_code: bool) -> None:
         raise DoctorError(f"{model} is not a text-only causal language model", f"{model} 不是纯文本的因果语言模型")
     twin.mkdir()
     for path in model.iterdir():
-        is_wanted = (
-            path.suffix in COPIED and not path.name.endswith(".index.json") and path.name != "adapter_config.json"
-        )
+        if path.name.endswith(".index.json") or path.name == "adapter_config.json":
+            continue
+        is_wanted = path.suffix in COPIED or path.name in VOCABULARY_FILES
         if is_wanted and path.is_file() and path.stat().st_size <= LARGEST_FILE:
             shutil.copyfile(path, twin / path.name)
     (twin / "config.json").write_text(json.dumps(shrunk(config), indent=2))

@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from glm_doctor_quant.common.families import LORA_TARGETS
+from glm_doctor_quant.common.families import HEADS, LORA_TARGETS, family_of
 from glm_doctor_quant.common.text import DoctorError
 
 from .checks import NotTestableError, expect
@@ -25,7 +25,7 @@ MOST_PARAMETERS = 60_000_000
 STEPS = 6
 
 
-class Bench:
+class Twin:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self.folder = folder
         self.trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
@@ -47,8 +47,8 @@ class Bench:
     @cached_property
     def ids(self) -> Tensor:
         """A prompt and a few tokens after it. A broken tokenizer must hide no fault of the model's."""
-        marks = [self.settings[f"{name}_token_id"] for name in ("gmask", "bos") if "gmask_token_id" in self.settings]
-        prompt = [*range(11, 19), *marks]
+        prompt = [*range(11, 19)]
+        prompt += [self.settings[name] for name in family_of(self.settings).prompt.end_ids if name in self.settings]
         with suppress(Exception):
             prompt = list(self.tokenizer(TEXTS[0])["input_ids"])
         return torch.tensor([[*prompt, 21, 22, 23, 24]], device=self.device)
@@ -89,7 +89,7 @@ class Bench:
         peft = import_peft()
         leaves = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         known = {name.rpartition(".")[2] for name, _ in model.named_modules()} & {*LORA_TARGETS}
-        targets = sorted(known or leaves - {"lm_head"})
+        targets = sorted(known or leaves - {*HEADS})
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, lora_dropout=0.0, target_modules=targets)
         return peft.get_peft_model(model, config)
 

@@ -50,9 +50,8 @@ def bridge_generate(folder: Folder) -> Iterator[Defect]:
             prepare = model.method("prepare_inputs_for_generation")
             assert prepare is not None
             takes_cache_objects = mentions(source.tree, "Cache", "DynamicCache")
-            wire = call(
-                f"generation.{'inherit_generation' if takes_cache_objects else 'bridge_generation'}", model.name
-            )
+            helper = "generation.inherit_generation" if takes_cache_objects else "generation.bridge_generation"
+            wire = call(helper, model.name)
             if not any(last_name(base) == "GenerationMixin" for base in model.node.bases):
                 yield defect("remote-code-transformers-5", source, model.node, wire, form="no-generation-mixin")
             if takes_cache_objects:
@@ -94,7 +93,7 @@ def read_tool_calls_as_data(folder: Folder) -> Iterator[Defect]:
         for model in code.generators:
             for use in calls(model.method("process_response"), "eval", wire.name):
                 if isinstance(use.func, ast.Name) and len(use.args) == 1:
-                    edits = [code.source.replace(use.func, wire.name)] * (use.func.id == "eval")
+                    edits = [code.source.replace(use.func, wire.name)] if use.func.id == "eval" else []
                     yield defect("eval-on-model-output", code.source, use, wire, *edits)
 
 
@@ -104,8 +103,10 @@ def accept_one_line_replies(folder: Folder) -> Iterator[Defect]:
         for model in code.generators:
             parse = model.method("process_response")
             guards = [node for node in nodes(parse, ast.Compare) if constant(node.left) == "\n"]
-            is_guarded = bool(guards) or bool(nodes(parse, ast.Try))
-            for statement in [] if is_guarded else nodes(parse, ast.Assign):
+            tries = nodes(parse, ast.Try)
+            if guards or tries:
+                continue
+            for statement in nodes(parse, ast.Assign):
                 split = re.fullmatch(r"\(?\w+, \w+\)? = (\w+)\.split\('\\n', (?:maxsplit=)?1\)", ast.unparse(statement))
                 if split:
                     guarded = f'{code.source.segment(statement.value)} if "\\n" in {split[1]} else ("", {split[1]})'
@@ -118,7 +119,7 @@ def _wants_pair(cls: ast.ClassDef, use: ast.Call) -> bool | None:
     if any(node.value is use for node in nodes(cls, ast.Subscript)):
         return True
     target = next((node.targets[0] for node in nodes(cls, ast.Assign) if node.value is use), None)
-    return True if isinstance(target, ast.Tuple) else False if isinstance(target, ast.Subscript) else None
+    return isinstance(target, ast.Tuple) if isinstance(target, (ast.Tuple, ast.Subscript)) else None
 
 
 @repair("multiply-plainly", "multiply attention scores without a scratch buffer", "计算注意力分数时不再使用临时缓冲区")

@@ -6,10 +6,12 @@ import ast
 from collections.abc import Iterator
 
 from ..editing.source import calls, mentions, nodes
-from ..folder import Folder, declared_model_type
+from ..folder import Folder
+from ..recognition import declared_model_type
 from ..repair import Defect, call, defect, repair
 
 NEEDS_NEWER = "remote-code-needs-newer-transformers"
+NPU_CHECK = "is_torch_npu_available"
 
 
 @repair(
@@ -22,7 +24,7 @@ def keep_config_attributes(folder: Folder) -> Iterator[Defect]:
             wire = call("config.keep_generation_settings", config.name)
             yield defect("config-attribute-missing", config.source, constructor, wire)
         if constructor and not (declared_model_type(config.node) and mentions(constructor, "vocab_size")):
-            wire = call("config.supply_standard_names", config.name, repr(config.family.model_type))
+            wire = call("config.supply_standard_names", config.name, repr(config.families[0].model_type))
             yield defect("config-names-missing", config.source, config.node, wire)
 
 
@@ -37,9 +39,8 @@ def load_on_transformers_5(folder: Folder) -> Iterator[Defect]:
         for model in code.models:
             constructor = model.method("__init__")
             if constructor and not calls(constructor, "post_init"):
-                yield defect(
-                    id, code.source, constructor, call("loading.call_post_init", model.name), form="no-post-init"
-                )
+                wire = call("loading.call_post_init", model.name)
+                yield defect(id, code.source, constructor, wire, form="no-post-init")
         for table in code.classes("RotaryEmbedding"):
             # ChatGLM2 and later use their buffer only for its dtype and device.
             if mentions(table, "cos_cached"):
@@ -50,14 +51,13 @@ def load_on_transformers_5(folder: Folder) -> Iterator[Defect]:
 @repair("declare-tied-head", "declare that the output head shares the embeddings", "声明输出层与词嵌入共享权重")
 def declare_tied_head(folder: Folder) -> Iterator[Defect]:
     for code in folder.model_code:
+        family = code.base.family_with("tied_head")
+        if not family or not mentions(code.source.tree, family.layers.embeddings[0]):
+            continue
         for model in code.generators:
-            head = mentions(model.method("get_output_embeddings"), "lm_head")
-            if (
-                head
-                and mentions(code.source.tree, "word_embeddings")
-                and not mentions(model.node, "_tied_weights_keys")
-            ):
-                names = "lm_head.weight", "transformer.word_embeddings.weight"
+            head = mentions(model.method("get_output_embeddings"), family.layers.head)
+            if head and not mentions(model.node, "_tied_weights_keys"):
+                names = f"{family.layers.head}.weight", f"transformer.{family.layers.embeddings[0]}.weight"
                 wire = call("loading.declare_tied_head", model.name, *map(repr, names))
                 yield defect("tied-head-undeclared", code.source, head, wire)
 
@@ -88,30 +88,27 @@ def load_on_old_transformers(folder: Folder) -> Iterator[Defect]:
     for code in folder.model_code:
         source = code.source
         for statement in source.tree.body:
-            if isinstance(statement, ast.ImportFrom) and any(
-                a.name == "is_torch_npu_available" for a in statement.names
-            ):
-                others = [ast.unparse(alias) for alias in statement.names if alias.name != "is_torch_npu_available"]
-                lines = [f"from {statement.module} import {', '.join(others)}"] * bool(others)
-                lines += [
-                    "try:",
-                    f"    from {statement.module} import is_torch_npu_available",
-                    "except ImportError:",
-                    "    def is_torch_npu_available():",
-                    "        return False",
-                ]
-                yield defect(
-                    NEEDS_NEWER,
-                    source,
-                    statement,
-                    source.replace(statement, "\n".join(lines)),
-                    form="imports-npu-check",
-                )
+            if isinstance(statement, ast.ImportFrom) and any(alias.name == NPU_CHECK for alias in statement.names):
+                edit = source.replace(statement, _with_optional_npu_check(statement))
+                yield defect(NEEDS_NEWER, source, statement, edit, form="imports-npu-check")
         reads = [node for node in nodes(source.tree, ast.Attribute) if node.attr == "_attn_implementation"]
         for model in code.models:
             if reads and model.method("__init__"):
                 wire = call("loading.choose_attention", model.name)
                 yield defect(NEEDS_NEWER, source, reads[0], wire, form="reads-attn-implementation")
+
+
+def _with_optional_npu_check(statement: ast.ImportFrom) -> str:
+    lines = [
+        "try:",
+        f"    from {statement.module} import {NPU_CHECK}",
+        "except ImportError:",
+        f"    def {NPU_CHECK}():",
+        "        return False",
+    ]
+    if others := [ast.unparse(alias) for alias in statement.names if alias.name != NPU_CHECK]:
+        lines.insert(0, f"from {statement.module} import {', '.join(others)}")
+    return "\n".join(lines)
 
 
 @repair(

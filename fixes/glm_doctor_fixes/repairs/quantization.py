@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from glm_doctor_quant.common.families import BAICHUAN
-
 from ..editing.source import Located, Source, calls, constant, last_name, mentions, nodes
-from ..folder import Folder, ModelCode, relative_imports
+from ..folder import Folder, relative_imports
+from ..recognition import ModelCode
 from ..repair import Defect, Wire, call, defect, repair
 
 FILE = "quantization.py"
+UNUSABLE = "quantize-method-unusable"
 REPLACEMENT = b'"""The quantized layers of this model, supplied by glm-doctor: plain torch, on any device."""\n'
 EXPORTS = (
     Wire("linear", "QuantizedEmbedding"),
@@ -28,6 +28,8 @@ EXPORTS = (
 )
 def own_quantization(folder: Folder) -> Iterator[Defect]:
     for code in folder.model_code:
+        if not any(family.reads_quantization_bit for family in code.base.families):
+            continue
         source, theirs = code.source, folder.sources.get(FILE)
         owners = [
             model
@@ -37,9 +39,11 @@ def own_quantization(folder: Folder) -> Iterator[Defect]:
         if not _imports_quantization(code):
             for model in owners:
                 own = model.method("quantize")
-                if own is None or (model.family is BAICHUAN and calls(own, "quantize_online")):
-                    wire = call("quantization.use_own_layers", model.name, *["keep_original_on_gpu=True"] * bool(own))
-                    yield defect("quantize-method-unusable", source, own or model.node, wire)
+                if own is None:
+                    yield defect(UNUSABLE, source, model.node, call("quantization.use_own_layers", model.name))
+                elif model.family_with("own_bitsandbytes") and calls(own, "quantize_online"):
+                    wire = call("quantization.use_own_layers", model.name, "keep_original_on_gpu=True")
+                    yield defect(UNUSABLE, source, own, wire)
             continue
         if not replaceable(folder):
             continue
@@ -49,12 +53,12 @@ def own_quantization(folder: Folder) -> Iterator[Defect]:
                 "remote-code-file-missing-or-broken", source, _imports_quantization(code)[0], files=replacement
             )
         elif _is_replacement(theirs):
-            yield Defect("quantize-method-unusable", FILE, 1, "", wires=EXPORTS)
+            yield Defect(UNUSABLE, FILE, 1, "", wires=EXPORTS)
         else:
             yield from (defect(id, theirs, node, files=replacement) for id, node in _faults(theirs))
         for model in owners:
             wire = call("quantization.use_own_layers", model.name)
-            yield defect("quantize-method-unusable", source, model.method("quantize") or model.node, wire)
+            yield defect(UNUSABLE, source, model.method("quantize") or model.node, wire)
 
 
 @repair(
@@ -62,22 +66,24 @@ def own_quantization(folder: Folder) -> Iterator[Defect]:
     "load Baichuan2 in 4 bits on later bitsandbytes",
     "在新版 bitsandbytes 上以 4-bit 加载 Baichuan2",
 )
-def baichuan_with_bitsandbytes(folder: Folder) -> Iterator[Defect]:
-    for code in folder.model_code:
+def follow_bitsandbytes(folder: Folder) -> Iterator[Defect]:
+    codes = [code for code in folder.model_code if code.base.family_with("own_bitsandbytes")]
+    if not codes:
+        return
+    for code in codes:
         for constructor in (model.method("__init__") for model in code.generators):
+            if calls(constructor, "isinstance"):
+                continue
             # At load time this is a BitsAndBytesConfig. Only the model's own 4-bit checkpoints have a dict here.
-            for use in () if calls(constructor, "isinstance") else nodes(constructor, ast.Subscript):
+            for use in nodes(constructor, ast.Subscript):
                 if last_name(use.value) == "quantization_config":
                     guarded = f"(isinstance({code.source.segment(use.value)}, dict) and {code.source.segment(use)})"
                     yield defect("baichuan-refuses-bnb-config", code.source, use, code.source.replace(use, guarded))
-    for source in folder.sources.values() if folder.model_code else ():
+    for source in folder.sources.values():
         for function in nodes(source.tree, ast.FunctionDef):
             if function.name == "init_model_weight_int4" and not mentions(source.tree, "QuantState"):
-                wire = Wire(
-                    "nf4_checkpoint",
-                    "upgrading_quant_state",
-                    f"{function.name} = upgrading_quant_state({function.name})",
-                )
+                statement = f"{function.name} = upgrading_quant_state({function.name})"
+                wire = Wire("nf4_checkpoint", "upgrading_quant_state", statement)
                 yield defect("baichuan-quantized-loader", source, function, wire)
 
 
@@ -116,20 +122,19 @@ def _faults(source: Source) -> Iterator[tuple[str, Located]]:
     tree, layer = source.tree, _layer(source)
     assert layer is not None
     asserts = (node for node in nodes(tree, ast.Assert) if "CUDA" in str(constant(node.msg)))
-    places = {
-        "integer-tensor-requires-grad": next(iter(calls(layer, "Parameter")), None),
-        "target-module-unsupported": layer,
-        "cpm-kernels-not-loaded": next(
-            (n for n in nodes(tree, ast.ImportFrom) if "cpm_kernels" in (n.module or "")), None
-        ),
-        "quantize-weights-not-on-cuda": next(asserts, None) or mentions(tree, "current_device"),
-        "cpu-kernel-build-failed": next(iter(calls(tree, "system")), None),
-        # ChatGLM-6B's kernel is as strict, but its layer makes the scales fp32 on a CPU.
-        "quantized-cpu-scale-misread": None
-        if layer.bases and last_name(layer.bases[0]) == "Linear"
-        else mentions(layer, "W8A16LinearCPU"),
-    }
-    return ((id, node) for id, node in places.items() if node is not None)
+    if parameters := calls(layer, "Parameter"):
+        yield "integer-tensor-requires-grad", parameters[0]
+    yield "target-module-unsupported", layer
+    if imports := [node for node in nodes(tree, ast.ImportFrom) if "cpm_kernels" in (node.module or "")]:
+        yield "cpm-kernels-not-loaded", imports[0]
+    if needs_cuda := next(asserts, None) or mentions(tree, "current_device"):
+        yield "quantize-weights-not-on-cuda", needs_cuda
+    if builds := calls(tree, "system"):
+        yield "cpu-kernel-build-failed", builds[0]
+    # ChatGLM-6B's kernel is as strict, but its layer, a `Linear`, makes the scales fp32 on a CPU.
+    is_linear = layer.bases and last_name(layer.bases[0]) == "Linear"
+    if not is_linear and (kernel := mentions(layer, "W8A16LinearCPU")):
+        yield "quantized-cpu-scale-misread", kernel
 
 
-REPAIRS = (own_quantization, baichuan_with_bitsandbytes)
+REPAIRS = (own_quantization, follow_bitsandbytes)

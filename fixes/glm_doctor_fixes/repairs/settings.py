@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from glm_doctor_quant.common.families import families_of
 from glm_doctor_quant.common.text import Text
 
 from ..editing.document import Document, Entry
@@ -14,7 +15,6 @@ from ..folder import Folder
 from ..repair import Defect, Severity, repair, setting_defect
 
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer_config.json"
-GLM_4_STOPS = ("<|endoftext|>", "<|user|>", "<|observation|>")
 WITHOUT_PAIRS = "<0.20"  # the releases of tokenizers that read merges only as text
 LACKS = Text("It should list {tokens}.", "其中应包含 {tokens}。")
 
@@ -60,21 +60,28 @@ def pad_on_the_left(folder: Folder) -> Iterator[Defect]:
 
 @repair("restore-stop-ids", "stop generating where a reply ends", "让生成在回复结束处停止")
 def restore_stop_ids(folder: Folder) -> Iterator[Defect]:
-    config, tokenizer, ids = folder.settings(CONFIG), folder.settings(TOKENIZER), dict(folder.context.added_tokens)
-    is_glm_4 = "glm" in str(config.get("model_type")) and all(token in ids for token in GLM_4_STOPS)
-    end = tokenizer.get("eos_token")
-    is_chat_model = "chat_template" in tokenizer and "ForCausalLM" in str(config.get("architectures"))
-    tokens = GLM_4_STOPS if is_glm_4 else [end] if is_chat_model and isinstance(end, str) and end in ids else []
+    ids = dict(folder.context.added_tokens)
     # generate reads the first of these files, and then nothing of the second.
     name = GENERATION if GENERATION in folder.files else CONFIG
     settings = folder.settings(name)
     stops = settings.get("eos_token_id")
-    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    absent = [token for token in tokens if ids[token] not in stops]
+    if not isinstance(stops, list):
+        stops = [] if stops is None else [stops]
+    absent = [token for token in _stop_tokens(folder, ids) if ids[token] not in stops]
     if absent and settings and "text_config" not in settings:
         advice = LACKS.format(tokens=", ".join(f"{ids[token]} ({token})" for token in absent))
         complete = [*stops, *(ids[token] for token in absent)]
         yield _set("runaway-or-garbage-output", folder.documents[name], "eos_token_id", complete, "warning", advice)
+
+
+def _stop_tokens(folder: Folder, ids: dict[str, int]) -> tuple[str, ...]:
+    config, tokenizer = folder.settings(CONFIG), folder.settings(TOKENIZER)
+    for prompt in (family.prompt for family in families_of(config)):
+        if prompt.stops and not prompt.builder and all(token in ids for token in prompt.stops):
+            return prompt.stops
+    end = tokenizer.get("eos_token")
+    is_chat_model = "chat_template" in tokenizer and "ForCausalLM" in str(config.get("architectures"))
+    return (end,) if is_chat_model and isinstance(end, str) and end in ids else ()
 
 
 @repair(

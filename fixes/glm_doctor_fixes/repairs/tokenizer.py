@@ -5,10 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from glm_doctor_quant.common.families import BAICHUAN, CHATGLM
-
 from ..editing.source import Edit, calls, constant, defaults, last_name, mentions, methods, nodes, parameters
-from ..folder import Class, Folder
+from ..folder import Folder
+from ..recognition import Class
 from ..repair import Defect, call, defect, repair
 
 READ_BY_BASE_CONSTRUCTOR = ("get_vocab", "vocab_size", "_convert_token_to_id", "_convert_id_to_token")
@@ -39,8 +38,9 @@ def vocabulary_first(folder: Folder) -> Iterator[Defect]:
             start = source.line_span(base_call)[0]
             text = "".join(source.between(*span).rstrip("\r\n") + "\n" for span in spans)
             edits = [Edit(start, start, text), *(Edit(*span, "") for span in spans)]
-            movable = all(map(source.has_own_lines, [base_call, *moved]))
-            yield defect("tokenizer-init-order", source, base_call, *(edits if movable else ()))
+            if not all(map(source.has_own_lines, [base_call, *moved])):
+                edits = []
+            yield defect("tokenizer-init-order", source, base_call, *edits)
 
 
 @repair("accept-padding-side", "let _pad take padding_side", "让 _pad 接受 padding_side 参数")
@@ -97,10 +97,8 @@ def decode_padding_rows(folder: Folder) -> Iterator[Defect]:
             node for node in nodes(tokenizer.source.tree, ast.FunctionDef) if node.name.endswith("convert_id_to_token")
         )
         tests = (op for step in steps for node in nodes(step, ast.Compare) for op in node.ops)
-        is_guarded = any(isinstance(op, (ast.Gt, ast.GtE)) for op in tests) or mentions(
-            tokenizer.node, "mergeable_ranks"
-        )
-        if convert and tokenizer.family is CHATGLM and not is_guarded:
+        is_guarded = any(isinstance(op, (ast.Gt, ast.GtE)) for op in tests)
+        if convert and tokenizer.family_with("rows_without_pieces") and not is_guarded:
             wire = call("tokenizer.decode_padding_rows", tokenizer.name)
             yield defect("decode-id-out-of-range", tokenizer.source, convert, wire)
 
@@ -113,22 +111,18 @@ def decode_padding_rows(folder: Folder) -> Iterator[Defect]:
 def tokenizer_on_transformers_5(folder: Folder) -> Iterator[Defect]:
     for tokenizer in folder.tokenizers:
         source, name = tokenizer.source, tokenizer.name
-        # ChatGLM2's caller is in the modeling file, and uses `build_prompt`.
-        if caller := mentions(tokenizer.node, "batch_encode_plus") or tokenizer.method("build_prompt"):
+        family = tokenizer.family_with("chat_encodes_batches")
+        builder = tokenizer.method(family.prompt.builder) if family else None
+        if caller := mentions(tokenizer.node, "batch_encode_plus") or builder:
             wire = call("tokenizer.supply_batch_encode_plus", name)
             yield defect("tokenizer-batch-encode-missing", source, caller, wire)
         if place := mentions(tokenizer.method("convert_tokens_to_string"), "bytes"):
             wire = call("tokenizer.keep_special_tokens_in_text", name)
             yield defect("tokenizer-output-drift", source, place, wire, form="joins-bytes")
-        for append in nodes(tokenizer.method("build_inputs_with_special_tokens"), ast.AugAssign)[:1]:
-            if last_name(append.target).startswith("token_ids"):
-                yield defect(
-                    "tokenizer-output-drift",
-                    source,
-                    append,
-                    call("tokenizer.encode_from_copies", name),
-                    form="changes-its-input",
-                )
+        appends = nodes(tokenizer.method("build_inputs_with_special_tokens"), ast.AugAssign)
+        if appends and last_name(appends[0].target).startswith("token_ids"):
+            wire = call("tokenizer.encode_from_copies", name)
+            yield defect("tokenizer-output-drift", source, appends[0], wire, form="changes-its-input")
 
 
 @repair("split-at-special-tokens", "find a special token that touches a word", "识别紧贴在文字旁的特殊 token")
@@ -136,7 +130,7 @@ def split_at_special_tokens(folder: Folder) -> Iterator[Defect]:
     for tokenizer in folder.tokenizers:
         # By the code, because the mark may stand in either of two settings files.
         place = mentions(tokenizer.method("__init__"), "AddedToken")
-        if place and tokenizer.family is BAICHUAN:
+        if place and tokenizer.family_with("single_word_tokens"):
             wire = call("tokenizer.split_inside_words", tokenizer.name)
             yield defect("special-token-read-as-text", tokenizer.source, place, wire)
 
@@ -189,14 +183,17 @@ def save_tokenizer_whole(folder: Folder) -> Iterator[Defect]:
     "在旧版 transformers 上补齐特殊 token 和对话模板",
 )
 def tokenizer_on_old_transformers(folder: Folder) -> Iterator[Defect]:
+    id = "remote-code-needs-newer-transformers"
     for tokenizer in folder.tokenizers:
-        if place := mentions(tokenizer.node, "mergeable_ranks"):
-            wires = [
-                call(f"backports.{name}", tokenizer.name) for name in ("read_added_tokens", "supply_chat_template")
-            ]
-            own_template = tokenizer.method("apply_chat_template")
-            id = "remote-code-needs-newer-transformers"
-            yield defect(id, tokenizer.source, place, *wires[: 1 if own_template else 2], form="relies-on-saved-tokens")
+        family = tokenizer.family_with("tokens_only_in_settings")
+        if not family or not tokenizer.has_marks:
+            continue
+        marks = (mentions(tokenizer.node, mark) for mark in family.tokenizer_marks)
+        wires = [call("backports.read_added_tokens", tokenizer.name)]
+        if not tokenizer.method("apply_chat_template"):
+            wires.append(call("backports.supply_chat_template", tokenizer.name))
+        place = next(filter(None, marks), tokenizer.node)
+        yield defect(id, tokenizer.source, place, *wires, form="relies-on-saved-tokens")
 
 
 def _fixed_tokens(tokenizer: Class) -> dict[str, ast.FunctionDef]:

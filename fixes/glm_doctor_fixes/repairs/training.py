@@ -6,8 +6,11 @@ import ast
 import re
 from collections.abc import Iterator
 
+from glm_doctor_quant.common.families import of_all
+
 from ..editing.source import Edit, assigned, calls, constant, keyword, last_name, mentions, method, nodes, parameters
 from ..folder import Folder
+from ..recognition import Class
 from ..repair import Defect, call, defect, repair
 
 
@@ -18,8 +21,9 @@ def cast_at_norms(folder: Folder) -> Iterator[Defect]:
     for code in folder.model_code:
         for model in code.models:
             # ChatGLM2 and later choose RMSNorm, which casts at its own boundary.
-            for norm in calls(model.method("__init__"), "LayerNorm")[:1]:
-                yield defect("half-float-mismatch", code.source, norm, call("norms.cast_at_layer_norms", model.name))
+            if norms := calls(model.method("__init__"), "LayerNorm"):
+                wire = call("norms.cast_at_layer_norms", model.name)
+                yield defect("half-float-mismatch", code.source, norms[0], wire)
 
 
 @repair(
@@ -29,16 +33,12 @@ def cast_at_norms(folder: Folder) -> Iterator[Defect]:
 )
 def checkpointing_switch(folder: Folder) -> Iterator[Defect]:
     for code in folder.model_code:
-        switch = code.base.method("_set_gradient_checkpointing")
-        wire = call("training.use_library_checkpointing", code.base.name)
         enable = code.base.method("gradient_checkpointing_enable")
         if enable and not nodes(enable, ast.Assign) and len(nodes(enable, ast.Call)) == len(nodes(enable, ast.Raise)):
-            yield defect(
-                "gradient-checkpointing-ignored",
-                code.source,
-                enable,
-                call("training.drop_empty_enable", code.base.name),
-            )
+            wire = call("training.drop_empty_enable", code.base.name)
+            yield defect("gradient-checkpointing-ignored", code.source, enable, wire)
+        switch = code.base.method("_set_gradient_checkpointing")
+        wire = call("training.use_library_checkpointing", code.base.name)
         if switch and "value" in parameters(switch):
             yield defect("gradient-checkpointing-old-signature", code.source, switch, wire)
         elif not switch and (place := mentions(code.base.node, "supports_gradient_checkpointing")):
@@ -65,12 +65,8 @@ def keep_gradient_path(folder: Folder) -> Iterator[Defect]:
         }
         if uses and "torch" in imports and "torch.utils.checkpoint" not in imports:
             start = source.line_span(imports["torch"])[1]
-            yield defect(
-                "checkpoint-not-imported",
-                source,
-                uses[0],
-                Edit(start, start, "import torch.utils.checkpoint\n"),
-            )
+            edit = Edit(start, start, "import torch.utils.checkpoint\n")
+            yield defect("checkpoint-not-imported", source, uses[0], edit)
         for use in uses:
             # Re-entrant checkpointing, the default, records nothing unless one of its inputs needs a gradient.
             if (
@@ -113,18 +109,18 @@ def _averages_itself(forward: ast.FunctionDef) -> bool:
     "initialise a new P-tuning prefix and keep the base frozen",
     "初始化新的 P-tuning 前缀并保持基座冻结",
 )
-def mend_p_tuning(folder: Folder) -> Iterator[Defect]:
+def repair_p_tuning(folder: Folder) -> Iterator[Defect]:
     for code in folder.model_code:
         for model in code.models:
             constructor = model.method("__init__")
-            for build in calls(constructor, *(node.name for node in code.classes("PrefixEncoder")))[:1]:
-                if not (mentions(constructor, "prefix_encoder") and mentions(constructor, "prefix_tokens")):
-                    continue
-                wire = call("prefix.initialise_new_prefix", code.base.name, last_name(build))
-                yield defect("prefix-uninitialised", code.source, build, wire)
-                if freeze := mentions(constructor, "requires_grad"):
-                    wire = call("prefix.freeze_base_again", code.base.name)
-                    yield defect("base-model-unfrozen", code.source, freeze, wire)
+            builds = calls(constructor, *(node.name for node in code.classes("PrefixEncoder")))
+            if not (builds and mentions(constructor, "prefix_encoder") and mentions(constructor, "prefix_tokens")):
+                continue
+            wire = call("prefix.initialise_new_prefix", code.base.name, last_name(builds[0]))
+            yield defect("prefix-uninitialised", code.source, builds[0], wire)
+            if freeze := mentions(constructor, "requires_grad"):
+                wire = call("prefix.freeze_base_again", code.base.name)
+                yield defect("base-model-unfrozen", code.source, freeze, wire)
 
 
 @repair("mask-the-prefix", "extend the attention mask over a P-tuning prefix", "让注意力掩码覆盖 P-tuning 前缀")
@@ -143,7 +139,7 @@ def mask_the_prefix(folder: Folder) -> Iterator[Defect]:
                     "    attention_mask = torch.nn.functional.pad(attention_mask, (self.pre_seq_len, 0), value=1)",
                 )
                 edit = Edit(start, start, "".join(f"{line}\n{indent}" for line in lines))
-                if not mentions(forward, "gmask_token_id", "use_gmasks"):  # ChatGLM-6B's mask has another shape
+                if not _search_for_markers(model) and not mentions(forward, "use_gmasks"):  # their mask is not flat
                     yield defect("prefix-tuning-mask-mismatch", code.source, masking, edit)
 
 
@@ -152,15 +148,17 @@ def mask_the_prefix(folder: Folder) -> Iterator[Defect]:
     "initialise a new classification head, and let peft train it",
     "初始化新的分类头，并让 peft 训练它",
 )
-def mend_classifier(folder: Folder) -> Iterator[Defect]:
+def repair_classifier(folder: Folder) -> Iterator[Defect]:
     for code in folder.model_code:
+        if not (family := code.base.family_with("own_classifier")):
+            continue
         for model in code.models:
-            if not (head := mentions(model.method("__init__"), "classifier_head")):
+            if not (head := mentions(model.method("__init__"), *family.layers.task_heads)):
                 continue
             if not nodes(code.base.method("_init_weights"), ast.Call):
-                wire = call("new_layers.initialise_if_new", code.base.name, model.name, repr("classifier_head"))
+                wire = call("new_layers.initialise_if_new", code.base.name, model.name, repr(last_name(head)))
                 yield defect("classifier-head-uninitialised", code.source, head, wire)
-            wire = call("new_layers.train_new_head", model.name, repr("classifier_head"))
+            wire = call("new_layers.train_new_head", model.name, repr(last_name(head)))
             yield defect("classifier-head-not-trained", code.source, head, wire)
             forward = model.method("forward")
             if forward and "output_attentions" not in parameters(forward) and not forward.args.kwarg:
@@ -184,13 +182,19 @@ def accept_inputs_embeds(folder: Folder) -> Iterator[Defect]:
             masks = code.base.method("get_masks")
             cache_axis = re.search(r"past_key_values\[0\]\[0\]\.shape\[(\d)\]", ast.unparse(masks) if masks else "")
             if shapes and cache_axis:
-                tables = (node for node in code.classes("Embedding") if mentions(node, "word_embeddings"))
+                embeddings = of_all(lambda family: family.layers.embeddings, model.families)
+                tables = (node for node in code.classes("Embedding") if mentions(node, *embeddings))
                 sequence_first = any(calls(method(node, "forward"), "transpose") for node in tables)
                 layout = f"{sequence_first=}", f"cache_axis={cache_axis[1]}"
                 wire = call("embeddings.accept_embeddings_alone", model.name, *layout)
                 yield defect(id, code.source, shapes[0], wire)
-            elif (place := mentions(forward, "gmask_token_id")) and mentions(forward, "use_gmasks"):
+            elif (place := _search_for_markers(model)) and mentions(forward, "use_gmasks"):
                 yield defect(id, code.source, place, call("embeddings.locate_markers_in_embeddings", model.name))
+
+
+def _search_for_markers(model: Class) -> ast.expr | None:
+    """Where `forward` reads the ids of the tokens that it looks for in its input."""
+    return mentions(model.method("forward"), *of_all(lambda family: family.prompt.marker_ids, model.families))
 
 
 @repair("resize-embeddings", "grow the input and output embeddings together", "同时扩充输入和输出词嵌入")
@@ -201,10 +205,13 @@ def resize_embeddings(folder: Folder) -> Iterator[Defect]:
         if "resize_token_embeddings" in defined:
             continue
         id, resizable = "embedding-accessor-or-resize", call("embeddings.make_resizable", code.base.name)
-        head = mentions(tree, "output_layer")
-        if head and mentions(tree, "padded_vocab_size") and mentions(tree, "word_embeddings"):
-            accessors = [call("embeddings.expose_embeddings", code.base.name)] * ("set_input_embeddings" not in defined)
-            yield defect(id, code.source, head, resizable, *accessors)
+        family = code.base.family_with("hidden_head")
+        head = mentions(tree, family.layers.head) if family else None
+        if family and head and mentions(tree, family.sizes.vocabulary[0]) and mentions(tree, *family.layers.embeddings):
+            wires = [resizable]
+            if "set_input_embeddings" not in defined:
+                wires.append(call("embeddings.expose_embeddings", code.base.name))
+            yield defect(id, code.source, head, *wires)
         for own_head in code.classes("NormHead"):
             yield defect(id, code.source, own_head, resizable)
 
@@ -214,9 +221,9 @@ REPAIRS = (
     checkpointing_switch,
     keep_gradient_path,
     average_accumulated_loss,
-    mend_p_tuning,
+    repair_p_tuning,
     mask_the_prefix,
-    mend_classifier,
+    repair_classifier,
     accept_inputs_embeds,
     resize_embeddings,
 )

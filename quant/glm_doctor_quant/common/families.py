@@ -6,12 +6,24 @@ To add a family, add a row to `FAMILIES`. What a row leaves out is as in Llama.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
 from . import chat_templates
 from .text import Text
 
 Strings = tuple[str, ...]
+# What a repair must know of a family, because the shape of its code does not prove it.
+Quirk = Literal[
+    "rows_without_pieces",  # the model can give ids that its tokenizer cannot decode
+    "chat_encodes_batches",  # the model's `chat` calls the tokenizer's `batch_encode_plus`
+    "single_word_tokens",  # its settings let a special token count only between blanks
+    "tokens_only_in_settings",  # its special tokens and chat template stand in tokenizer_config.json alone
+    "tied_head",  # its head shares the embeddings, which lie directly under `transformer`
+    "hidden_head",  # its head lies inside the body, where transformers does not look
+    "own_classifier",  # its task head is one that neither transformers nor peft knows
+    "own_bitsandbytes",  # its code builds the layers of bitsandbytes itself
+]
 
 
 class Layers(NamedTuple):
@@ -28,10 +40,6 @@ class Layers(NamedTuple):
     embeddings: Strings = ("embed_tokens",)
     head: str = "lm_head"
     task_heads: Strings = ("score",)  # what a task adds to the checkpoint
-
-    @property
-    def roles(self) -> tuple[Strings, ...]:
-        return self.attention, self.attention_out, self.mlp_in, self.mlp_out
 
     @property
     def linears(self) -> Strings:
@@ -61,6 +69,7 @@ class Prompt(NamedTuple):
     helpers: Strings = ()  # the tokenizer's other methods for prompts
     # The settings with the ids that the model searches its input for, each with the published ids, the default first.
     marker_ids: Mapping[str, tuple[int, ...]] = {}
+    end_ids: Strings = ()  # those of them that end every prompt
 
 
 class Family(NamedTuple):
@@ -95,7 +104,7 @@ class Family(NamedTuple):
     native_names: Mapping[str, Strings] = {}  # the native modules that hold each module's rows; `*` is a number
     native_needs: Mapping[str, tuple[bool, bool]] = {}  # of a setting, the native model's one value, and the default
     why_not_native: Text | None = None
-    repairs: Strings = ()  # those that the shape of code cannot justify, so that a family must ask for them
+    quirks: tuple[Quirk, ...] = ()
 
 
 _GLM_OWNERS = ("THUDM", "zai-org", "ZhipuAI")
@@ -160,7 +169,6 @@ _CHATGLM = Family(
         "pre_seq_len": (False, False),
         "vision_config": (False, False),
     },
-    repairs=("decode-padding-rows",),
 )
 _NATIVE_GLM = Family(
     "native GLM",
@@ -184,7 +192,8 @@ FAMILIES = (
                 "mask_token_id": (150000, 130000),
                 "gmask_token_id": (150001, 130001),
                 "bos_token_id": (150004, 130004),
-            }
+            },
+            end_ids=("gmask_token_id", "bos_token_id"),
         ),
         vocabulary_files=("ice_text.model",),
         pieces={130528: 130344, 150528: 130344},
@@ -192,6 +201,7 @@ FAMILIES = (
         # It calls baddbmm(beta=0) on an empty tensor, which gives NaN on narrower heads in torch 2.0.
         twin={"hidden_size": 128, "num_attention_heads": 2},
         native_type="",
+        quirks=("rows_without_pieces", "tied_head"),
         why_not_native=Text(
             "ChatGLM-6B has 2-D positions, attention in both directions over the prompt, LayerNorm and scaled "
             "residuals, none of which the native GLM has. Keep its own code; `glm-doctor check` tells what that needs",
@@ -213,6 +223,7 @@ FAMILIES = (
             helpers=("get_command",),
         ),
         pieces={65024: 64789},
+        quirks=("rows_without_pieces", "chat_encodes_batches", "hidden_head", "own_classifier"),
     ),
     _CHATGLM._replace(
         name="ChatGLM3",
@@ -228,10 +239,11 @@ FAMILIES = (
             helpers=("get_command", "build_single_message"),
         ),
         pieces={65024: 64789},
+        quirks=("rows_without_pieces", "hidden_head", "own_classifier"),
     ),
     _CHATGLM._replace(
         name="GLM-4",
-        tokenizer_marks=("tiktoken", "mergeable_ranks"),
+        tokenizer_marks=("mergeable_ranks", "tiktoken"),
         published=r"glm-4-9b(-chat)?(-1m)?",
         lineage=r"glm-?4(?=[-_]9b)|codegeex4",
         prompt=Prompt(chat_templates.GLM4, start=_GLM_START, stops=_GLM_4_STOPS),
@@ -240,7 +252,7 @@ FAMILIES = (
             r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
         ),
         pieces={151552: 151329},
-        repairs=("tokenizer-on-old-transformers",),
+        quirks=("tokens_only_in_settings", "hidden_head", "own_classifier"),
     ),
     Family(
         "Baichuan",
@@ -253,7 +265,7 @@ FAMILIES = (
         layers=Layers(attention=("W_pack",), lora=("W_pack",)),
         pieces={64000: 64000, 125696: 125696},
         reads_quantization_bit=True,
-        repairs=("split-at-special-tokens", "baichuan-with-bitsandbytes"),
+        quirks=("single_word_tokens", "own_bitsandbytes"),
     ),
     _NATIVE_GLM._replace(type_prefix="glm", published=r"glm-4-\d+b(-chat)?(-1m)?-hf"),
     _NATIVE_GLM._replace(name="GLM-4-0414", model_type="glm4", published=r"glm-(4|z1)-\d+b(-base)?-0414"),
@@ -317,7 +329,7 @@ TASK_HEADS = of_all(lambda family: family.layers.task_heads)
 NEW_MODULES = (*TASK_HEADS, "v_head", "pooler")  # what training may add to a base model
 VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
 LINEAGE = "|".join(of_all(lambda family: [family.lineage]))
-ALL_SIZES = Sizes(*map(lambda role: of_all(lambda family: getattr(family.sizes, role)), Sizes._fields))
+ALL_SIZES = Sizes(*(tuple(dict.fromkeys(chain(*names))) for names in zip(*(family.sizes for family in FAMILIES))))
 
 
 def families_of(config: Mapping[str, Any]) -> list[Family]:
@@ -339,4 +351,11 @@ def families_by_code(config: Mapping[str, Any]) -> list[Family]:
     return [family for family in WITH_CODE if family.model_type in names]
 
 
-CHATGLM, BAICHUAN = WITH_CODE[0], WITH_CODE[-1]
+def embedding_rows(config: Mapping[str, Any]) -> int | None:
+    rows = next((config[name] for name in family_of(config).sizes.vocabulary if name in config), None)
+    return rows if type(rows) is int and rows > 0 else None
+
+
+def published_with(rows: int | None) -> list[Family]:
+    """The families whose published models have this many embedding rows."""
+    return [family for family in FAMILIES if rows in family.pieces]

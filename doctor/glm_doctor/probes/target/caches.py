@@ -6,8 +6,9 @@ import os
 import re
 from pathlib import Path
 
+from glm_doctor_quant.common.families import FAMILIES, of_all
+
 MODEL_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)")
-GLM_OWNERS = ("THUDM", "zai-org", "ZhipuAI")
 
 
 def find_cached(model_id: str) -> Path | None:
@@ -15,8 +16,8 @@ def find_cached(model_id: str) -> Path | None:
     if match is None:
         return None
     owner, name = match.groups()
-    # The same models were published under each of these names.
-    for candidate in dict.fromkeys((owner, *(GLM_OWNERS if owner in GLM_OWNERS else ()))):
+    aliases = of_all(lambda family: family.owners, (family for family in FAMILIES if owner in family.owners))
+    for candidate in dict.fromkeys((owner, *aliases)):
         repositories = [root / f"models--{candidate}--{name}" for root in _hub_roots()]
         for escaped in dict.fromkeys((name, name.replace(".", "___"))):
             repositories += [

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from glm_doctor_fixes.editing.source import constant, defaults, mentions
-from glm_doctor_fixes.folder import Folder
-from glm_doctor_fixes.generations import GLM_1, PUBLISHED, embedding_rows, published_with
+from glm_doctor_fixes.survey import READERS, Survey
 from glm_doctor_quant.checkpoint.adapter.base_model import is_plain_decoder
+from glm_doctor_quant.common.families import FAMILIES, Family, embedding_rows, family_of, published_with
 from glm_doctor_quant.common.text import Text
 
 from .vocabulary import Vocabulary
@@ -31,69 +30,74 @@ OTHER_OFFSET = Text(
     "按它的设置 num_image_tokens 为 {found}，而大小为 {rows} 的词表需要 {wanted}",
 )
 OF_A_KNOWN_MODEL = Text("{sizes}; it has the size of {found}'s", "{sizes}；它的大小与 {found} 的词表相同")
-# In these families, the embeddings have a row for each token, and only some more for padding.
-PLAIN_FAMILIES = ("chatglm", "glm", "baichuan", "llama", "qwen", "mistral", "gpt2")
 MOST_PADDING = 4096  # rows, or a tenth of them if that is more
-IMAGE_TOKENS = 20000  # which ChatGLM-6B's first revision keeps before its text tokens
-IMAGE_TOKENS_BY_ROWS = {130528: 0, 150528: IMAGE_TOKENS}
-READERS = {"sentencepiece": ("SentencePieceProcessor",), "tiktoken": ("tiktoken",)}
 
 
-def foreign_tokenizer(
-    folder: Folder, vocabularies: Mapping[str, Vocabulary], added: Collection[int]
-) -> dict[str, Text]:
+def foreign_tokenizer(code: Survey, vocabularies: Mapping[str, Vocabulary], added: Collection[int]) -> dict[str, Text]:
     """Each such file, with what shows it."""
-    faults = {file: NO_CLASS.format(name=name) for file, name in folder.absent_tokenizer_classes}
-    for file, found in folder.other_models_tokenizers.items():
-        faults[file] = OTHER_CODE.format(found=" / ".join(found), wanted=" / ".join(folder.generations))
+    faults = {file: NO_CLASS.format(name=name) for file, name in code.absent_tokenizer_classes}
+    for file, found in code.other_models_tokenizers.items():
+        faults[file] = OTHER_CODE.format(found=_names(found), wanted=_names(code.fitting_tokenizers))
     for name, vocabulary in vocabularies.items():
-        if fault := next(_vocabulary_faults(folder, vocabulary, added), None):
+        if fault := _format_fault(code, vocabulary) or _size_fault(code, vocabulary, added):
             faults[name] = fault
-    if not faults and (fault := _image_tokens_fault(folder)):
+    if not faults and (fault := _image_tokens_fault(code)):
         faults["tokenizer_config.json"] = fault
     return faults
 
 
 def comparable_rows(config: dict[str, Any]) -> int | None:
     """The size of the model's vocabulary, where the tokenizer's must be close to it."""
-    is_plain = str(config.get("model_type") or "chatglm").startswith(PLAIN_FAMILIES)
-    return embedding_rows(config) if is_plain and is_plain_decoder(config) else None
+    return embedding_rows(config) if family_of(config).has_plain_vocabulary and is_plain_decoder(config) else None
 
 
-def _vocabulary_faults(folder: Folder, vocabulary: Vocabulary, added: Collection[int]) -> Iterator[Text]:
-    for tokenizer in folder.tokenizers_in_use:
-        formats = [name for name, marks in READERS.items() if mentions(tokenizer.source.tree, *marks)]
-        if len(formats) == 1 and vocabulary.format in READERS and vocabulary.format not in formats:
-            yield OTHER_FORMAT.format(found=vocabulary.format, wanted=formats[0], code=tokenizer.source.name)
-    rows = comparable_rows(folder.settings("config.json"))
-    # The quick look at a tokenizer.json trusts its order and reads only its start, so an alarm waits for the whole.
-    if rows and vocabulary.pieces and not _fits(folder, vocabulary.pieces, rows, added):
-        pieces, listed = vocabulary.read_in_full()
-        if pieces and not _fits(folder, pieces, rows, {*added, *listed}):
-            sizes = OTHER_SIZE.format(pieces=pieces, rows=rows)
-            known = next((model for model in PUBLISHED if model.pieces == pieces), None)
-            yield OF_A_KNOWN_MODEL.format(sizes=sizes, found=" / ".join(known.generations)) if known else sizes
+def _format_fault(code: Survey, vocabulary: Vocabulary) -> Text | None:
+    for tokenizer in code.tokenizer_code:
+        if len(tokenizer.formats) == 1 and vocabulary.format in READERS and vocabulary.format not in tokenizer.formats:
+            return OTHER_FORMAT.format(found=vocabulary.format, wanted=tokenizer.formats[0], code=tokenizer.file)
+    return None
 
 
-def _image_tokens_fault(folder: Folder) -> Text | None:
-    """ChatGLM-6B's tokenizer adds `num_image_tokens` to each id, so with other settings every id is wrong."""
-    rows, settings = embedding_rows(folder.settings("config.json")), folder.settings("tokenizer_config.json")
-    if not settings or rows not in IMAGE_TOKENS_BY_ROWS:
+def _size_fault(code: Survey, vocabulary: Vocabulary, added: Collection[int]) -> Text | None:
+    rows = comparable_rows(code.settings("config.json"))
+    if not rows or not vocabulary.pieces or _fits(code, vocabulary.pieces, rows, added):
         return None
-    for tokenizer in folder.tokenizers_in_use:
-        constructor = tokenizer.method("__init__")
-        default = constant(defaults(constructor).get("num_image_tokens")) if constructor else None
-        found, wanted = settings.get("num_image_tokens", default), IMAGE_TOKENS_BY_ROWS[rows]
+    # The quick look at a tokenizer.json trusts its order and reads only its start, so an alarm waits for the whole.
+    pieces, listed = vocabulary.read_in_full()
+    if not pieces or _fits(code, pieces, rows, {*added, *listed}):
+        return None
+    sizes = OTHER_SIZE.format(pieces=pieces, rows=rows)
+    known = _with_pieces(pieces)
+    return OF_A_KNOWN_MODEL.format(sizes=sizes, found=_names(known)) if known else sizes
+
+
+def _image_tokens_fault(code: Survey) -> Text | None:
+    """The tokenizer adds `num_image_tokens` to each id, so with other settings every id is wrong."""
+    rows = embedding_rows(code.settings("config.json")) or 0
+    wanted = next((family.image_tokens[rows] for family in FAMILIES if rows in family.image_tokens), None)
+    settings = code.settings("tokenizer_config.json")
+    if not settings or wanted is None:
+        return None
+    for tokenizer in code.tokenizer_code:
+        default = tokenizer.defaults.get("num_image_tokens")
+        found = settings.get("num_image_tokens", default)
         if type(default) is int and found != wanted:
             return OTHER_OFFSET.format(found=found, wanted=wanted, rows=rows)
     return None
 
 
-def _fits(folder: Folder, pieces: int, rows: int, added: Collection[int]) -> bool:
-    published = published_with(rows) if folder.model_code else None
-    if published and pieces in (model.pieces for model in PUBLISHED):
-        return pieces == published.pieces
-    spare = rows - pieces - sum(id >= pieces for id in added)
-    if GLM_1 in folder.generations:
-        spare -= IMAGE_TOKENS
+def _fits(code: Survey, pieces: int, rows: int, added: Collection[int]) -> bool:
+    published = published_with(rows)
+    if code.model_code and published and _with_pieces(pieces):
+        return any(family.pieces[rows] == pieces for family in published)
+    images = max((count for family in code.fitting_tokenizers for count in family.image_tokens.values()), default=0)
+    spare = rows - pieces - images - sum(id >= pieces for id in added)
     return pieces <= rows and spare <= max(MOST_PADDING, rows // 10)
+
+
+def _with_pieces(pieces: int) -> list[Family]:
+    return [family for family in FAMILIES if pieces in family.pieces.values()]
+
+
+def _names(families: list[Family]) -> str:
+    return " / ".join(family.name for family in families)

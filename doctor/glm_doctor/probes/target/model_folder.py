@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from glm_doctor_fixes.context import KnownModel
-from glm_doctor_fixes.editing.source import Source, nodes
-from glm_doctor_fixes.folder import Folder, read_files
+from glm_doctor_fixes.folder import read_files
+from glm_doctor_fixes.survey import Survey
 from glm_doctor_quant.checkpoint.files.settings import read_settings, setting
 
 from ...shell import user_path
@@ -54,18 +53,19 @@ class ModelFolder:
 
     @cached_property
     def known(self) -> KnownModel:
-        folder, auto_map = Folder(read_files(self.directory)), self.setting("auto_map", dict)
+        code = Survey(read_files(self.directory))
+        auto_map = self.setting("auto_map", dict)
         return KnownModel(
             self.name,
             self.setting("model_type", str),
             self.checkpoint.layers if self.checkpoint.is_whole else (),
             bool(self.bitsandbytes_bits),
             auto_classes=tuple(auto_map) if auto_map else None,
-            marker_ids=tuple(marker_ids(self.config).values()) if folder.model_code else None,
+            marker_ids=tuple(marker_ids(self.config).values()) if code.model_code else None,
             pre_seq_len=self.setting("pre_seq_len", int),
-            members=_members([code.source for code in folder.model_code]),
-            tokenizer_members=_members([tokenizer.source for tokenizer in folder.tokenizers]),
-            pads_only_left=folder.pads_only_left,
+            members=code.model_members,
+            tokenizer_members=code.tokenizer_members,
+            pads_only_left=code.pads_only_left,
         )
 
 
@@ -75,11 +75,3 @@ def existing_path(name: str, *beside: Path) -> Path | None:
         return next((path.absolute() for root in (Path(), *beside) if (path := root / user_path(name)).exists()), None)
     except (OSError, ValueError):
         return None
-
-
-def _members(sources: list[Source]) -> tuple[str, ...] | None:
-    names = {function.name for source in sources for function in nodes(source.tree, ast.FunctionDef)}
-    names |= {
-        node.attr for source in sources for node in nodes(source.tree, ast.Attribute) if isinstance(node.ctx, ast.Store)
-    }
-    return tuple(sorted(names)) if sources else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import mmap
 import os
@@ -12,20 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from glm_doctor_fixes.editing.source import constant, nodes
-from glm_doctor_fixes.folder import Folder
+from glm_doctor_fixes.survey import Survey
 from glm_doctor_quant.checkpoint.files.headers import LFS_POINTER, POINTER
 from glm_doctor_quant.checkpoint.files.settings import read_settings
 from glm_doctor_quant.common.decoding import decode
+from glm_doctor_quant.common.families import VOCABULARY_FILES, family_of
 from glm_doctor_quant.common.text import DoctorError, Text
 
 ABSENT = Text("absent", "不存在")
 CUT_OFF = Text("cut off", "文件不完整")
 WEB_PAGE = Text("a web page, not the file itself", "是网页，不是文件本身")
 BEYOND = Text("{name} is {id}, but the vocabulary ends at {last}", "{name} 是 {id}，而词表的最大 id 是 {last}")
-USUAL_FILES = ("tokenizer.json", "tokenizer.model", "ice_text.model", "spiece.model", "vocab.json", "merges.txt")
-MARKERS = ("mask_token_id", "gmask_token_id", "bos_token_id")
-FIRST_MARKERS = (150000, 150001, 150004)  # ChatGLM-6B's defaults, from before it dropped its image tokens
 ADDED_TOKENS_BYTES = 1 << 20
 LARGEST_PIECES_FILE = 64 << 20
 PIECES_IN_A_RUN = 128
@@ -53,19 +49,13 @@ class Vocabulary:
             return None, set()
 
 
-def read_vocabularies(directory: Path, folder: Folder, added_tokens: dict[str, int]) -> dict[str, Vocabulary]:
+def read_vocabularies(directory: Path, code: Survey, added_tokens: dict[str, int]) -> dict[str, Vocabulary]:
     """The files that the tokenizer would read."""
-    tokenizers = folder.tokenizers_in_use if "tokenizer_config.json" in folder.files else ()
-    tables = (table for cls in tokenizers for table in nodes(cls.source.tree, ast.Dict))
-    needed = {
-        name
-        for table in tables
-        for key, value in zip(table.keys, table.values)
-        if constant(key) == "vocab_file" and isinstance(name := constant(value), str)
-    }
-    # A tokenizer with a tokenizer.json reads nothing else.
-    usual = USUAL_FILES[:1] if (directory / USUAL_FILES[0]).is_file() else USUAL_FILES
-    names = needed or [name for name in usual if (directory / name).is_file()]
+    names = {name for tokenizer in code.tokenizer_code for name in tokenizer.vocabulary_files}
+    if not names or "tokenizer_config.json" not in code.files:
+        names = {name for name in VOCABULARY_FILES if (directory / name).is_file()}
+        if "tokenizer.json" in names:  # a tokenizer with this file reads nothing else
+            names = {"tokenizer.json"}
     return {name: _vocabulary(directory / name, added_tokens) for name in sorted(names)}
 
 
@@ -154,10 +144,9 @@ def added_ids(directory: Path, added_tokens: dict[str, int]) -> set[int]:
 
 
 def marker_ids(config: dict[str, Any]) -> dict[str, int]:
-    """The ids that ChatGLM-6B searches its input for."""
-    if "position_encoding_2d" not in config:
-        return {}
-    ids = {name: config.get(name, default) for name, default in zip(MARKERS, FIRST_MARKERS)}
+    """The ids that the model searches its input for."""
+    published = family_of(config).prompt.marker_ids
+    ids = {name: config.get(name, default) for name, (default, *_) in published.items()}
     return {name: id for name, id in ids.items() if type(id) is int}
 
 

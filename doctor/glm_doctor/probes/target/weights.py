@@ -18,18 +18,19 @@ from glm_doctor_quant.checkpoint.files.settings import setting
 from glm_doctor_quant.checkpoint.files.shards import weight_files
 from glm_doctor_quant.checkpoint.files.stored_config import has_scaled_positions
 from glm_doctor_quant.checkpoint.files.tensors import ITEM_BYTES
+from glm_doctor_quant.common.families import ALL_SIZES, FAMILIES, UNKNOWN, WITH_CODE, family_of, of_all
 from glm_doctor_quant.common.text import Text
 
 from ...facts.weights import Prefix, Size, Weights
 
 NUMBER = re.compile(r"\.\d+(?=\.)")
-EMBEDDINGS = ("embed_tokens.weight", "word_embeddings.weight", "wte.weight")
-FUSED_ATTENTION = ("query_key_value.weight", "W_pack.weight")
-BLOCK_LISTS = (".layers", ".h", ".blocks")
+TABLES = tuple(f"{name}.weight" for name in of_all(lambda family: family.layers.embeddings, FAMILIES))
+# Their input is as wide as the model, so the width of a packed one tells its bits.
+ATTENTION = tuple(f"{name}.weight" for name in of_all(lambda family: family.layers.attention[:1], WITH_CODE))
+BLOCK_LISTS = of_all(lambda family: [f".{family.layers.blocks}"])
 SAMPLED_BYTES = 4 << 20  # of a tensor: training spreads a NaN through all of it
 # For the top byte of a float: whether its exponent is all ones, or for 32 and bf16, at most one short of that.
 OVERFLOW_MASKS = {"float32": 0x7F, "bfloat16": 0x7F, "float16": 0x7C}
-SIZES = ("hidden_size", "num_layers", "num_hidden_layers", "num_attention_heads", "multi_query_group_num")
 NO_SIZE = Text(
     "config.json has {setting}={value}, which is no size", "config.json 中 {setting}={value}，这不是有效的大小"
 )
@@ -57,7 +58,9 @@ class WeightHeaders:
         self.absent = tuple(name for name in self.files if not (directory / name).is_file())
         self.headers: dict[str, dict[str, TensorInfo]] = {}
         self.damaged: dict[str, Text] = {}
-        for name in (name for name in self.files if name not in self.absent):
+        for name in self.files:
+            if name in self.absent:
+                continue
             try:
                 self.headers[name] = read_header(directory / name)
             except DamagedError as error:
@@ -89,16 +92,28 @@ class WeightHeaders:
     @cached_property
     def embeddings(self) -> tuple[str, TensorInfo] | None:
         found = [
-            sample for pattern, sample in self.samples.items() if pattern.endswith(EMBEDDINGS) and ".0." not in pattern
+            sample for pattern, sample in self.samples.items() if pattern.endswith(TABLES) and ".0." not in pattern
         ]
         return found[0] if len(found) == 1 and len(found[0][1].shape) == 2 else None
+
+    @property
+    def has_scales(self) -> bool:
+        return any(pattern.endswith("_scale") for pattern in self.samples)
+
+    @property
+    def is_comparable(self) -> bool:
+        """With the config. Other formats of quantization pack in their own ways."""
+        is_plain = is_plain_decoder(self.config) and "quantization_config" not in self.config
+        return bool(self.is_whole and is_plain and self.embeddings)
 
     @cached_property
     def packed_bits(self) -> int:
         """4 or 8 if the weights are in ChatGLM's packed format."""
-        _, hidden = self.setting("hidden_size")
-        for name, info in self.tensors.items() if any(pattern.endswith("_scale") for pattern in self.samples) else ():
-            if info.dtype == "int8" and name.endswith(FUSED_ATTENTION) and f"{name}_scale" in self.tensors:
+        if not self.has_scales:
+            return 0
+        _, hidden = self.setting(*ALL_SIZES.hidden)
+        for name, info in self.tensors.items():
+            if info.dtype == "int8" and name.endswith(ATTENTION) and f"{name}_scale" in self.tensors:
                 width = hidden or (self.embeddings[1].shape[1] if self.embeddings else 0)
                 return {width: 8, width // 2: 4}.get(info.shape[-1], 0)
         return 0
@@ -151,7 +166,7 @@ def probe_weights(checkpoint: WeightHeaders) -> Weights | None:
         dict(sizes.most_common()),
         checkpoint.absent,
         checkpoint.damaged,
-        tuple(_mismatches(checkpoint)) if is_model and is_plain_decoder(checkpoint.config) else (),
+        tuple(_mismatches(checkpoint)) if is_model and checkpoint.is_comparable else (),
         has_peft_names,
         _size(checkpoint) if is_model else None,
         prefix,
@@ -160,40 +175,33 @@ def probe_weights(checkpoint: WeightHeaders) -> Weights | None:
 
 
 def _mismatches(checkpoint: WeightHeaders) -> Iterator[Text]:
+    assert checkpoint.embeddings
     config = checkpoint.config
-    if checkpoint.embeddings is None or "quantization_config" in config:  # other formats pack in their own ways
-        return
+    family = family_of(config)
+    sizes = family.sizes
     name, table = checkpoint.embeddings
     shape = "x".join(map(str, table.shape))
-    is_chatglm = config.get("model_type") in ("chatglm", None)
-    key, rows = (
-        checkpoint.setting("padded_vocab_size", "vocab_size") if is_chatglm else checkpoint.setting("vocab_size")
-    )
-    # Some models keep a few rows beyond their vocabulary, for images or padding; these families keep none.
-    is_exact = re.match("chatglm|glm|baichuan|llama|qwen|mistral|gpt2", str(config.get("model_type") or "chatglm"))
-    for size in SIZES if is_exact else ():
-        if not _is_size(value := config.get(size, 1)):
-            yield NO_SIZE.format(setting=size, value=json.dumps(value)[:40])
-    if rows and (table.shape[0] != rows if is_exact else table.shape[0] < rows):
+    if family.has_plain_vocabulary:
+        for size in (*sizes.hidden, *sizes.layers, *sizes.heads, *sizes.key_heads):
+            value = config.get(size, 1)
+            may_be_null = size in UNKNOWN.sizes.key_heads  # transformers then takes the number of heads
+            if not _is_size(value) and not (may_be_null and value is None):
+                yield NO_SIZE.format(setting=size, value=json.dumps(value)[:40])
+    key, rows = checkpoint.setting(*sizes.vocabulary)
+    if table.shape[0] < rows or (family.has_plain_vocabulary and 0 < rows < table.shape[0]):
         yield DIFFERS.format(name=name, shape=shape, setting=key, value=rows)
-    key, hidden = checkpoint.setting("hidden_size", "n_embd")
-    if is_exact and hidden and table.shape[1] != hidden and table.dtype != "int8":
-        yield DIFFERS.format(name=name, shape=shape, setting=key, value=hidden)
-    _, wanted = checkpoint.setting(
-        *["num_layers"] * (config.get("model_type") == "chatglm"), "num_hidden_layers", "n_layer"
-    )
-    if is_exact and 0 < (count := _layer_count(checkpoint)) < wanted:  # more is no fault: GLM-4.5 keeps a draft layer
-        yield TOO_FEW.format(count=count, value=wanted)
+    if family.has_plain_vocabulary:
+        key, hidden = checkpoint.setting(*sizes.hidden)
+        if hidden and table.shape[1] != hidden and table.dtype != "int8":
+            yield DIFFERS.format(name=name, shape=shape, setting=key, value=hidden)
+        _, wanted = checkpoint.setting(*sizes.layers)
+        if 0 < (count := _layer_count(checkpoint)) < wanted:  # more is no fault: GLM-4.5 keeps a draft layer
+            yield TOO_FEW.format(count=count, value=wanted)
     _, bits = checkpoint.setting("quantization_bit")
-    if (
-        bits
-        and not any(pattern.endswith("_scale") for pattern in checkpoint.samples)
-        and not config.get("float_layers")
-    ):
-        for name, info in (
-            sample for pattern, sample in checkpoint.samples.items() if pattern.endswith(FUSED_ATTENTION)
-        ):
-            yield NOT_PACKED.format(name=name, dtype=info.dtype, bits=bits)
+    if bits and not checkpoint.has_scales and not config.get("float_layers"):
+        for pattern, (name, info) in checkpoint.samples.items():
+            if pattern.endswith(ATTENTION):
+                yield NOT_PACKED.format(name=name, dtype=info.dtype, bits=bits)
 
 
 def _layer_count(checkpoint: WeightHeaders) -> int:
@@ -227,24 +235,18 @@ def _size(checkpoint: WeightHeaders) -> Size | None:
         layers=layers,
         hidden=hidden,
         widest=min(largest.bytes * 8 // bits // max(hidden, 1), 8 * hidden),
-        heads=checkpoint.setting("num_attention_heads", "n_head")[1] or hidden // 128,
+        heads=checkpoint.setting(*ALL_SIZES.heads)[1] or hidden // 128,
         vocabulary=vocabulary,
         bits=bits,
     )
 
 
 def _prefix(checkpoint: WeightHeaders) -> Prefix | None:
-    table = next(
-        (
-            sample
-            for pattern, sample in checkpoint.samples.items()
-            if pattern.endswith("prefix_encoder.embedding.weight")
-        ),
-        None,
-    )
-    if table is None or not table[1].shape:
+    tables = [sample for key, sample in checkpoint.samples.items() if key.endswith("prefix_encoder.embedding.weight")]
+    if not tables or not tables[0][1].shape:
         return None
-    length = table[1].shape[0]
+    name, table = tables[0]
+    length = table.shape[0]
     has_projection = any("prefix_encoder.trans." in pattern for pattern in checkpoint.samples)
     stated = checkpoint.config.get("pre_seq_len"), bool(checkpoint.config.get("prefix_projection"))
     return Prefix(
@@ -252,5 +254,5 @@ def _prefix(checkpoint: WeightHeaders) -> Prefix | None:
         has_projection,
         is_alone=all("prefix_encoder." in pattern for pattern in checkpoint.samples),
         contradicts_config=bool(checkpoint.config) and stated != (length, has_projection),
-        is_finite=checkpoint.is_finite(table[0]),
+        is_finite=checkpoint.is_finite(name),
     )

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 
+from glm_doctor_quant.common.families import LORA_TARGETS, NEW_MODULES, UNKNOWN, family_of, of_all
 from glm_doctor_quant.common.text import Text
 
 from ...context import KnownModel
@@ -20,14 +21,13 @@ from .flow import is_conditional, library_class, only_value, running, trains
 from .paths import scripts_of_the_model
 
 ID = "target-modules-not-found"
-# The names that architectures have for one job. Where several layers share it, all of them are meant.
-ROLES = (
-    ("query_key_value", "W_pack", "qkv_proj", "c_attn", "q_proj", "k_proj", "v_proj"),
-    ("dense", "o_proj", "out_proj"),
-    ("dense_h_to_4h", "gate_up_proj", "gate_proj", "up_proj"),
-    ("dense_4h_to_h", "down_proj"),
-)
-HEADS = ("lm_head", "score", "classifier")  # a checkpoint lacks them if they are tied or new
+# The names that families have for one job. Where several layers share it, all of them are meant.
+ROLES = [
+    of_all(lambda family: family.layers.attention),
+    of_all(lambda family: family.layers.attention_out),
+    of_all(lambda family: family.layers.mlp_in),
+    of_all(lambda family: family.layers.mlp_out),
+]
 NOT_IN_MODEL = Text("{model} has no {names}; its layers are {layers}.", "{model} 中没有 {names}；它的层是 {layers}。")
 NO_DEFAULT = Text("peft has no default targets for {model_type}.", "peft 没有为 {model_type} 提供默认的目标层。")
 REGEX_IN_LIST = Text(
@@ -58,15 +58,17 @@ def aim_lora(folder: Folder) -> Iterator[Defect]:
 
 
 def _wrong_targets(script: Source, targets: ast.expr, model: KnownModel) -> Iterator[Defect]:
-    names = [constant(item) for item in getattr(targets, "elts", ())]
-    if not names or not all(isinstance(name, str) for name in names):
+    values = dict.fromkeys(constant(item) for item in getattr(targets, "elts", ()))
+    names = [value for value in values if isinstance(value, str)]
+    if len(names) < len(values):
         return
-    names = [*dict.fromkeys(names)]
-    wrong = {str(name): None for name in names if not _is_in(model, str(name)) and name not in HEADS}
+    # A checkpoint lacks a head that is tied or new.
+    heads = (UNKNOWN.layers.head, family_of({"model_type": model.model_type}).layers.head, *NEW_MODULES)
+    wrong = [name for name in names if not _is_in(model, name) and name not in heads]
     if not wrong:
         return
-    meant = {str(name): _counterparts(model, str(name)) if name in wrong else [str(name)] for name in names}
-    right = [*dict.fromkeys(name for counterparts in meant.values() for name in counterparts)]
+    meant = (_counterparts(model, name) if name in wrong else [name] for name in names)
+    right = [*dict.fromkeys(name for counterparts in meant for name in counterparts)]
     matches_nothing = len(wrong) == len(names)
     if not matches_nothing and right == [name for name in names if name not in wrong]:
         return  # a list for several architectures, which covers this one
@@ -83,7 +85,7 @@ def _no_targets(folder: Folder, script: Source, configs: list[ast.Call], model: 
     table = re.search(r"TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING = \{.*?\}", defaults, re.S)
     if not table or not model.model_type or f'"{model.model_type}"' in table[0]:
         return
-    attention = [name for name in _counterparts(model, "query_key_value") if name != "k_proj"]  # as peft chooses
+    attention = [name for name in LORA_TARGETS if _is_in(model, name)]
     for config in configs:
         edits = add_keywords(script, config, f"target_modules={json.dumps(attention)}")
         rewrite = Rewrite.of(*edits, safe=False) if attention and not config.args else BY_HAND

@@ -1,0 +1,130 @@
+"""Find the models, configs and tokenizers in Python files, each with the rows of the family table that fit it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from glm_doctor_quant.common.families import WITH_CODE, Family, Quirk, embedding_rows, published_with
+
+from .editing.source import Source, constant, last_name, mentions, method, nodes
+
+
+@dataclass(frozen=True)
+class Class:
+    source: Source
+    node: ast.ClassDef
+    families: list[Family]  # those that it may be of
+    has_marks: bool = True  # False if only its name says so
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    def method(self, name: str) -> ast.FunctionDef | None:
+        return method(self.node, name)
+
+    def family_with(self, quirk: Quirk) -> Family | None:
+        return next((family for family in self.families if quirk in family.quirks), None)
+
+
+@dataclass(frozen=True)
+class ModelCode:
+    """One modeling file: the class under all of its models, and those models."""
+
+    base: Class
+    models: tuple[Class, ...]
+
+    @property
+    def source(self) -> Source:
+        return self.base.source
+
+    @property
+    def generators(self) -> list[Class]:
+        return [model for model in self.models if model.method("prepare_inputs_for_generation")]
+
+    def classes(self, name_part: str) -> list[ast.ClassDef]:
+        return [node for node in _classes(self.source) if name_part in node.name]
+
+    def fitting_tokenizers(self, config: Mapping[str, Any]) -> list[Family]:
+        """The size of the vocabulary comes first: a model may be trained with another family's tokenizer."""
+        fitting = published_with(embedding_rows(config)) or self._marked_families(config)
+        if not all(family.prompt.builder for family in fitting):
+            return fitting
+        # These have one vocabulary, and differ in what their `chat` calls.
+        called = [family for family in fitting if mentions(self.source.tree, family.prompt.builder)]
+        if not called:
+            return fitting
+        # People also run one generation's weights with the next one's code, and the config then has their name.
+        origin = str(config.get("_name_or_path")).lower()
+        return [family for family in fitting if family in called or family.name.lower() in origin]
+
+    def _marked_families(self, config: Mapping[str, Any]) -> list[Family]:
+        families = self.base.families
+        for mark in (family.mark for family in families):
+            if mark and (mark in config or mentions(self.source.tree, mark)):
+                return [family for family in families if family.mark == mark]
+        return [family for family in families if not family.mark]
+
+
+def find_model_code(source: Source) -> ModelCode | None:
+    for base in subclasses(source, "PreTrainedModel"):
+        models = subclasses(source, base.name)
+        if models and (families := _code_families(source)):
+            return ModelCode(Class(source, base, families), tuple(Class(source, node, families) for node in models))
+    return None
+
+
+def _code_families(source: Source) -> list[Family]:
+    """One family's code often starts as a copy of another's, so the row that fits it best counts."""
+    fitting = [family for family in WITH_CODE if all(mentions(source.tree, name) for name in family.code_names)]
+    best = max(fitting, key=lambda family: (len(family.code_names), family.model_type in source.name), default=None)
+    return [family for family in fitting if best and family.model_type == best.model_type]
+
+
+def find_configs(source: Source) -> list[Class]:
+    found = []
+    for node in subclasses(source, "PretrainedConfig", "PreTrainedConfig"):
+        types = (declared_model_type(node), node.name.lower().removesuffix("config"))
+        if families := [family for family in WITH_CODE if family.model_type in types]:
+            found.append(Class(source, node, families))
+    return found
+
+
+def find_tokenizers(source: Source) -> list[Class]:
+    found = []
+    for node in subclasses(source, "PreTrainedTokenizer"):
+        names = [family.tokenizer_name for family in WITH_CODE if family.tokenizer_name in node.name.lower()]
+        if any(names) and method(node, "get_vocab"):
+            named = [family for family in WITH_CODE if family.tokenizer_name == max(names, key=len)]
+            marked = _tokenizer_families(source, node, named)
+            found.append(Class(source, node, marked or named, has_marks=bool(marked)))
+    return found
+
+
+def _tokenizer_families(source: Source, tokenizer: ast.ClassDef, named: list[Family]) -> list[Family]:
+    """Those of `named` that its code shows it to be of."""
+    if len(named) == 1:
+        return named
+    texts = {constant(node) for node in nodes(source.tree, ast.Constant)}
+    for family in reversed(named):  # a later generation may keep an earlier one's marks
+        if mentions(source.tree, *family.tokenizer_marks) or texts & {*family.tokenizer_marks}:
+            return [family]
+    if with_builder := [family for family in named if method(tokenizer, family.prompt.builder)]:
+        return with_builder
+    return [family for family in named if any(method(tokenizer, helper) for helper in family.prompt.helpers)]
+
+
+def declared_model_type(config: ast.ClassDef) -> object:
+    assignments = (node for node in config.body if isinstance(node, ast.Assign))
+    return next((constant(node.value) for node in assignments if last_name(node.targets[0]) == "model_type"), None)
+
+
+def subclasses(source: Source, *bases: str) -> list[ast.ClassDef]:
+    return [node for node in _classes(source) if any(last_name(base) in bases for base in node.bases)]
+
+
+def _classes(source: Source) -> list[ast.ClassDef]:
+    return [node for node in source.tree.body if isinstance(node, ast.ClassDef)]

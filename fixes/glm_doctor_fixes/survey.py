@@ -1,0 +1,222 @@
+"""What `check` asks about a folder's code and scripts, answered in plain data."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from .editing.document import UnparsableError
+from .editing.source import Source, calls, constant, defaults, last_name, mentions, nodes
+from .folder import HELPER_PREFIX, Folder, auto_map_references, file_and_class, relative_imports
+from .plan import reported_defects, stale_files
+from .recognition import subclasses
+from .repair import Defect
+from .repairs import quantization
+from .repairs.scripts.arguments import FICKLE_WORD
+from .repairs.scripts.flow import certain_bits, is_conditional, model_loads
+from .repairs.scripts.paths import loaded_paths, model_names
+from .repairs.settings import write_merges_as_text
+
+READERS = {"sentencepiece": "SentencePieceProcessor", "tiktoken": "tiktoken"}  # of each format of vocabulary
+
+
+@dataclass(frozen=True)
+class Loads:
+    """What some scripts load."""
+
+    paths: list[str]  # the fixed names of models and adapters
+    models: set[str]  # the names that their models may be loaded from, defaults included
+    cuda_calls: tuple[str, ...]  # the places that move to a GPU without asking for one
+
+
+@dataclass(frozen=True)
+class TokenizerCode:
+    file: str
+    vocabulary_files: list[str]
+    formats: list[str]  # of `READERS`
+    defaults: dict[str, object]  # of its constructor
+
+
+class Survey(Folder):
+    @property
+    def defects(self) -> tuple[Defect, ...]:
+        return reported_defects(self)
+
+    @property
+    def stale(self) -> list[str]:
+        return stale_files(self)
+
+    @property
+    def can_rewrite_merges(self) -> bool:
+        return any(write_merges_as_text.find(self))
+
+    # The model's own code
+
+    @property
+    def is_part_of_a_model(self) -> bool:
+        return bool(self.model_files) or quantization.FILE in self.files
+
+    @cached_property
+    def needed(self) -> set[str]:
+        """The files that loading the model imports."""
+        imported = {f"{node.module}.py" for source in self._entry_sources for node in relative_imports(source)}
+        return self._entries | imported
+
+    @property
+    def absent_code(self) -> list[str]:
+        """Less the files that `fix` supplies, which have findings of their own."""
+        return sorted(self.needed - self.files.keys() - {quantization.FILE, *self.absent_helpers})
+
+    @property
+    def absent_helpers(self) -> list[str]:
+        return sorted(file for file in self.needed - self.files.keys() if file.startswith(HELPER_PREFIX))
+
+    @property
+    def empty_code(self) -> list[str]:
+        return [source.name for source in self._entry_sources if not source.tree.body]
+
+    @property
+    def code_elsewhere(self) -> set[str]:
+        """The Hub's repositories that `auto_map` takes code from."""
+        on_hub = (reference for reference in self._references if "--" in reference)
+        return {reference.partition("--")[0] for reference in on_hub if file_and_class(reference)[0] not in self.files}
+
+    @property
+    def code_imports(self) -> set[str]:
+        return _top_imports(self._entry_sources)
+
+    @property
+    def unknown_code(self) -> set[str]:
+        """The files of the model that are of no family that we know."""
+        entries = {source.name for source in self._entry_sources} - self.model_files
+        files = {*self.unrecognised, *entries} - {*self.empty_code}
+        if quantization.unrecognised_quantization(self):
+            files.add(quantization.FILE)
+        return files
+
+    @property
+    def unknown_companions(self) -> list[str]:
+        """Files that define a tokenizer or a config of a kind that we do not know."""
+        bases = ("PreTrainedTokenizer", "PreTrainedTokenizerFast", "PretrainedConfig", "PreTrainedConfig")
+        others = (source for name, source in self.sources.items() if name not in self.model_files)
+        return [source.name for source in others if subclasses(source, *bases)]
+
+    def unknown_classes(self) -> Iterator[str]:
+        """What no repair looks at, although the model is known: a class of its own, or more layers, as for images."""
+        yield from self.unknown_companions
+        for file, name in map(file_and_class, self._references):
+            if file in self.model_files and (file, name) not in (*self.known_classes, *self.absent_tokenizer_classes):
+                yield f"{file}: {name}"
+        for file in self.needed & self.sources.keys() - self.model_files - {quantization.FILE, "quantizer.py"}:
+            classes = nodes(self.sources[file].tree, ast.ClassDef)
+            if any(last_name(base) == "Module" and "Norm" not in cls.name for cls in classes for base in cls.bases):
+                yield file
+
+    @property
+    def model_members(self) -> tuple[str, ...] | None:
+        return _members([code.source for code in self.model_code])
+
+    @property
+    def tokenizer_members(self) -> tuple[str, ...] | None:
+        return _members([tokenizer.source for tokenizer in self.tokenizers])
+
+    @cached_property
+    def tokenizer_code(self) -> list[TokenizerCode]:
+        """Of the tokenizers in use."""
+        found = []
+        for tokenizer in self.tokenizers_in_use:
+            source, constructor = tokenizer.source, tokenizer.method("__init__")
+            formats = [name for name, reader in READERS.items() if mentions(source.tree, reader)]
+            values = {name: constant(value) for name, value in defaults(constructor).items()} if constructor else {}
+            found.append(TokenizerCode(source.name, [*_vocabulary_files(source)], formats, values))
+        return found
+
+    @cached_property
+    def _references(self) -> list[str]:
+        files = ("config.json", "tokenizer_config.json")
+        return [reference for file in files for reference in auto_map_references(self.settings(file))]
+
+    @cached_property
+    def _entries(self) -> set[str]:
+        local = (reference for reference in self._references if "--" not in reference)
+        return {file_and_class(reference)[0] for reference in local} | self.model_files
+
+    @cached_property
+    def _entry_sources(self) -> list[Source]:
+        return [self.sources[file] for file in sorted(self._entries) if file in self.sources]
+
+    # The user's scripts and arguments
+
+    @property
+    def script_names(self) -> tuple[str, ...]:
+        return tuple(script.name for script in self.scripts)
+
+    @property
+    def script_imports(self) -> set[str]:
+        return _top_imports(self.scripts)
+
+    @property
+    def bits_loaded(self) -> int:
+        """Of a load that a script always quantizes."""
+        loads = ((script, load) for script in self.scripts for load in model_loads(script))
+        return max(
+            (certain_bits(script, load) for script, load in loads if not is_conditional(script, load)), default=0
+        )
+
+    def loads(self, containing: str = "") -> Loads | None:
+        """Of the scripts that contain this text. None if there is none."""
+        scripts = [script for script in self.scripts if containing in script.text]
+        if not scripts:
+            return None
+        return Loads(
+            [path for script in scripts for path, _, _ in loaded_paths(script)],
+            {name for script in scripts for name in model_names(script)},
+            tuple(place for script in scripts for place in _cuda_calls(script)),
+        )
+
+    def passed_over(self) -> Iterator[tuple[str, str]]:
+        """The scripts and arguments that cannot be read, each with the cause."""
+        yield from ((name, cause) for name, cause in self.unreadable.items() if name not in self.needed)
+        for document in self.documents.values():
+            try:
+                if FICKLE_WORD.search(document.text):
+                    document.tables  # noqa: B018
+            except UnparsableError as error:
+                yield document.name, error.cause
+
+
+def _top_imports(sources: list[Source]) -> set[str]:
+    """The packages that these files cannot be imported without."""
+    names = []
+    for node in (node for source in sources for node in source.tree.body):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.append(node.module)
+    return {name.replace("torch.utils.tensorboard", "tensorboard").partition(".")[0] for name in names}
+
+
+def _members(sources: list[Source]) -> tuple[str, ...] | None:
+    names = set()
+    for source in sources:
+        names |= {function.name for function in nodes(source.tree, ast.FunctionDef)}
+        names |= {node.attr for node in nodes(source.tree, ast.Attribute) if isinstance(node.ctx, ast.Store)}
+    return tuple(sorted(names)) if sources else None
+
+
+def _vocabulary_files(source: Source) -> Iterator[str]:
+    for table in nodes(source.tree, ast.Dict):
+        for key, value in zip(table.keys, table.values):
+            if constant(key) == "vocab_file" and isinstance(name := constant(value), str):
+                yield name
+
+
+def _cuda_calls(script: Source) -> Iterator[str]:
+    if "is_available" in script.text:
+        return
+    for move in calls(script.tree, "cuda", "to"):
+        names_cuda = last_name(move) == "cuda" or (move.args and str(constant(move.args[0])).startswith("cuda"))
+        if names_cuda and isinstance(move.func, ast.Attribute) and not is_conditional(script, move):
+            yield f"{script.name}:{move.lineno}"
