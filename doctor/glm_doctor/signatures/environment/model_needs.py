@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
+from glm_doctor_quant.common.families import NATIVE_TYPES, WITH_CODE, family_of
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
@@ -14,7 +15,7 @@ from .. import needs
 from ..signature import Clue, Sighting, Signature, UnknownError, clues
 from .evidence import by_rules, stated
 
-NEVER_BUILT_IN = ("chatglm", "baichuan")
+NEVER_BUILT_IN = {family.model_type for family in WITH_CODE}
 NEEDS_OWN_CODE = Text(
     "No transformers has {name} built in: it needs the model's own code and `trust_remote_code=True`.",
     "任何版本的 transformers 都没有内置 {name}：它需要模型自带的代码和 `trust_remote_code=True`。",
@@ -38,7 +39,8 @@ def _unknown_model_type(environment: Environment, target: Target) -> Iterator[Si
     if (is_known := environment.installation.model_types.get(target.model_type)) is None:
         raise UnknownError("transformers' model types could not be read", "无法读取 transformers 支持的模型类型")
     if not is_known:  # another library may register a type that transformers never had
-        is_certain = first_release_with(target.model_type) or target.model_type.startswith("glm")
+        is_ours = family_of({"model_type": target.model_type}).model_type in NATIVE_TYPES
+        is_certain = is_ours or first_release_with(target.model_type)
         evidence = verbatim(f"model_type: {target.model_type}; {stated(environment, ['transformers'])}")
         yield Sighting("error" if is_certain else "warning", evidence, _when_it_came({"name": target.model_type}))
 
