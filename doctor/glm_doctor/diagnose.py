@@ -148,7 +148,8 @@ def _target_finding(
     if repair is None:
         remedy = signature.remedy
     elif (command := run_fix(target, facts.targets, facts.environment.python, safe)) is None:
-        remedy, repair = why_not_fix(target), None
+        remedy = why_not_fix(target)
+        repair = None
     elif all(sighting.repair for sighting in sightings):
         remedy = command
     else:

@@ -10,7 +10,8 @@ from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.facts.environment import Nvidia
 from glm_doctor.probes.target.probe import probe_targets
-from glm_doctor.signatures import SIGNATURES, inputs
+from glm_doctor.signatures import SIGNATURES
+from glm_doctor.signatures.signature import Signature
 from support.machines import card, machine
 from support.models import edit, edit_json, lay_out, repair
 from support.native import native_model
@@ -37,10 +38,11 @@ def project(tmp_path):
     return tmp_path / "project"
 
 
-def test_the_tables_of_inputs_name_real_tests():
-    assert all(SIGNATURES[id].in_environment for id in inputs.OF_ENVIRONMENT_TESTS)
-    assert all(SIGNATURES[id].in_target for id in inputs.OF_TARGET_TESTS)
-    assert inputs.OF_FINDERS.keys() <= SIGNATURES.keys()
+def test_needs_belong_to_real_tests():
+    for signature in SIGNATURES.values():
+        assert signature.in_environment or signature.environment_needs == Signature.environment_needs, signature.id
+        assert signature.in_target or signature.target_needs == Signature.target_needs, signature.id
+        assert signature.in_code or signature.repairs or not signature.code_needs, signature.id
 
 
 def test_nothing_passes_on_a_machine_with_no_libraries():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ from ..shell import shell_word
 from ..signatures.model.files import REFRESH
 from ..signatures.signature import some
 from .check import gather_facts, python_option, targets_argument
-from .fix_plan import copy_destination, plan_target, write_copy
+from .fix_plan import TargetFix, plan_fix, plan_target, write_copy
 from .output import Output, ignore_option, speaks
 from .package_changes import change_packages, packages_as_data, preview_packages
 from .progress import progress_of
@@ -105,37 +106,28 @@ def fix(
     facts = gather_facts(targets, python)
     if out and (len(facts.targets) != 1 or facts.targets[0].script):
         raise DoctorError("--out takes one model folder as the target", "--out 只能用于单个模型目录")
-    plans = [plan_target(target, unsafe, ignored_ids(output.ignore)) for target in facts.targets]
-    copies = [copy_destination(target, plan, out) for target, plan in zip(facts.targets, plans)]
+    fixes = [plan_fix(target, unsafe, ignored_ids(output.ignore), out) for target in facts.targets]
     if not apply:
-        return _dry_run(output, facts, plans, copies, verbose, has_out=bool(out))
-    # Before the first write, so that a refusal changes nothing.
-    for target, plan, copy in zip(facts.targets, plans, copies):
-        if copy:
-            require_new(copy, [Path(target.directory)], may_be_empty=True)
-        if plan.changes and not copy:
-            require_writable(Path(target.directory))
-        if COPY_WEIGHTS in plan.repairs and not copy:
-            require_room_for_copies(Path(target.directory), target.linked_weights)
+        return _dry_run(output, facts, fixes, verbose, has_out=bool(out))
+    for planned in fixes:  # before the first write, so that a refusal changes nothing
+        _require_room(planned)
     if packages and plan_packages(facts, _examine(output, facts).findings, unsafe):
         require_installer(facts.environment.python)
     if not facts.targets and not packages:
         output.say(NO_TARGET)
-    plans = [_apply(output, target, unsafe, copy) for target, copy in zip(facts.targets, copies)]
-    names = [str(copy or target.name) for target, copy in zip(facts.targets, copies)]
+    fixes = [_apply(output, planned, unsafe) for planned in fixes]
+    names = [done.repaired_name for done in fixes]
     report = _examine(output, _probe_again(facts, names))
     assert report.facts
-    for target, plan, copy, name in zip(facts.targets, plans, copies, names):
-        _say_what_was_done(output, target, plan, copy, _what_is_left(report, name, report.findings))
+    for done in fixes:
+        _say_what_was_done(output, done, _what_is_left(report, done.repaired_name, report.findings))
     change = plan_packages(report.facts, report.findings, unsafe or not packages)
     extra: dict[str, Any] = {
-        "fixes": _as_data(output, facts, plans, copies),
+        "fixes": _as_data(output, fixes),
         "packages": packages_as_data(change, facts, packages and bool(change)),
     }
     if packages and change:
-        repaired = [
-            target.name for target, plan, copy in zip(facts.targets, plans, copies) if plan.changes and not copy
-        ]
+        repaired = [done.target.name for done in fixes if done.changes_the_target]
         change_packages(output, change, report.facts, bool(targets), repaired)
         report = _examine(output, _probe_again(facts, names))
     elif packages:
@@ -148,6 +140,17 @@ def fix(
     return output.report(report, verbose, applied=True, **extra)
 
 
+def _require_room(planned: TargetFix) -> None:
+    directory = Path(planned.target.directory)
+    if planned.copy:
+        require_new(planned.copy, [directory], may_be_empty=True)
+        return
+    if planned.plan.changes:
+        require_writable(directory)
+    if COPY_WEIGHTS in planned.plan.repairs:
+        require_room_for_copies(directory, planned.target.linked_weights)
+
+
 def _examine(output: Output, facts: Facts) -> Report:
     return with_package_plan(without_ignored(diagnose(facts, output.language), output.ignore), output.language)
 
@@ -158,17 +161,16 @@ def _probe_again(facts: Facts, names: Sequence[str]) -> Facts:
     return Facts(probe_environment(python, targets), targets, unread=facts.unread)
 
 
-def _dry_run(
-    output: Output, facts: Facts, plans: Sequence[Plan], copies: Sequence[Path | None], verbose: bool, has_out: bool
-) -> int:
+def _dry_run(output: Output, facts: Facts, fixes: Sequence[TargetFix], verbose: bool, has_out: bool) -> int:
     report = _examine(output, facts)
     change = plan_packages(facts, report.findings, unsafe=True)
     if output.format == "json":
-        fixes, packages = _as_data(output, facts, plans, copies), packages_as_data(change, facts, applied=False)
-        return output.report(report, verbose, applied=False, fixes=fixes, packages=packages)
+        packages = packages_as_data(change, facts, applied=False)
+        return output.report(report, verbose, applied=False, fixes=_as_data(output, fixes), packages=packages)
     if not facts.targets and not change:
         output.say(NO_TARGET)
     # The diff and the package plan stand for the findings that they repair.
+    plans = [planned.plan for planned in fixes]
     repairs = {REFRESH, *(repair.name for plan in plans for repair in plan.repairs)}
     standing = [found for found in report.findings if found.repair not in repairs and not change.covers(found)]
     for target, plan in zip(facts.targets, plans):
@@ -203,33 +205,36 @@ def _say(output: Output, *sentences: Text) -> None:
     output.say(Text(" ".join(text.en for text in sentences), "".join(text.zh for text in sentences)))
 
 
-def _say_what_was_done(output: Output, target: Target, plan: Plan, copy: Path | None, left: Sequence[Text]) -> None:
-    if copy:
-        _say(output, (COPIED_IN_PART if left else COPIED).format(name=target.name, out=copy), *left)
-    elif plan.changes:
-        done = (APPLIED_IN_PART if left else APPLIED).format(name=target.name)
-        _say(output, done, *left, UNDO.format(word=shell_word(target.name)))
-    elif not plan.repairs:
-        _say(output, (NO_REPAIR if left else NOTHING).format(name=target.name), *left)
-    _list_repairs(output, plan)
+def _say_what_was_done(output: Output, done: TargetFix, left: Sequence[Text]) -> None:
+    name = done.target.name
+    if done.copy:
+        _say(output, (COPIED_IN_PART if left else COPIED).format(name=name, out=done.copy), *left)
+    elif done.plan.changes:
+        applied = (APPLIED_IN_PART if left else APPLIED).format(name=name)
+        _say(output, applied, *left, UNDO.format(word=shell_word(name)))
+    elif not done.plan.repairs:
+        _say(output, (NO_REPAIR if left else NOTHING).format(name=name), *left)
+    _list_repairs(output, done.plan)
 
 
-def _apply(output: Output, target: Target, unsafe: bool, copy: Path | None) -> Plan:
-    directory, progress = Path(target.directory), partial(progress_of(output), COPYING)
+def _apply(output: Output, planned: TargetFix, unsafe: bool) -> TargetFix:
+    target = planned.target
+    directory = Path(target.directory)
+    progress = partial(progress_of(output), COPYING)
     with exclusive(directory):
-        if not copy and journal.recover(directory):
+        if not planned.copy and journal.recover(directory):
             output.say(RECOVERED.format(name=target.name))
         # Again: an earlier target, or another run, may have changed its files.
         plan = plan_target(target, unsafe, ignored_ids(output.ignore))
-        if copy:
-            write_copy(target, plan, copy, progress)
+        if planned.copy:
+            write_copy(target, plan, planned.copy, progress)
         else:
             if plan.changes:
                 journal.apply_plan(directory, plan)
             if COPY_WEIGHTS in plan.repairs:
                 replace_links(directory, target.linked_weights, progress)
                 output.say(OWN_WEIGHTS.format(name=target.name))
-    return plan
+    return replace(planned, plan=plan)
 
 
 def _list_repairs(output: Output, plan: Plan) -> None:
@@ -249,20 +254,18 @@ def _preview(output: Output, target: Target, plan: Plan, left: Sequence[Text], v
         output.say(HELPERS.format(names=", ".join(helpers)))
 
 
-def _as_data(
-    output: Output, facts: Facts, plans: Sequence[Plan], copies: Sequence[Path | None]
-) -> list[dict[str, Any]]:
-    return [*map(_target_data, facts.targets, plans, copies)] if output.format == "json" else []
+def _as_data(output: Output, fixes: Sequence[TargetFix]) -> list[dict[str, Any]]:
+    return [*map(_target_data, fixes)] if output.format == "json" else []
 
 
-def _target_data(target: Target, plan: Plan, copy: Path | None) -> dict[str, Any]:
+def _target_data(planned: TargetFix) -> dict[str, Any]:
     files = [
         {"name": change.name, "added": change.before is None, "diff": "\n".join(unified_diff(change, whole=False))}
-        for change in plan.changes
+        for change in planned.plan.changes
     ]
     return {
-        "target": target.name,
-        "out": copy and str(copy),
-        "repairs": [repair.name for repair in plan.repairs],
+        "target": planned.target.name,
+        "out": planned.copy and str(planned.copy),
+        "repairs": [repair.name for repair in planned.plan.repairs],
         "files": files,
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +23,26 @@ from ..probes.target.writable import copy_name
 from ..signatures import SIGNATURES
 
 
+@dataclass(frozen=True)
+class TargetFix:
+    target: Target
+    plan: Plan
+    copy: Path | None  # where the repaired copy goes; None if the target itself is repaired
+
+    @property
+    def repaired_name(self) -> str:
+        return str(self.copy or self.target.name)
+
+    @property
+    def changes_the_target(self) -> bool:
+        return bool(self.plan.changes) and not self.copy
+
+
+def plan_fix(target: Target, unsafe: bool, ignore: frozenset[str], out: Path | None) -> TargetFix:
+    plan = plan_target(target, unsafe, ignore)
+    return TargetFix(target, plan, _copy_destination(target, plan, out))
+
+
 def plan_target(target: Target, unsafe: bool = False, ignore: frozenset[str] = frozenset()) -> Plan:
     files = target_files(target)
     if target.has_paired_merges and is_among(Installed(target.context.libraries).version("tokenizers"), WITHOUT_PAIRS):
@@ -40,8 +60,7 @@ def _weights_repairs(target: Target) -> Iterator[WeightsRepair]:
         yield COPY_WEIGHTS
 
 
-def copy_destination(target: Target, plan: Plan, out: Path | None) -> Path | None:
-    """Where the repaired copy goes, or None if the target itself is repaired."""
+def _copy_destination(target: Target, plan: Plan, out: Path | None) -> Path | None:
     if target.script and target.cached:
         if plan.changes:
             raise DoctorError(

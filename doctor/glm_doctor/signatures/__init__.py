@@ -1,19 +1,7 @@
 """Every signature, in the order in which a job meets them, so that a report has its root cause first."""
 
 from . import environment, live, scripts
-from .model import (
-    adapters,
-    copies,
-    files,
-    generation,
-    loading,
-    memory,
-    quantization,
-    speed,
-    tokenizer,
-    training,
-    weights,
-)
+from .model import adapters, files, generation, loading, memory, quantization, speed, tokenizer, training, weights
 from .signature import Signature
 
 SIGNATURES: dict[str, Signature] = {
@@ -21,7 +9,6 @@ SIGNATURES: dict[str, Signature] = {
     for module in (
         *environment.MODULES,
         weights,
-        copies,
         files,
         adapters,
         scripts,

@@ -1,4 +1,4 @@
-"""What the tests on a loaded model share."""
+"""Helpers with which the tests of facts build their sightings."""
 
 from __future__ import annotations
 

@@ -59,7 +59,8 @@ ID_OUT_OF_RANGE = Signature(
 
 
 def _masked_samples(model: LiveModel) -> Iterator[Sighting]:
-    masked, labelled = model.samples.all_masked, model.samples.labelled
+    masked = model.samples.all_masked
+    labelled = model.samples.labelled
     if masked:
         words = Text(
             "{masked} of {labelled} samples have no label to learn from",

@@ -10,7 +10,8 @@ from ..signature import Clue, Sighting, Signature
 
 
 def _no_gradient(model: LiveModel) -> list[Sighting]:
-    job, tuning = model.job, model.tuning
+    job = model.job
+    tuning = model.tuning
     if not tuning.has_trainable:
         if not (job.trains or job.has_labels or tuning.in_train_mode):
             return []

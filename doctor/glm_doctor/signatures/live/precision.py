@@ -226,7 +226,9 @@ def _non_finite_weights(model: LiveModel) -> Iterator[Sighting]:
 
 
 def _non_finite_trial(model: LiveModel) -> Iterator[Sighting]:
-    trial, samples, job = model.trial, model.samples, model.job
+    trial = model.trial
+    samples = model.samples
+    job = model.job
     if not trial.loss_is_finite:
         if samples.knows("labelled") and samples.labelled == samples.all_masked:
             raise UnknownError("with every label masked, the loss is NaN anyway", "标签全部被屏蔽时，loss 本来就是 NaN")
