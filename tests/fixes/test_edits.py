@@ -60,7 +60,7 @@ def test_removing_keywords(source, names):
 @given(scripts(st.one_of(st.just([]), NAMES)))
 def test_adding_and_renaming_keywords_and_importing(source):
     (arguments, keywords), call = meaning(source), call_of(source)
-    renames = [rename_keyword(source, argument, argument.arg.upper()) for argument in call.keywords]
+    renames = [edit for k in call.keywords for edit in rename_keyword(source, call, k, k.arg.upper()).edits]
     after = edited(source, [*add_keywords(source, call, "y=1", "z=2"), *renames, *use(source, "os", call.func)[1]])
     assert meaning(after) == (
         arguments,

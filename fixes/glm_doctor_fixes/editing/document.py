@@ -64,9 +64,8 @@ class Document:
         try:
             if self.is_json:
                 json.loads(self.text)  # YAML would take a comment for part of a key
-            waiting = [
-                *yaml.compose_all(NOT_IN_YAML.sub(" ", self.text) if self.is_json else self.text, yaml.SafeLoader)
-            ]
+            text = NOT_IN_YAML.sub(" ", self.text) if self.is_json else self.text
+            waiting = [*yaml.compose_all(text, yaml.SafeLoader)]
         except (ValueError, yaml.YAMLError, RecursionError) as error:
             raise UnparsableError(self.name, error) from None
         tables, seen = [], set()
@@ -84,15 +83,15 @@ class Document:
     def _entries(self, mapping: Any) -> Iterator[Entry]:
         import yaml
 
+        parse = json.loads if self.is_json else yaml.safe_load
         for key, value in mapping.value:
-            spans = [(node.start_mark.index, node.end_mark.index) for node in (key, value)]
-            if key.id == "scalar" and spans[0][1] <= spans[1][0]:
-                text = self.text[slice(*spans[1])]
+            key_span, value_span = ((node.start_mark.index, node.end_mark.index) for node in (key, value))
+            if key.id == "scalar" and key_span[1] <= value_span[0]:
                 try:
-                    parsed = json.loads(text) if self.is_json else yaml.safe_load(text) if value.id == "scalar" else ...
+                    parsed = parse(self.text[slice(*value_span)]) if self.is_json or value.id == "scalar" else ...
                 except Exception:  # PyYAML lets any error of a tag's constructor through
                     parsed = ...
-                yield Entry(key.value, parsed, key.start_mark.line + 1, *spans)
+                yield Entry(key.value, parsed, key.start_mark.line + 1, key_span, value_span)
 
     def code(self, entry: Entry) -> str:
         return " ".join(self.text[entry.key_span[0] : entry.value_span[1]].split())[:100]
@@ -117,9 +116,11 @@ class Document:
         earlier, indent = self._skip_back(start, " \t\r\n"), self._indent(start)
         if self.text.endswith(",", 0, earlier) and (self.is_json or indent is None):
             return Edit(earlier - 1, end, "")
+        if indent is None:
+            return Edit(start, end, "")
         rest = re.compile(r"[ \t]*(\r?\n)?").match(self.text, end)
         assert rest
-        return Edit(start - len(indent) if indent and rest[1] else start, rest.end() if indent is not None else end, "")
+        return Edit(start - len(indent) if rest[1] else start, rest.end(), "")
 
     def edited(self, edits: Iterable[Edit]) -> bytes:
         parts, position = [], 0

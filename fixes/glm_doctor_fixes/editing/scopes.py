@@ -8,10 +8,10 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
-from .source import MOST_FILES, Source, last_name
+from .source import MOST_FILES, Source, calls, constant, defaults, keyword, last_name, nodes
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -25,6 +25,7 @@ BLOCKS = {
     "While": ("test", "body", "orelse"),
     "BoolOp": ("values",),
 }
+OUTSIDE = ...  # stands for a value from the command line, or from a caller that we do not see
 Position = tuple[int, int]
 
 
@@ -86,6 +87,7 @@ def index(script: Source) -> Index:
 
 class Index:
     def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
         self.module = Block(tree, None, (sys.maxsize, 0))
         self.parents: dict[ast.AST, ast.AST] = {}
         self.blocks: dict[ast.AST, Block] = {tree: self.module}  # the one that each node stands in, outermost first
@@ -97,11 +99,16 @@ class Index:
         self.stars: list[str] = []
         self.named: dict[tuple[object, str], Variable] = {}
         self._declared: dict[tuple[Block, str], ast.AST] = {}  # by `global` or `nonlocal`
-        self._place(tree)
+        self._place()
         self._resolve()
 
     def lookup(self, name: str, place: ast.AST) -> Variable | None:
         return self._lookup(name, self.blocks[place].scope)
+
+    def call_of(self, node: ast.AST) -> ast.Call | None:
+        """The call of which `node` is the function."""
+        parent = self.parents.get(node)
+        return parent if isinstance(parent, ast.Call) and parent.func is node else None
 
     def class_of(self, name: ast.AST) -> ast.ClassDef | None:
         """The class whose instance `name` is, as a method's first parameter."""
@@ -111,7 +118,8 @@ class Index:
         method = variable.scope.owner
         if not isinstance(method, ast.FunctionDef) or method.args.args[:1] != [variable.bindings[0].node]:
             return None
-        cls, is_static = self.blocks[method].scope.owner, "staticmethod" in map(last_name, method.decorator_list)
+        cls = self.blocks[method].scope.owner
+        is_static = "staticmethod" in map(last_name, method.decorator_list)
         return cls if isinstance(cls, ast.ClassDef) and not is_static else None
 
     def reaching(self, read: ast.expr) -> Binding | UpTo | Variable:
@@ -127,11 +135,73 @@ class Index:
             return latest
         return variable if block.loop else UpTo(latest)
 
-    def _place(self, tree: ast.Module) -> None:
-        waiting: list[Any] = [tree]
+    @cached_property
+    def words(self) -> set[object]:
+        """The script's strings, and the names of its keywords."""
+        texts = (node.value for node in nodes(self.tree, ast.Constant) if isinstance(node.value, str))
+        return {*texts, *(node.arg for node in nodes(self.tree, ast.keyword))}
+
+    @cached_property
+    def in_f_strings(self) -> set[ast.AST]:
+        return {node for field in nodes(self.tree, ast.FormattedValue) for node in ast.walk(field)}
+
+    @cached_property
+    def options(self) -> dict[str, list[ast.expr]]:
+        """The fields and command-line options that the script declares, with their defaults."""
+        pairs: list[tuple[object, ast.expr | None]] = []
+        for member in nodes(self.tree, ast.AnnAssign):
+            if isinstance(self.blocks[member].scope.owner, ast.ClassDef):
+                default = keyword(member.value, "default") if isinstance(member.value, ast.Call) else None
+                pairs.append((last_name(member.target), default or member.value))
+        for option in calls(self.tree, "add_argument"):
+            default = keyword(option, "default")
+            pairs += [(constant(flag), default) for flag in (*option.args, keyword(option, "dest")) if flag]
+        declared: dict[str, list[ast.expr]] = {}
+        for name, default in pairs:
+            values = declared.setdefault(str(name).lstrip("-").replace("-", "_"), [])
+            if default:
+                values.append(default)
+        return declared
+
+    @cached_property
+    def only_called(self) -> set[ast.AST]:
+        """The functions whose every use is a call that we see."""
+        plain = {node: self.variables[node] for node in nodes(self.tree, ast.FunctionDef) if not node.decorator_list}
+        return {
+            function
+            for function, variable in plain.items()
+            if len(variable.bindings) == 1 and variable.reads and all(map(self.call_of, variable.reads))
+        }
+
+    @cached_property
+    def handed_over(self) -> dict[ast.AST, list[Hashable]]:
+        """What each of the script's functions returns, and what each of their parameters is given."""
+        values: dict[ast.AST, list[Hashable]] = defaultdict(list)
+        for statement in nodes(self.tree, ast.Return):
+            values[self.blocks[statement].scope.owner].append(statement.value or OUTSIDE)
+        for function in nodes(self.tree, ast.FunctionDef):
+            positional = [*function.args.posonlyargs, *function.args.args]
+            named = {parameter.arg: parameter for parameter in (*positional, *function.args.kwonlyargs)}
+            given: list[tuple[str | None, Any]] = [*defaults(function).items()]
+            given += zip((parameter.arg for parameter in function.args.kwonlyargs), function.args.kw_defaults)
+            variable = self.variables[function]
+            if len(variable.bindings) == 1:
+                for use in filter(None, map(self.call_of, variable.reads)):
+                    given += [(parameter.arg, value) for parameter, value in zip(positional, use.args)]
+                    given += [(argument.arg, argument.value) for argument in use.keywords]
+            is_spread = any(name is None or isinstance(value, ast.Starred) for name, value in given)
+            if is_spread or function not in self.only_called:
+                given += [(name, OUTSIDE) for name in named]
+            for name, value in given:
+                if value and name in named:
+                    values[named[name]].append(value)
+        return dict(values)
+
+    def _place(self) -> None:
+        waiting: list[Any] = [self.tree]
         for node in waiting:
             block, parts = self.blocks[node], BLOCKS.get(type(node).__name__, ())
-            if isinstance(node, SCOPES) and node is not tree:
+            if isinstance(node, SCOPES) and node is not self.tree:
                 self.scopes[node] = Block(node, block, _end(node))
             elif isinstance(node, ast.If) and not node.orelse and _is_main_test(node.test):
                 parts = ()

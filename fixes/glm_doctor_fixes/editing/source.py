@@ -137,7 +137,9 @@ def last_name(node: ast.AST) -> str:
     """`c` for `a.b.c`, `c` and `a.b.c(...)`; "" for anything else."""
     if isinstance(node, ast.Call):
         return last_name(node.func)
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def calls(root: ast.AST | None, *names: str) -> list[ast.Call]:

@@ -7,14 +7,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 from glm_doctor_quant.common.text import Text
 
 from ...editing.document import Document, UnparsableError
 from ...editing.scopes import Item, index
-from ...editing.source import MOST_FILES, Located, Source, constant, keyword, last_name, nodes
+from ...editing.source import Located, Source, constant, keyword, last_name, nodes
 from ...folder import Folder
 from ...libraries.interfaces import fields, source_text
 from ...repair import Defect, Severity, repair, setting_defect
@@ -35,11 +34,11 @@ from .edits import (
     use,
     writing,
 )
-from .flow import library_class, member_uses, only_value, options, owner_of, trace_values
+from .flow import library_class, member_uses, only_value, owner_of, trace_values
 from .guards import allows_for_versions
 
 ID = "trainer-api-changed"
-CLASSES = ("TrainingArguments", "Seq2SeqTrainingArguments")
+ARGUMENT_CLASSES = ("TrainingArguments", "Seq2SeqTrainingArguments")
 SYNONYMS = (
     ("evaluation_strategy", "eval_strategy"),
     ("no_cuda", "use_cpu"),
@@ -49,7 +48,7 @@ SYNONYMS = (
     ("include_tokens_per_second", "include_num_input_tokens_seen"),
 )
 RENAMED = {**dict(SYNONYMS), **{new: old for old, new in SYNONYMS[:2]}, "warmup_ratio": "warmup_steps"}
-# Removed options, with the value that says the same as leaving them out. Trainer itself never read the first.
+# Removed with the value that says the same as leaving them out. Trainer itself never read the first.
 IDLE_VALUES: dict[str, Any] = {
     "overwrite_output_dir": ...,
     "save_safetensors": True,
@@ -71,14 +70,10 @@ UNKNOWN = Text(
     "transformers {version} has no training argument `{name}`.", "transformers {version} 没有训练参数 `{name}`。"
 )
 REMOVE = Text("Remove it, and whatever reads it.", "请删除它，以及读取它的代码。")
+WHERE_ON = Text('Where it is on, write `{new}="{value}"`.', '开启时请改写为 `{new}="{value}"`。')
 INSTEAD = {
     **{old: RENAME.format(old=old, new=new) for old, new in RENAMED.items()},
-    **{
-        old: Text('Where it is on, write `{new}="{value}"`.', '开启时请改写为 `{new}="{value}"`。').format(
-            new=new, value=value
-        )
-        for old, (new, value) in WHEN_TRUE.items()
-    },
+    **{old: WHERE_ON.format(new=new, value=value) for old, (new, value) in WHEN_TRUE.items()},
     "warmup_ratio": Text(
         "Pass the fraction as `warmup_steps`, where 1 or more counts steps.",
         "请把比例传给 `warmup_steps`（大于等于 1 时表示步数）。",
@@ -93,6 +88,9 @@ WHOLE_STEPS = Text(
     "In transformers {version}, `warmup_steps` counts whole steps, and a fraction is `warmup_ratio`.",
     "在 transformers {version} 中，`warmup_steps` 是整数步数，比例要用 `warmup_ratio`。",
 )
+
+# Such as `args.no_cuda`, each with whether it is of the library's arguments: surely, likely, or unknown.
+Uses = list[tuple[str, ast.expr, "bool | None"]]
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,8 @@ class Release:
 
 def _update(name: str, given: Mapping[str, Any], known: set[str]) -> Update | None:
     """`given` has the value of each argument, or `...` where that is not sure."""
-    value, successor = given[name], "warmup_ratio" if name == "warmup_steps" else RENAMED.get(name)
+    value = given[name]
+    successor = "warmup_ratio" if name == "warmup_steps" else RENAMED.get(name)
     is_number = isinstance(value, (int, float))
     if name.startswith(("warmup_ratio", "per_gpu_")) and value in (0, None):
         return Update()
@@ -165,33 +164,33 @@ def update_training_arguments(folder: Folder) -> Iterator[Defect]:
     if not (scripts or documents):
         return
     source = source_text(folder.installed, "transformers.training_args", "transformers.training_args_seq2seq")
-    known = fields(source, *CLASSES)
+    known = fields(source, *ARGUMENT_CLASSES)
     if "output_dir" not in known:
         return
     release = Release(folder.installed.version("transformers"), known, "warmup_steps: float" in source)
     # A project can declare an argument itself.
     declared = {last_name(node.target) for script in folder.scripts for node in nodes(script.tree, ast.AnnAssign)}
+    uses = {script: _attributes(script) for script in folder.scripts}
     # A file that is handed the arguments would go on reading the old name.
-    read_elsewhere = {
-        name for script in {*folder.scripts} - {*scripts} for name, *_ in _attributes(script) if name not in declared
-    }
+    read_elsewhere = {name for script in uses.keys() - scripts for name, *_ in uses[script]} - declared
     for script in scripts:
-        yield from _in_script(script, release, declared, read_elsewhere)
+        yield from _in_script(script, uses[script], release, declared, read_elsewhere)
     if documents:
-        extended, is_read = replace(release, names=known | declared), _read_by_name(folder)
+        extended = replace(release, names=known | declared)
+        is_read = _read_by_name(uses)
         yield from (defect for document in documents for defect in _in_document(document, extended, is_read))
 
 
-def _in_script(script: Source, release: Release, declared: set[str], read_elsewhere: set[str]) -> Iterator[Defect]:
+def _in_script(
+    script: Source, uses: Uses, release: Release, declared: set[str], read_elsewhere: set[str]
+) -> Iterator[Defect]:
     makers = [call for call in nodes(script.tree, ast.Call) if _makes_arguments(script, call)]
     fickle = sorted(FICKLE - release.names)
     ratios = trace_values(script, filter(None, (keyword(call, "warmup_ratio") for call in makers)))
     may_be_whole = ratios.leading_to(end for end in ratios.ends if constant(end) == 1)
     rewrites: dict[str, dict[Located, Rewrite]] = defaultdict(dict)
     for call in makers:
-        given = {
-            argument.arg: constant(only_value(script, argument.value)) for argument in call.keywords if argument.arg
-        }
+        given = {item.arg: constant(only_value(script, item.value)) for item in call.keywords if item.arg}
         if keyword(call, "warmup_ratio") in may_be_whole:
             given["warmup_ratio"] = 1
         refused = [a for a in call.keywords if a.arg and release.refuses(a.arg, given[a.arg])]
@@ -202,7 +201,7 @@ def _in_script(script: Source, release: Release, declared: set[str], read_elsewh
             rewrites[name][call] = BY_HAND
         for argument in refused:
             rewrites[str(argument.arg)][argument] = _in_call(script, call, argument, given, release, len(makers) == 1)
-    for name, node, is_certain in _attributes(script):
+    for name, node, is_certain in uses:
         if name in fickle and (name in rewrites or name not in declared) and not allows_for_versions(script, node):
             same = RENAMED.get(name) if name != "warmup_ratio" else None
             # With no keyword to go by, an assignment may be to an attribute of the script's own.
@@ -211,12 +210,12 @@ def _in_script(script: Source, release: Release, declared: set[str], read_elsewh
                 rewrites[name][node] = rename_attribute(script, node, name, str(same))
             elif is_certain is not None or name in rewrites:
                 rewrites[name][node] = BY_HAND
-    reads_steps = any(name == "warmup_steps" and is_certain is not None for name, _, is_certain in _attributes(script))
+    reads_steps = any(name == "warmup_steps" and is_certain is not None for name, _, is_certain in uses)
     for name, parts in rewrites.items():
         # `warmup_steps` changes its value with either warm-up repair.
         for place, rewrite in together(parts).items():
             rewrite = BY_HAND if reads_steps and name.startswith("warmup_") else rewrite
-            rewrite = Rewrite(rewrite.edits, rewrite.safe and name not in read_elsewhere)
+            rewrite = rewrite.safe_only_if(name not in read_elsewhere)
             severity: Severity | None = None if isinstance(place, (ast.keyword, ast.Call)) else "warning"
             yield report(ID, script, place, rewrite, release.advice(name, bool(rewrite.edits)), severity)
 
@@ -236,10 +235,10 @@ def _in_call(
     if update.name is None:  # a flag that fed it is left with nothing to do
         return Rewrite.of(remove_keyword(script, argument), safe=update.safe and given[name] is not ...)
     if update.value is ...:
-        rewrite = writing(script, call, [update.name], rename_keyword(script, argument, update.name))
+        rewrite = rename_keyword(script, call, argument, update.name)
     else:
         rewrite = writing(script, call, [update.name], script.replace(argument, f'{update.name}="{update.value}"'))
-    return Rewrite(rewrite.edits, rewrite.safe and update.safe)
+    return rewrite.safe_only_if(update.safe)
 
 
 def _into_environment(script: Source, call: ast.Call, argument: ast.keyword) -> Rewrite | None:
@@ -250,14 +249,13 @@ def _into_environment(script: Source, call: ast.Call, argument: ast.keyword) -> 
     if not (is_text and is_plain and is_inert(folder) and (spelling := use(script, "os", call.func))):
         return None
     assert isinstance(statement, ast.stmt)
-    setting = insert_before(
-        script, statement, f'{spelling[0]}.environ["TENSORBOARD_LOGGING_DIR"] = {script.segment(folder)}'
-    )
+    os, imports = spelling
+    setting = insert_before(script, statement, f'{os}.environ["TENSORBOARD_LOGGING_DIR"] = {script.segment(folder)}')
     # The process has one such variable, so a call that may run again must not name another folder then.
     block = index(script).blocks[call]
     runs_once = block.scope is index(script).module and not block.loop and not nodes(call, ast.NamedExpr)
     safe = runs_once or isinstance(folder, ast.Constant)
-    return Rewrite.of(remove_keyword(script, argument), setting, *spelling[1], safe=safe)
+    return Rewrite.of(remove_keyword(script, argument), setting, *imports, safe=safe)
 
 
 def _makes_arguments(script: Source, node: object) -> bool:
@@ -267,18 +265,16 @@ def _makes_arguments(script: Source, node: object) -> bool:
         if not (isinstance(parser, ast.Call) and last_name(parser) == "HfArgumentParser" and parser.args):
             return False
         classes = getattr(parser.args[0], "elts", parser.args)[node.index : node.index + 1]
-        return any(library_class(script, cls, "transformers") in CLASSES for cls in classes)
-    return isinstance(node, ast.Call) and library_class(script, node.func, "transformers") in CLASSES
+        return any(library_class(script, cls, "transformers") in ARGUMENT_CLASSES for cls in classes)
+    return isinstance(node, ast.Call) and library_class(script, node.func, "transformers") in ARGUMENT_CLASSES
 
 
-@lru_cache(maxsize=MOST_FILES)
-def _attributes(script: Source) -> list[tuple[str, ast.expr, bool | None]]:
-    """The uses such as `args.no_cuda`, and whether each is of the library's arguments: surely, likely, or unknown."""
+def _attributes(script: Source) -> Uses:
     uses = member_uses(script, {*FICKLE, "warmup_steps"})
     trace = trace_values(script, (owner for *_, owner in uses))
     possible, certain = trace.split(lambda end: _makes_arguments(script, end))
     _, parsed = trace.split(lambda end: isinstance(end, ast.Call) and last_name(end) in ("parse_args", "Namespace"))
-    found: list[tuple[str, ast.expr, bool | None]] = []
+    found: Uses = []
     for name, node, owner in uses:
         is_named_so = re.fullmatch(r"\w*train\w*_args", last_name(owner)) or (
             isinstance(owner, ast.Attribute) and owner.attr == "args" and "trainer" in last_name(owner.value)
@@ -287,20 +283,19 @@ def _attributes(script: Source) -> list[tuple[str, ast.expr, bool | None]]:
         is_its_input = isinstance(parent, ast.keyword) and parent.arg == name
         if owner in certain or (is_named_so and owner not in parsed and not is_its_input):
             found.append((name, node, owner in certain and isinstance(node, ast.Attribute) and node.value is owner))
-        elif owner in possible or not (owner in parsed or is_its_input or name in options(script)):
+        elif owner in possible or not (owner in parsed or is_its_input or name in index(script).options):
             found.append((name, node, None))
     return found
 
 
-def _read_by_name(folder: Folder) -> set[object]:
+def _read_by_name(uses: dict[Source, Uses]) -> set[object]:
     """What the scripts may read from a file's settings by themselves: as a key, an attribute or a parameter."""
     names: set[object] = set()
-    for script in folder.scripts:
-        renamed = {node for name, node, is_certain in _attributes(script) if is_certain and name in dict(SYNONYMS)}
+    for script, own in uses.items():
+        renamed = {node for name, node, is_certain in own if is_certain and name in dict(SYNONYMS)}
         names.update(node.attr for node in nodes(script.tree, ast.Attribute) if node not in renamed)
-        names.update(
-            map(constant, nodes(script.tree, ast.Constant)), (node.arg for node in nodes(script.tree, ast.arg))
-        )
+        names.update(node.value for node in nodes(script.tree, ast.Constant))
+        names.update(node.arg for node in nodes(script.tree, ast.arg))
     return names
 
 
@@ -323,16 +318,12 @@ def _in_document(document: Document, release: Release, is_read: set[object]) -> 
             edits = []
             if update and not (is_merged or name in is_read or name in cited):
                 edits = [document.rename(entry, update.name) if update.name else document.remove(entry)]
-                edits += [] if update.value is ... else [document.replace(entry, update.value)]
-            yield setting_defect(
-                ID,
-                document,
-                entry,
-                *edits,
-                safe=not edits or (is_plain and update is not None and update.safe),
-                severity="error" if is_plain else "warning",
-                advice=release.advice(name, bool(edits) and document.can_take(edits)),
-            )
+                if update.value is not ...:
+                    edits.append(document.replace(entry, update.value))
+            safe = not edits or (is_plain and update is not None and update.safe)
+            severity: Severity = "error" if is_plain else "warning"
+            advice = release.advice(name, bool(edits) and document.can_take(edits))
+            yield setting_defect(ID, document, entry, *edits, safe=safe, severity=severity, advice=advice)
 
 
 REPAIRS = (update_training_arguments,)

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from glm_doctor_quant.common.text import Text
 
+from ...editing.scopes import index
 from ...editing.source import Source, calls, constant, keyword, last_name, nodes
 from ...folder import Folder
 from ...libraries.interfaces import source_text
 from ...repair import Defect, repair
-from .edits import BY_HAND, Rewrite, add_keywords, report, words, writing
+from .edits import BY_HAND, Rewrite, add_keywords, report, writing
 from .flow import is_unbound, only_value, origin, owner_of, running
 
 INSIDE_THE_LOOP = Text(
@@ -45,13 +46,14 @@ def autocast_each_step(folder: Folder) -> Iterator[Defect]:
         }
         # The older `torch.cuda.amp.autocast` turns the cache on again, and only the outermost block empties it.
         inner = [use for use, scope in autocasts.items() if scope not in training and _is_older(script, use)]
-        caching_again = running(script, [*inner, *(trainings if _trainer_caches(folder, script) else ())])
+        if _trainer_caches(folder, script):
+            inner += trainings
+        caching_again = running(script, inner)
         for autocast, scope in autocasts.items():
             if scope in training:
                 rewrite = BY_HAND if scope in caching_again else _without_cache(script, autocast)
-                yield report(
-                    "whole-loop-autocast", script, autocast, rewrite, None if rewrite.edits else INSIDE_THE_LOOP
-                )
+                advice = None if rewrite.edits else INSIDE_THE_LOOP
+                yield report("whole-loop-autocast", script, autocast, rewrite, advice)
 
 
 def _keeps_casts(script: Source, call: ast.Call) -> bool:
@@ -73,9 +75,9 @@ def _is_older(script: Source, autocast: ast.Call) -> bool:
 
 
 def _trainer_caches(folder: Folder, script: Source) -> bool:
-    return bool(words(script) & {"fp16", "bf16"}) and "torch.cuda.amp.autocast(dtype" in source_text(
-        folder.installed, "accelerate.accelerator"
-    )
+    if not index(script).words & {"fp16", "bf16"}:
+        return False
+    return "torch.cuda.amp.autocast(dtype" in source_text(folder.installed, "accelerate.accelerator")
 
 
 def _is_trainer(script: Source, owner: ast.expr) -> bool:

@@ -11,9 +11,8 @@ from itertools import islice
 
 from glm_doctor_quant.common.text import Text
 
-from ...editing.scopes import index
+from ...editing.scopes import Binding, index
 from ...editing.source import (
-    MOST_FILES,
     MOST_SEARCHES,
     REST_OF_LINE,
     Edit,
@@ -22,10 +21,9 @@ from ...editing.source import (
     blanks_before,
     constant,
     last_name,
-    nodes,
 )
 from ...repair import Defect, Severity, defect
-from .flow import MOST_ALIASES, Trace, is_unbound, only_value, sure_binding
+from .flow import MOST_ALIASES, is_unbound, only_value, sure_binding
 
 REST_OF_ITEM = re.compile(rb"(?:((?:\s|#[^\n]*\n)*)(,))?([ \t]*)(\r?\n)?")
 UP_TO_VALUE = re.compile(rb"\w+((?:[\s\\]|#[^\n]*\n)*=)")
@@ -48,6 +46,9 @@ class Rewrite:
     def of(cls, *edits: Edit, safe: bool = True) -> Rewrite:
         return cls(edits, safe)
 
+    def safe_only_if(self, condition: bool) -> Rewrite:
+        return Rewrite(self.edits, self.safe and condition)
+
 
 BY_HAND = Rewrite()
 
@@ -63,31 +64,15 @@ def together(parts: dict[Located, Rewrite]) -> dict[Located, Rewrite]:
 def report(
     id: str, script: Source, node: Located, rewrite: Rewrite, advice: Text | None, severity: Severity | None = None
 ) -> Defect:
-    if not isinstance(node, ast.Attribute) and node in _in_strings(script):
+    if not isinstance(node, ast.Attribute) and node in index(script).in_f_strings:
         rewrite = BY_HAND  # new text may hold the string's own quotes
     return defect(id, script, node, *rewrite.edits, safe=rewrite.safe, severity=severity, advice=advice)
 
 
-@lru_cache(maxsize=MOST_FILES)
-def _in_strings(script: Source) -> set[ast.AST]:
-    return {*Trace(nodes(script.tree, ast.FormattedValue), ast.iter_child_nodes).reached}
-
-
-@lru_cache(maxsize=MOST_FILES)
-def words(script: Source) -> frozenset[object]:
-    """The script's strings, and the names of its keywords."""
-    texts = (node.value for node in nodes(script.tree, ast.Constant) if isinstance(node.value, str))
-    return frozenset((*texts, *(node.arg for node in nodes(script.tree, ast.keyword))))
-
-
 def is_inert(value: ast.expr) -> bool:
     """Whether it only reads variables, so that it may be worked out again, earlier, or not at all."""
-    waiting = [value]
-    for node in waiting:
-        if not isinstance(node, (*INERT, ast.JoinedStr, ast.FormattedValue)):
-            return False
-        waiting += [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
-    return True
+    parts = (node for node in ast.walk(value) if isinstance(node, ast.expr))
+    return all(isinstance(part, (*INERT, ast.JoinedStr, ast.FormattedValue)) for part in parts)
 
 
 def spread_names(script: Source, call: ast.Call, among: Iterable[str]) -> list[str] | None:
@@ -99,17 +84,18 @@ def spread_names(script: Source, call: ast.Call, among: Iterable[str]) -> list[s
 
 def _keys(script: Source, value: ast.expr) -> frozenset[object] | None:
     binding = sure_binding(script, value) if isinstance(value, ast.Name) else None
-    return _keys_of_display(script, binding.value if binding else value, binding.node if binding else None)
+    return _keys_of_display(script, binding or value)
 
 
 @lru_cache(maxsize=MOST_SEARCHES)
-def _keys_of_display(script: Source, value: object, target: ast.AST | None) -> frozenset[object] | None:
-    if target:
-        variable, parents = index(script).variables[target], index(script).parents
-        if len(variable.bindings) > 1 or len(getattr(parents[target], "targets", ())) > 1:
+def _keys_of_display(script: Source, value: object) -> frozenset[object] | None:
+    if isinstance(value, Binding):
+        variable, parents = index(script).variables[value.node], index(script).parents
+        if len(variable.bindings) > 1 or len(getattr(parents[value.node], "targets", ())) > 1:
             return None
         if any(getattr(parents[read], "arg", "") is not None for read in variable.reads):
             return None  # anything but `**` may add a key
+        value = value.value
     keys: list[object] = [...]
     if isinstance(value, ast.Dict):
         keys = [constant(key) for key in value.keys]
@@ -124,12 +110,12 @@ def writing(script: Source, call: ast.Call, names: Iterable[str], *edits: Edit) 
     spread = spread_names(script, call, names)
     if spread or any(argument.arg in names for argument in call.keywords):
         return BY_HAND
-    return BY_HAND if spread is None and names & words(script) else Rewrite(edits, safe=spread is not None)
+    return BY_HAND if spread is None and names & index(script).words else Rewrite(edits, safe=spread is not None)
 
 
-def rename_keyword(script: Source, argument: ast.keyword, name: str) -> Edit:
+def rename_keyword(script: Source, call: ast.Call, argument: ast.keyword, name: str) -> Rewrite:
     start = script.span(argument)[0]
-    return Edit(start, start + len(str(argument.arg)), name)
+    return writing(script, call, [name], Edit(start, start + len(str(argument.arg)), name))
 
 
 def rename_attribute(script: Source, node: ast.expr, old: str, name: str) -> Rewrite:
@@ -184,9 +170,19 @@ def add_keywords(script: Source, call: ast.Call, *arguments: str) -> list[Edit]:
     start, end = script.span(call.args[-1])
     if end > closing:  # a lone generator shares the call's brackets
         return [Edit(start, start, "("), Edit(end, end, f", {text})")]
-    tail = re.sub(rb"#[^\n]*", lambda comment: b" " * len(comment[0]), script.utf8[end:closing])
-    end += tail.rfind(b")") + 1  # after any brackets around the last one
+    end += without_comments(script.utf8[end:closing]).rfind(b")") + 1  # after any brackets around the last one
     return [Edit(end, end, f", {text}")]
+
+
+def without_comments(code: bytes) -> bytes:
+    """Code that has no strings, with blanks in place of its comments."""
+    return re.sub(rb"#[^\n]*", lambda comment: b" " * len(comment[0]), code)
+
+
+def import_line(path: str, local: str) -> str:
+    module, _, name = path.rpartition(".")
+    line = f"from {module} import {name}" if module else f"import {name}"
+    return line if local == name else f"{line} as {local}"
 
 
 def insert_before(script: Source, statement: ast.stmt, line: str) -> Edit:
@@ -209,7 +205,8 @@ def use(script: Source, path: str, place: ast.expr) -> tuple[str, list[Edit]] | 
     `place` begins with a library's name. The import goes after that name's own, so it runs on the same paths, in the
     same scope, and after whatever the script sets before it imports the library.
     """
-    names, (module, _, name) = index(script), path.rpartition(".")
+    names = index(script)
+    module, _, name = path.rpartition(".")
     for source, tail in ((path, ""), (module if "." not in module else "", f".{name}")):
         for local in islice(names.imported_as.get(source, ()), MOST_ALIASES):
             variable = names.lookup(local, place)
@@ -225,7 +222,7 @@ def use(script: Source, path: str, place: ast.expr) -> tuple[str, list[Edit]] | 
         for variable in (names.lookup(local, place), names.lookup(local, anchor))
     ):
         local += "_"
-    line = (f"from {module} import {name}" if module else f"import {name}") + ("" if local == name else f" as {local}")
+    line = import_line(path, local)
     end, margin = script.span(anchor)[1], script.margin(anchor)
     rest = REST_OF_LINE.match(script.utf8, end)
     if rest and margin is not None:

@@ -6,18 +6,16 @@ To stay linear, a finder traces all the values that it asks about together, in o
 from __future__ import annotations
 
 import ast
-from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from functools import lru_cache
 from typing import Any
 
-from ...editing.scopes import Binding, Item, UpTo, Variable, index, is_none
-from ...editing.source import MOST_FILES, Source, calls, constant, defaults, keyword, last_name, nodes
+from ...editing.scopes import OUTSIDE, Binding, Item, UpTo, Variable, index, is_none
+from ...editing.source import Source, calls, constant, keyword, last_name, nodes
 
 AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-BITSANDBYTES_SWITCHES = ("load_in_4bit", "load_in_8bit")
+BITSANDBYTES_SWITCHES = {"load_in_4bit": 4, "load_in_8bit": 8}
+AS_A_DICT = ("to_dict", "vars", "asdict", "__dict__")
 MOST_ALIASES = 8  # that one name is followed through
-OUTSIDE = ...  # stands for a value from the command line, or from a caller that we do not see
 
 
 def only_value(script: Source, value: ast.expr) -> ast.expr:
@@ -74,42 +72,30 @@ def owner_of(call: ast.Call) -> ast.expr:
     return call.func.value if isinstance(call.func, ast.Attribute) else call.func
 
 
-def call_of(script: Source, node: ast.AST) -> ast.Call | None:
-    """The call of which `node` is the function."""
-    parent = index(script).parents.get(node)
-    return parent if isinstance(parent, ast.Call) and parent.func is node else None
-
-
 def member_uses(script: Source, names: Container[object]) -> list[tuple[str, ast.expr, ast.expr]]:
     """Each use of a member of these names, with its owner: `x.name`, and the ways that spell it in a string."""
-    uses: list[tuple[Any, ast.expr, ast.expr]] = [
-        (node.attr, node, node.value) for node in nodes(script.tree, ast.Attribute)
-    ]
+    uses: list[tuple[Any, ast.expr, ast.expr]] = []
+    uses += [(node.attr, node, node.value) for node in nodes(script.tree, ast.Attribute)]
     for call in calls(script.tree, "getattr", "setattr", "replace"):
+        if len(call.args) > 1 and last_name(call) != "replace":
+            uses.append((constant(call.args[1]), call.args[1], call.args[0]))
         if call.args:
-            uses += [(constant(name), name, call.args[0]) for name in call.args[1:2] if last_name(call) != "replace"]
             uses += [(argument.arg, argument.value, call.args[0]) for argument in call.keywords]
     keys = [(item.slice, item.value) for item in nodes(script.tree, ast.Subscript)]
-    keys += [(key, owner_of(call)) for call in calls(script.tree, "get", "pop") for key in call.args[:1]]
+    keys += [(call.args[0], owner_of(call)) for call in calls(script.tree, "get", "pop") if call.args]
     for key, table in keys:
-        if constant(key) in names and last_name(made := only_value(script, table)) in (
-            "to_dict",
-            "vars",
-            "asdict",
-            "__dict__",
-        ):
-            owner = (
-                next(iter(made.args), owner_of(made)) if isinstance(made, ast.Call) else getattr(made, "value", made)
-            )
-            uses.append((constant(key), key, owner))
+        if constant(key) in names and last_name(made := only_value(script, table)) in AS_A_DICT:
+            if isinstance(made, ast.Call):
+                uses.append((constant(key), key, made.args[0] if made.args else owner_of(made)))
+            else:
+                uses.append((constant(key), key, getattr(made, "value", made)))
     return [use for use in uses if use[0] in names]
 
 
 def model_loads(script: Source) -> list[ast.Call]:
     """The calls of `from_pretrained` on one of transformers' model classes."""
-    owners = {
-        load: library_class(script, owner_of(load), "transformers") for load in calls(script.tree, "from_pretrained")
-    }
+    loads = calls(script.tree, "from_pretrained")
+    owners = {load: library_class(script, owner_of(load), "transformers") for load in loads}
     return [load for load, owner in owners.items() if "Model" in owner or "For" in owner.replace("Former", "")]
 
 
@@ -122,7 +108,7 @@ def certain_bits(script: Source, load: ast.Call) -> int:
     name = last_name(config) if is_unbound(script, config.func) else library_class(script, config.func, "transformers")
     if config is not load and name != "BitsAndBytesConfig":
         return 0
-    return next((int(name[-4]) for name in BITSANDBYTES_SWITCHES if constant(keyword(config, name)) is True), 0)
+    return next((bits for name, bits in BITSANDBYTES_SWITCHES.items() if constant(keyword(config, name)) is True), 0)
 
 
 class Trace:
@@ -169,7 +155,7 @@ def sources(script: Source, node: Any) -> list[Hashable]:
         return [last, UpTo(last.previous)] if last.previous and last.block is not last.block.scope else [last]
     if isinstance(node, Binding):
         if isinstance(node.node, ast.arg):
-            return _handed_over(script).get(node.node, [])
+            return index(script).handed_over.get(node.node, [])
         return [node.value] if node.value else []
     if isinstance(node, ast.IfExp):
         return [node.body, node.orelse]
@@ -183,55 +169,13 @@ def sources(script: Source, node: Any) -> list[Hashable]:
     if isinstance(node, ast.Attribute):
         variable = index(script).variables.get(node)
         if not (variable and variable.bindings):
-            return [node.attr] if node.attr in options(script) else []
+            return [node.attr] if node.attr in index(script).options else []
         if sure_binding(script, node) or index(script).class_of(node.value):
             return [index(script).reaching(node)]
         return [variable, node.attr]
     if isinstance(node, str):
-        return [*options(script).get(node, ()), OUTSIDE]
-    return _handed_over(script).get(node, []) if isinstance(node, ast.FunctionDef) else []
-
-
-@lru_cache(maxsize=MOST_FILES)
-def options(script: Source) -> dict[str, list[ast.expr]]:
-    """The fields and command-line options that the script declares, with their defaults."""
-    pairs: list[tuple[object, ast.expr | None]] = []
-    for field in nodes(script.tree, ast.AnnAssign):
-        if isinstance(index(script).blocks[field].scope.owner, ast.ClassDef):
-            default = keyword(field.value, "default") if isinstance(field.value, ast.Call) else None
-            pairs.append((last_name(field.target), default or field.value))
-    for option in calls(script.tree, "add_argument"):
-        default = keyword(option, "default")
-        pairs += [(constant(flag), default) for flag in (*option.args, keyword(option, "dest")) if flag]
-    declared: dict[str, list[ast.expr]] = defaultdict(list)
-    for name, value in pairs:
-        declared[str(name).lstrip("-").replace("-", "_")] += [value] if value else []
-    return dict(declared)
-
-
-@lru_cache(maxsize=MOST_FILES)
-def _handed_over(script: Source) -> dict[ast.AST, list[Hashable]]:
-    """What each of the script's functions returns, and what each of their parameters is given."""
-    values: dict[ast.AST, list[Hashable]] = defaultdict(list)
-    for statement in nodes(script.tree, ast.Return):
-        values[index(script).blocks[statement].scope.owner].append(statement.value or OUTSIDE)
-    for function in nodes(script.tree, ast.FunctionDef):
-        positional = [*function.args.posonlyargs, *function.args.args]
-        named = {parameter.arg: parameter for parameter in (*positional, *function.args.kwonlyargs)}
-        given: list[tuple[str | None, Any]] = [*defaults(function).items()]
-        given += zip((parameter.arg for parameter in function.args.kwonlyargs), function.args.kw_defaults)
-        variable = index(script).variables[function]
-        uses = [call_of(script, read) for read in variable.reads] if len(variable.bindings) == 1 else []
-        for use in filter(None, uses):
-            given += [(parameter.arg, value) for parameter, value in zip(positional, use.args)]
-            given += [(argument.arg, argument.value) for argument in use.keywords]
-        is_spread = any(name is None or isinstance(value, ast.Starred) for name, value in given)
-        if is_spread or not uses or not all(uses) or function.decorator_list:
-            given += [(name, OUTSIDE) for name in named]
-        for name, value in given:
-            if value and name in named:
-                values[named[name]].append(value)
-    return dict(values)
+        return [*index(script).options.get(node, ()), OUTSIDE]
+    return index(script).handed_over.get(node, []) if isinstance(node, ast.FunctionDef) else []
 
 
 def running(script: Source, parts: Iterable[ast.AST]) -> set[ast.AST]:

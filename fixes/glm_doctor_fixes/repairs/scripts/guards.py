@@ -30,7 +30,6 @@ def allows_for_versions(script: Source, node: ast.stmt | ast.expr) -> bool:
 @lru_cache(maxsize=MOST_FILES)
 def _guards(script: Source) -> tuple[dict[Block | None, frozenset[str]], dict[Block, int]]:
     """The errors that each block expects; and for a function, the first line where a test of releases returns."""
-    blocks = dict.fromkeys(index(script).blocks.values())
     tests: dict[ast.AST, ast.expr] = {choice: choice.values[0] for choice in nodes(script.tree, ast.BoolOp)}
     tests.update((branch, branch.test) for branch in nodes(script.tree, ast.If))
     tests.update((choice, choice.test) for choice in nodes(script.tree, ast.IfExp))
@@ -43,7 +42,7 @@ def _guards(script: Source) -> tuple[dict[Block | None, frozenset[str]], dict[Bl
             returns[scope] = min(branch.lineno, returns.get(scope, branch.lineno))
     own.update({attempt: _survived(attempt) for attempt in nodes(script.tree, ast.Try)})
     expected: dict[Block | None, frozenset[str]] = {None: frozenset()}
-    for block in blocks:
+    for block in dict.fromkeys(index(script).blocks.values()):
         expected[block] = expected.get(block.outer, frozenset()).union(own.get(block.owner, ()))
     return expected, returns
 

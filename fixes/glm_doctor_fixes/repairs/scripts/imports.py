@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 
 from glm_doctor_quant.common.text import Text
 
@@ -14,8 +13,19 @@ from ...editing.source import Edit, Source, keyword, nodes
 from ...folder import Folder
 from ...libraries.installed import Installed
 from ...repair import Defect, repair
-from .edits import BY_HAND, THEN, Rewrite, add_keywords, remove_item, report, spread_names, use
-from .flow import call_of, origin
+from .edits import (
+    BY_HAND,
+    THEN,
+    Rewrite,
+    add_keywords,
+    import_line,
+    remove_item,
+    report,
+    spread_names,
+    use,
+    without_comments,
+)
+from .flow import origin
 from .guards import allows_for_versions
 
 CHECKED_LIBRARIES = ("transformers", "peft", "accelerate")
@@ -51,6 +61,7 @@ NOW_AT = Text("Import `{home}` in its place.", "请改为导入 `{home}`。")
 @repair("update-imports", "import each name from where the libraries now have it", "从当前库中的新位置导入这些名称")
 def update_imports(folder: Folder) -> Iterator[Defect]:
     installed = folder.installed
+    shared = _imported_names(folder)
     for script in folder.scripts:
         if not any(library in script.text for library in CHECKED_LIBRARIES):
             continue
@@ -63,13 +74,12 @@ def update_imports(folder: Folder) -> Iterator[Defect]:
             if not lost or allows_for_versions(script, node):
                 continue
             homes = {name: home for name in lost if (home := _new_home(installed, module, name))}
-            rewrite, moved = _rewrite(folder, script, node, homes, adapted)
+            rewrite, moved = _rewrite(script, node, homes, adapted, shared)
             for name in [*moved[:1], *(name for name in lost if name not in moved)]:
                 advice = ABSENT.format(library=library, version=version, name=f"{module}.{name}")
                 if name in homes and name not in moved:
-                    advice = THEN.format(
-                        first=advice, second=BY_HAND_INSTEAD.get(name, NOW_AT.format(home=homes[name]))
-                    )
+                    instead = BY_HAND_INSTEAD.get(name, NOW_AT.format(home=homes[name]))
+                    advice = THEN.format(first=advice, second=instead)
                 yield report("removed-import", script, node, rewrite if name in moved else BY_HAND, advice)
 
 
@@ -114,16 +124,16 @@ def _new_home(installed: Installed, module: str, name: str) -> str | None:
 
 
 def _rewrite(
-    folder: Folder,
     script: Source,
     node: ast.stmt | ast.expr,
     homes: dict[str, str],
     adapted: dict[Variable, list[Edit] | None],
+    shared: set[tuple[str, str]],
 ) -> tuple[Rewrite, list[str]]:
     """Also the names that it moves. `adapted` notes the variables whose calls an earlier import has seen to."""
     if isinstance(node, ast.Attribute) and homes:
         spelling, edits = use(script, homes[node.attr], node), _adapt_calls(script, node.attr, [node])
-        if spelling and edits is not None and not script.segment(node).count("#"):
+        if spelling and edits is not None and "#" not in script.segment(node):
             return Rewrite.of(script.replace(node, spelling[0]), *spelling[1], *edits), [node.attr]
     if not isinstance(node, ast.ImportFrom):
         return BY_HAND, []
@@ -135,7 +145,7 @@ def _rewrite(
         variable = index(script).variables[alias]
         if variable not in adapted:
             # A variable that may be something else, or that another file imports, has calls that we cannot adapt.
-            is_shared = (script.name.removesuffix(".py"), alias.asname or alias.name) in _imported_names(folder)
+            is_shared = (script.name.removesuffix(".py"), alias.asname or alias.name) in shared
             is_alone = alias.name != "AdamW" or (variable.origin and not is_shared)
             adapted[variable] = _adapt_calls(script, alias.name, variable.reads) if is_alone else None
             adaptations += adapted[variable] or ()
@@ -146,7 +156,6 @@ def _rewrite(
     return Rewrite.of(script.replace(node, _import_text(script, node, homes)), *adaptations), [*homes]
 
 
-@lru_cache(maxsize=1)
 def _imported_names(folder: Folder) -> set[tuple[str, str]]:
     imports = (node for script in folder.scripts for node in nodes(script.tree, ast.ImportFrom) if node.module)
     names = ((str(node.module).rpartition(".")[2], alias.name) for node in imports for alias in node.names)
@@ -155,7 +164,7 @@ def _imported_names(folder: Folder) -> set[tuple[str, str]]:
 
 def _adapt_calls(script: Source, name: str, uses: list[ast.expr]) -> list[Edit] | None:
     """What the uses of `name` need, so that its successor does the same; None if that cannot be had."""
-    calls = [call for use in uses if (call := call_of(script, use))]
+    calls = [call for use in uses if (call := index(script).call_of(use))]
     given = {argument.arg for call in calls for argument in call.keywords}
     most = max((4 if ast.Starred in map(type, call.args) else len(call.args) for call in calls), default=0)
     if name == "prepare_model_for_int8_training":
@@ -170,20 +179,19 @@ def _adapt_calls(script: Source, name: str, uses: list[ast.expr]) -> list[Edit] 
         if spread is None or {*spread} - ADAMW_DEFAULTS.keys():
             return None
         unset = [f"{key}={value}" for key, value in ADAMW_DEFAULTS.items() if not (keyword(call, key) or key in spread)]
-        edits += add_keywords(script, call, *unset) if unset else ()
+        if unset:
+            edits += add_keywords(script, call, *unset)
     return edits
 
 
 def _import_text(script: Source, node: ast.ImportFrom, homes: dict[str, str]) -> str:
     """The statement without the moved names, which keep their local names in imports of their own."""
-    code, lines = script.segment(node).encode(), []
-    for alias in (alias for alias in node.names if alias.name in homes):
-        module, _, name = homes[alias.name].rpartition(".")
-        local = alias.asname or alias.name
-        lines.append(f"from {module} import {name}" + ("" if local == name else f" as {local}"))
+    moved = [alias for alias in node.names if alias.name in homes]
+    lines = [import_line(homes[alias.name], alias.asname or alias.name) for alias in moved]
+    code = script.segment(node).encode()
+    for alias in moved:
         # Before Python 3.10, `ast` does not say where a name stands.
-        without_comments = re.sub(rb"#[^\n]*", lambda comment: b"#" * len(comment[0]), code)
-        *_, place = re.finditer(rb"\b%s\b(?:\s+as\s+[^\s,)#]+)?" % alias.name.encode(), without_comments)
+        *_, place = re.finditer(rb"\b%s\b(?:\s+as\s+[^\s,)]+)?" % alias.name.encode(), without_comments(code))
         removal = remove_item(code, *place.span())
         code = code[: removal.start] + removal.text.encode() + code[removal.end :]
     text = code.decode()

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from glm_doctor_quant.common.text import Text
 
+from ...editing.scopes import OUTSIDE
 from ...editing.source import Edit, calls, constant, keyword
 from ...folder import Folder
-from ...repair import Defect, repair
+from ...repair import Defect, Severity, repair
 from .edits import BY_HAND, Rewrite, report, use
-from .flow import AUTOMATIC_MAPS, OUTSIDE, is_conditional, model_loads, trace_values, trains
+from .flow import AUTOMATIC_MAPS, is_conditional, model_loads, trace_values, trains
 
 LAUNCHER = re.compile(r"\b(?:torchrun|accelerate launch|deepspeed|torch\.distributed\.(?:launch|run))\s")
 SCRIPT = re.compile(r"(?<![\w.-])[\w.-]+\.py\b")
@@ -56,17 +57,13 @@ def one_replica_a_process(folder: Folder) -> Iterator[Defect]:
                 continue
             rewrite = BY_HAND
             if not may_shard and device_map not in chosen and (spelling := use(script, "os", load.func)):
-                (os, imports), start = spelling, script.span(device_map)[0]
+                os, imports = spelling
+                start = script.span(device_map)[0]
                 own = f'{{"": int({os}.environ["LOCAL_RANK"])}} if int({os}.environ.get("WORLD_SIZE", 1)) > 1 else '
                 rewrite = Rewrite.of(Edit(start, start, own), *imports, safe=False)  # one GPU may not hold the model
-            yield report(
-                "device-map-under-distributed",
-                script,
-                device_map,
-                rewrite,
-                None if rewrite.edits else NO_MAP,
-                "error" if is_launched and device_map not in chosen else "warning",
-            )
+            advice = None if rewrite.edits else NO_MAP
+            severity: Severity = "error" if is_launched and device_map not in chosen else "warning"
+            yield report("device-map-under-distributed", script, device_map, rewrite, advice, severity)
 
 
 REPAIRS = (one_replica_a_process,)

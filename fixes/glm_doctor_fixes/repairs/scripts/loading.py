@@ -29,7 +29,7 @@ from .edits import (
 from .flow import BITSANDBYTES_SWITCHES, certain_bits, model_loads, only_value
 from .guards import allows_for_versions
 
-RENAMED = {"use_auth_token": "token", "dtype": "torch_dtype"}
+NEW_KEYWORDS = {"use_auth_token": "token", "dtype": "torch_dtype"}
 FLASH = "use_flash_attention_2"
 CONFIG_OPTIONS = (
     *(f"bnb_4bit_{name}" for name in ("compute_dtype", "quant_type", "use_double_quant", "quant_storage")),
@@ -46,8 +46,8 @@ CHOOSE_FLASH = Text(
     'Remove it. From transformers 4.36, `attn_implementation="flash_attention_2"` does its job.',
     '请删除它。从 transformers 4.36 起，对应的写法是 `attn_implementation="flash_attention_2"`。',
 )
-EDITS = {
-    **{old: RENAME.format(old=old, new=new) for old, new in RENAMED.items()},
+BY_HAND_ADVICE = {
+    **{old: RENAME.format(old=old, new=new) for old, new in NEW_KEYWORDS.items()},
     **dict.fromkeys(BITSANDBYTES_SWITCHES, ONLY_THE_CONFIG),
     FLASH: CHOOSE_FLASH,
 }
@@ -59,20 +59,25 @@ def update_load_keywords(folder: Folder) -> Iterator[Defect]:
         (script, load)
         for script in folder.scripts
         for load in model_loads(script)
-        if any(argument.arg in EDITS for argument in load.keywords) or spread_names(script, load, EDITS)
+        if any(argument.arg in BY_HAND_ADVICE for argument in load.keywords)
+        or spread_names(script, load, BY_HAND_ADVICE)
     ]
     if not loads:
         return
     model = class_body(source_text(folder.installed, "transformers.modeling_utils"), "PreTrainedModel")
     if not (library := method_body(model, "from_pretrained")):
         return
-    lacking = [name for name in EDITS if f'kwargs.pop("{name}"' not in library and f"\n        {name}: " not in library]
+    lacking = [
+        name
+        for name in BY_HAND_ADVICE
+        if f'kwargs.pop("{name}"' not in library and f"\n        {name}: " not in library
+    ]
     version = folder.installed.version("transformers")
     for script, load in loads:
         if not allows_for_versions(script, load):
             for name, node, rewrite in _refused(script, load, lacking, library):
                 advice = NOT_TAKEN.format(version=version, name=name)
-                advice = advice if rewrite.edits else THEN.format(first=advice, second=EDITS[name])
+                advice = advice if rewrite.edits else THEN.format(first=advice, second=BY_HAND_ADVICE[name])
                 yield report("load-in-kbit-kwarg", script, node, rewrite, advice)
 
 
@@ -81,19 +86,11 @@ def _refused(
 ) -> Iterator[tuple[str, Located, Rewrite]]:
     given = {argument.arg: argument for argument in load.keywords}
     yield from ((name, load, BY_HAND) for name in spread_names(script, load, lacking) or ())
-    for old, new in RENAMED.items():
+    for old, new in NEW_KEYWORDS.items():
         if old in given and old in lacking:
-            yield old, given[old], writing(script, load, [new], rename_keyword(script, given[old], new))
+            yield old, given[old], rename_keyword(script, load, given[old], new)
     if FLASH in given and FLASH in lacking:
-        edits = choose_by(script, given[FLASH], "attn_implementation", '"flash_attention_2"', "None")
-        rewrite = (
-            writing(script, load, ["attn_implementation"], *edits) if "attn_implementation" in library else BY_HAND
-        )
-        yield (
-            FLASH,
-            given[FLASH],
-            Rewrite.of(remove_keyword(script, given[FLASH])) if _is_off(given[FLASH]) else rewrite,
-        )
+        yield FLASH, given[FLASH], _without_flash(script, load, given[FLASH], library)
     if not (switches := [argument for argument in load.keywords if argument.arg in BITSANDBYTES_SWITCHES]):
         return
     name, config = str(switches[0].arg), keyword(load, "quantization_config")
@@ -111,6 +108,13 @@ def _refused(
         yield name, switches[0], Rewrite.of(*(remove_keyword(script, s) for s in switches)) if can_go else BY_HAND
 
 
+def _without_flash(script: Source, load: ast.Call, switch: ast.keyword, library: str) -> Rewrite:
+    if _is_off(switch):
+        return Rewrite.of(remove_keyword(script, switch))
+    edits = choose_by(script, switch, "attn_implementation", '"flash_attention_2"', "None")
+    return writing(script, load, ["attn_implementation"], *edits) if "attn_implementation" in library else BY_HAND
+
+
 def _is_off(switch: ast.keyword) -> bool:
     return constant(switch.value) in (False, None)
 
@@ -124,17 +128,20 @@ def _into_config(script: Source, load: ast.Call, switches: list[ast.keyword]) ->
         return Rewrite.of(*removals) if are_inert else BY_HAND
     if not (spelling := use(script, "transformers.BitsAndBytesConfig", load.func)):
         return BY_HAND
-    (config, edits), kept = spelling, {*live, *options}
+    config, edits = spelling
+    kept = {*live, *options}
     places = [place for place, argument in enumerate(load.keywords) if argument in kept]
     stretch = load.keywords[places[0] : places[-1] + 1]
     is_on = any(constant(switch.value) is True for switch in live)
     can_reorder = all(is_inert(argument.value) for argument in stretch)
     if len(live) == 1 and not is_on and are_inert:
-        first, inside = live[0], ", ".join([f"{live[0].arg}=True", *map(script.segment, options)])
+        first = live[0]
+        inside = ", ".join([f"{live[0].arg}=True", *map(script.segment, options)])
         edits += choose_by(script, first, "quantization_config", f"{config}({inside})", "None")
         keeps_order = can_reorder or not options
     elif is_on or can_reorder:
-        first, inside = stretch[0], ", ".join(script.segment(argument) for argument in stretch if argument in kept)
+        first = stretch[0]
+        inside = ", ".join(script.segment(argument) for argument in stretch if argument in kept)
         tests = " or ".join(_operand(script, switch.value) for switch in live)
         condition = "" if is_on else f" if {tests} else None"
         edits.append(script.replace(first, f"quantization_config={config}({inside}){condition}"))
@@ -146,8 +153,7 @@ def _into_config(script: Source, load: ast.Call, switches: list[ast.keyword]) ->
     # What comes through `**` would stay outside the config.
     named = {argument.arg for argument in load.keywords}
     others = {"quantization_config", *BITSANDBYTES_SWITCHES, *CONFIG_OPTIONS} - named
-    rewrite = writing(script, load, others, *edits)
-    return Rewrite(rewrite.edits, rewrite.safe and keeps_order)
+    return writing(script, load, others, *edits).safe_only_if(keeps_order)
 
 
 def _operand(script: Source, value: ast.expr) -> str:

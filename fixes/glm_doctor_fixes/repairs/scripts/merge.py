@@ -5,20 +5,19 @@ from __future__ import annotations
 import ast
 import json
 from collections.abc import Hashable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 
 from glm_doctor_quant.common.text import Text
 
 from ...editing.scopes import index
-from ...editing.source import MOST_SEARCHES, Source, calls, constant, keyword, last_name, nodes
+from ...editing.source import Source, calls, constant, keyword, last_name, nodes
 from ...folder import Folder
 from ...repair import Defect, defect, repair
-from .edits import BY_HAND, Rewrite, is_inert, report, words
+from .edits import BY_HAND, Rewrite, is_inert, report
 from .flow import (
     AUTOMATIC_MAPS,
     BITSANDBYTES_SWITCHES,
     Trace,
-    call_of,
     certain_bits,
     is_conditional,
     owner_of,
@@ -55,7 +54,7 @@ def merge_on_cpu(folder: Folder) -> Iterator[Defect]:
             continue
         uses = Trace(nodes(script.tree, ast.expr), partial(_made_from, script))
         models = {node for node in uses.leading_to(loads) if isinstance(node, ast.expr)}
-        needs_gpu = trains(script) or calls(script.tree, *RUNS) or any(call_of(script, model) for model in models)
+        needs_gpu = trains(script) or calls(script.tree, *RUNS) or any(map(index(script).call_of, models))
         is_movable = not needs_gpu and all(map(is_inert, faulty))
         # Old peft multiplies in the model's dtype, and a CPU may not have that product in half precision.
         dtypes = {last_name(keyword(load, "torch_dtype") or load) for load in loads} - {"float32", "from_pretrained"}
@@ -75,9 +74,9 @@ def report_quantized_merge(folder: Folder) -> Iterator[Defect]:
         merges = calls(script.tree, "merge_and_unload")
         behind = Trace(merges, partial(_made_from, script))
         quantized = behind.leading_to(load for load in _loads(behind) if certain_bits(script, load))
-        yield from (
-            defect("merge-into-quantized-base", script, m, severity="warning") for m in merges if m in quantized
-        )
+        for merge in merges:
+            if merge in quantized:
+                yield defect("merge-into-quantized-base", script, merge, severity="warning")
 
 
 def _made_from(script: Source, node: object, but: str = "") -> list[Hashable]:
@@ -97,9 +96,10 @@ def _loads(trace: Trace) -> list[ast.Call]:
 
 def _cpu_if_automatic(script: Source, device_map: ast.expr) -> str:
     """Any other map that a flag or a caller gives still counts."""
-    value = f"({script.segment(device_map)})" if isinstance(device_map, (ast.IfExp, ast.BoolOp)) else None
-    value = value or script.segment(device_map)
-    names = [name for name in AUTOMATIC_MAPS if name in words(script)]
+    value = script.segment(device_map)
+    if isinstance(device_map, (ast.IfExp, ast.BoolOp)):
+        value = f"({value})"
+    names = [name for name in AUTOMATIC_MAPS if name in index(script).words]
     test = f'== "{names[0]}"' if len(names) == 1 else f"in {json.dumps(names)}"
     return f"{CPU} if {value} {test} else {value}"
 
@@ -112,20 +112,21 @@ def _is_repaired(device_map: ast.expr) -> bool:
 
 def _are_only_saved(script: Source, models: set[ast.expr]) -> bool:
     """Whether the script always saves the model, and does nothing with it that could depend on its device."""
-    names, is_saved = index(script), False
+    names = index(script)
+    is_saved = False
     for model in models:
         parent = names.parents[model]
         if isinstance(parent, ast.keyword):
             parent = names.parents[parent]
         if isinstance(parent, ast.Attribute):
-            is_followed = parent.attr in SAME_ON_ANY_DEVICE and call_of(script, parent) is not None
+            is_followed = parent.attr in SAME_ON_ANY_DEVICE and names.call_of(parent) is not None
             is_saved |= parent.attr in SAVES and not is_conditional(script, parent)
         elif isinstance(parent, ast.Call):
             is_followed = last_name(parent) in ("from_pretrained", "print") or _takes_plainly(script, parent)
         elif isinstance(parent, ast.Assign):
             is_followed = all(isinstance(target, ast.Name) for target in parent.targets)
         elif isinstance(parent, ast.Return):
-            is_followed = _is_only_called(script, names.blocks[parent].scope.owner)
+            is_followed = names.blocks[parent].scope.owner in names.only_called
         else:
             is_followed = isinstance(parent, (ast.Expr, ast.Delete))
         if not is_followed:
@@ -137,15 +138,7 @@ def _takes_plainly(script: Source, call: ast.Call) -> bool:
     """Whether it calls a function of the script's, each of whose parameters we follow."""
     function = next(iter(sources(script, call)), None)
     is_plain = isinstance(function, ast.FunctionDef) and not (function.args.vararg or function.args.kwarg)
-    return is_plain and _is_only_called(script, function)
-
-
-@lru_cache(maxsize=MOST_SEARCHES)
-def _is_only_called(script: Source, function: ast.AST) -> bool:
-    if not isinstance(function, ast.FunctionDef) or function.decorator_list:
-        return False
-    variable = index(script).variables[function]
-    return len(variable.bindings) == 1 and bool(variable.reads) and all(call_of(script, r) for r in variable.reads)
+    return is_plain and function in index(script).only_called
 
 
 REPAIRS = (merge_on_cpu, report_quantized_merge)

@@ -12,12 +12,11 @@ from ...editing.scopes import index, is_none
 from ...editing.source import Edit, Located, Source, calls, constant, keyword, last_name, mentions, nodes
 from ...folder import Folder
 from ...libraries.interfaces import class_body, method_body, source_text
-from ...repair import Defect, defect, repair
+from ...repair import Defect, Severity, defect, repair
 from .edits import BY_HAND, Rewrite, add_keywords, is_inert, remove_statement, report, together, use, writing
 from .flow import (
     BITSANDBYTES_SWITCHES,
     Trace,
-    call_of,
     certain_bits,
     is_conditional,
     model_loads,
@@ -29,7 +28,7 @@ from .flow import (
 from .guards import allows_for_versions
 from .paths import scripts_of_the_model
 
-DTYPES = {"half": "float16", "float": "float32", **{name: name for name in ("float16", "float32", "bfloat16")}}
+CASTS = {"half": "float16", "float": "float32", **{name: name for name in ("float16", "float32", "bfloat16")}}
 MOVES = ("half", "float", "cuda", "to")
 SAME_MODEL = (*MOVES, "bfloat16", "eval", "train")
 CAST_WHILE_LOADING = Text(
@@ -76,14 +75,8 @@ def place_while_loading(folder: Folder) -> Iterator[Defect]:
         for move in refused:
             rewrite = rewrites.get(move, BY_HAND)
             advice = CAST_WHILE_LOADING if _dtype(script, move) else PLACE_WHILE_LOADING
-            yield report(
-                "quantized-model-moved",
-                script,
-                move,
-                rewrite,
-                None if rewrite.edits else advice,
-                "warning" if is_conditional(script, move) else "error",
-            )
+            severity: Severity = "warning" if is_conditional(script, move) else "error"
+            yield report("quantized-model-moved", script, move, rewrite, None if rewrite.edits else advice, severity)
 
 
 def _refusals(folder: Folder) -> dict[str, set[int]]:
@@ -113,9 +106,9 @@ def _arguments(move: ast.Call) -> list[ast.expr]:
 
 def _dtype(script: Source, move: ast.Call) -> str | None:
     if last_name(move) != "to":
-        return DTYPES.get(last_name(move))
+        return CASTS.get(last_name(move))
     named = [origin(script, value).removeprefix("torch.") for value in _arguments(move)]
-    return next((DTYPES[name] for name in named if name in DTYPES), "unknown" if keyword(move, "dtype") else None)
+    return next((CASTS[name] for name in named if name in CASTS), "unknown" if keyword(move, "dtype") else None)
 
 
 def _is_to_meta(move: ast.Call) -> bool:
@@ -125,11 +118,12 @@ def _is_to_meta(move: ast.Call) -> bool:
 
 def _calls_right_after(script: Source, load: ast.Call) -> Iterator[ast.Call]:
     """Those that every way from the load goes through before anything else sees the model."""
-    names, variable = index(script), None
+    names = index(script)
+    variable = None
     node: ast.AST = load
     while True:
         method = names.parents[node]
-        if isinstance(method, ast.Attribute) and method.attr in SAME_MODEL and (call := call_of(script, method)):
+        if isinstance(method, ast.Attribute) and method.attr in SAME_MODEL and (call := names.call_of(method)):
             yield (node := call)
             continue
         statement = method
@@ -147,21 +141,18 @@ def _calls_right_after(script: Source, load: ast.Call) -> Iterator[ast.Call]:
 
 def _as_argument(script: Source, load: ast.Call, move: ast.Call) -> Rewrite:
     arguments, dtype = _arguments(move), _dtype(script, move)
-    if (
-        dtype == "unknown"
-        or len(arguments) > 1
-        or not all(map(is_inert, arguments))
-        or not (gone := _cut(script, move))
-    ):
+    gone = _cut(script, move)
+    if dtype == "unknown" or len(arguments) > 1 or not all(map(is_inert, arguments)) or not gone:
         return BY_HAND
     if dtype:
         chosen = keyword(load, "torch_dtype") or keyword(load, "dtype")
-        earlier = chosen and DTYPES.get(origin(script, chosen).removeprefix("torch."))
+        earlier = chosen and CASTS.get(origin(script, chosen).removeprefix("torch."))
         if earlier == dtype:
             return Rewrite.of(gone)
         if not (spelling := use(script, "torch", load.func)):
             return BY_HAND
-        value, imports = f"{spelling[0]}.{dtype}", spelling[1]
+        torch, imports = spelling
+        value = f"{torch}.{dtype}"
         if chosen is None:
             added = add_keywords(script, load, f"torch_dtype={value}")
             return writing(script, load, ["torch_dtype", "dtype"], gone, *added, *imports)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any, cast
 
 from glm_doctor_quant.common.text import Text
 
 from ...editing.scopes import Binding, index
-from ...editing.source import MOST_SEARCHES, Edit, Located, Source, calls, last_name, method, methods, nodes, parameters
+from ...editing.source import Edit, Located, Source, calls, last_name, method, methods, nodes, parameters
 from ...folder import Folder
 from ...libraries.interfaces import class_body, method_parameters, source_text
 from ...repair import Defect, repair
@@ -24,14 +23,13 @@ from .edits import (
     rename_keyword,
     report,
     together,
-    writing,
 )
 from .flow import library_class, member_uses, only_value, owner_of, sure_binding, trace_values
 from .guards import allows_for_versions
 
 ID = "trainer-api-changed"
-CLASSES = ("Trainer", "Seq2SeqTrainer")
-RENAMED = {"tokenizer": "processing_class", "processing_class": "tokenizer"}
+TRAINER_CLASSES = ("Trainer", "Seq2SeqTrainer")
+OTHER_NAME = {"tokenizer": "processing_class", "processing_class": "tokenizer"}
 # Trainer always passes every parameter of these.
 HOOKS = ("compute_loss", "training_step", "log", "_get_train_sampler", "_maybe_log_save_evaluate")
 # Else Trainer expects a loss that is already divided over the accumulated batches.
@@ -59,9 +57,9 @@ def update_trainer(folder: Folder) -> Iterator[Defect]:
         subclasses = _subclasses(script)
         given = [*_keywords_for_trainer(script, subclasses)]
         for _, argument in given:
-            if argument.arg not in (*accepted, *RENAMED):
+            if argument.arg not in (*accepted, *OTHER_NAME):
                 yield report(ID, script, argument, BY_HAND, NO_KEYWORD.format(name=argument.arg))
-        for old, new in RENAMED.items():
+        for old, new in OTHER_NAME.items():
             if old not in accepted:
                 yield from _rename(script, old, new, [pair for pair in given if pair[1].arg == old], subclasses)
         for override in (function for cls in subclasses for function in methods(cls) if function.name in HOOKS):
@@ -74,30 +72,32 @@ def _own_class(script: Source, node: ast.expr) -> ast.AST | None:
 
 
 def _is_trainer(script: Source, node: ast.expr) -> bool:
-    return library_class(script, node, "transformers") in CLASSES
+    return library_class(script, node, "transformers") in TRAINER_CLASSES
 
 
 def _subclasses(script: Source) -> dict[ast.ClassDef, bool]:
-    """Each with whether its base class's constructor is known to hand `tokenizer` on to Trainer's."""
+    """Each with whether its constructor is known to hand `tokenizer` on to Trainer's."""
     found: dict[Any, bool] = {}
     for cls in sorted(nodes(script.tree, ast.ClassDef), key=lambda cls: cls.lineno):
         if any(_is_trainer(script, base) or _own_class(script, base) in found for base in cls.bases):
-            found[cls] = len(cls.bases) == 1 and _hands_on(script, cls.bases[0], found)
+            found[cls] = _base_hands_on(script, cls, found) and _adds_nothing(script, cls)
     return found
 
 
 def _hands_on(script: Source, name: ast.expr, subclasses: dict[Any, bool]) -> bool:
-    cls = _own_class(script, name)
-    return _is_trainer(script, name) or (subclasses.get(cls, False) and _adds_nothing(script, cls))
+    return _is_trainer(script, name) or subclasses.get(_own_class(script, name), False)
 
 
-@lru_cache(maxsize=MOST_SEARCHES)
+def _base_hands_on(script: Source, cls: ast.ClassDef, subclasses: dict[Any, bool]) -> bool:
+    return len(cls.bases) == 1 and _hands_on(script, cls.bases[0], subclasses)
+
+
 def _adds_nothing(script: Source, cls: ast.ClassDef) -> bool:
     """Whether its constructor, if it has one, only passes `tokenizer` along in `**kwargs`."""
     if not (constructor := method(cls, "__init__")):
         return not cls.decorator_list
     named = {*parameters(constructor), *(argument.arg for argument in nodes(constructor, ast.keyword))}
-    if not constructor.args.kwarg or named & RENAMED.keys():
+    if not constructor.args.kwarg or named & OTHER_NAME.keys():
         return False
     upward = {argument.value for call in _super_calls(constructor) for argument in call.keywords if not argument.arg}
     return bool(upward) and upward == {*index(script).variables[constructor.args.kwarg].reads}
@@ -113,8 +113,8 @@ def _keywords_for_trainer(
     """Those that reach Trainer's own constructor."""
     direct = {
         call: _is_trainer(script, cls.bases[0])
-        for cls, hands_on in subclasses.items()
-        if hands_on
+        for cls in subclasses
+        if _base_hands_on(script, cls, subclasses)
         for call in _super_calls(method(cls, "__init__"))
     }
     for call in nodes(script.tree, ast.Call):
@@ -122,7 +122,9 @@ def _keywords_for_trainer(
             direct[call] = _is_trainer(script, call.func)
     for call, is_direct in direct.items():
         if not allows_for_versions(script, call):
-            yield from ((call, given) for given in call.keywords if given.arg in RENAMED or (given.arg and is_direct))
+            yield from (
+                (call, given) for given in call.keywords if given.arg in OTHER_NAME or (given.arg and is_direct)
+            )
 
 
 def _rename(
@@ -132,9 +134,9 @@ def _rename(
     names = index(script)
 
     def makes_trainer(end: object) -> bool:
-        if isinstance(end, ast.Call):
-            return _is_trainer(script, end.func) or _own_class(script, end.func) in subclasses
-        return False
+        if not isinstance(end, ast.Call):
+            return False
+        return _is_trainer(script, end.func) or _own_class(script, end.func) in subclasses
 
     owners = {node: owner for _, node, owner in member_uses(script, {old}) if not allows_for_versions(script, node)}
     trace = trace_values(script, (owner for owner in owners.values() if not names.class_of(owner)))
@@ -149,7 +151,7 @@ def _rename(
     if is_member or (is_stored and not given):
         owners = {}  # the script keeps such an attribute itself
     rewrites: dict[Located, Rewrite] = {
-        argument: writing(script, call, [new], rename_keyword(script, argument, new)) for call, argument in given
+        argument: rename_keyword(script, call, argument, new) for call, argument in given
     }
     for node, owner in owners.items():
         if owner in certain:
@@ -159,7 +161,7 @@ def _rename(
     for place, rewrite in together(rewrites).items():
         advice = NO_KEYWORD.format(name=old)
         advice = advice if rewrite.edits else THEN.format(first=advice, second=RENAME.format(old=old, new=new))
-        rewrite = Rewrite(rewrite.edits, rewrite.safe and not (given and (is_unseen or is_member)))
+        rewrite = rewrite.safe_only_if(not (given and (is_unseen or is_member)))
         yield report(ID, script, place, rewrite, advice, None if isinstance(place, ast.keyword) else "warning")
 
 
