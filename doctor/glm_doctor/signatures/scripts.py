@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from glm_doctor_fixes.repairs.scripts.arguments import FICKLE, RENAMED
-from glm_doctor_fixes.repairs.scripts.imports import RENAMED as RENAMED_IMPORTS
+from glm_doctor_fixes.repairs.scripts.arguments import FICKLE, RENAMED_ARGUMENTS
+from glm_doctor_fixes.repairs.scripts.imports import RENAMED_IMPORTS
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ..facts.environment import Environment
@@ -50,7 +50,12 @@ NO_CONFIG = Text("absent, or it names no model", "不存在，或其中没有指
 
 
 def _successor(values: Mapping[str, str]) -> Text | None:
-    successors = {**RENAMED, **RENAMED_IMPORTS, "tokenizer": "processing_class", "processing_class": "tokenizer"}
+    successors = {
+        **RENAMED_ARGUMENTS,
+        **RENAMED_IMPORTS,
+        "tokenizer": "processing_class",
+        "processing_class": "tokenizer",
+    }
     pairs = [f"`{name}` -> `{successors[name]}`" for name in re.findall(r"\w+", values["name"]) if name in successors]
     return (
         Text("In this release: {pairs}.", "在当前版本中：{pairs}。").format(pairs=", ".join(pairs)) if pairs else None

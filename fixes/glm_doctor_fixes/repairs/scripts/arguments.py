@@ -47,7 +47,7 @@ SYNONYMS = (
     ("push_to_hub_token", "hub_token"),
     ("include_tokens_per_second", "include_num_input_tokens_seen"),
 )
-RENAMED = {**dict(SYNONYMS), **{new: old for old, new in SYNONYMS[:2]}, "warmup_ratio": "warmup_steps"}
+RENAMED_ARGUMENTS = {**dict(SYNONYMS), **{new: old for old, new in SYNONYMS[:2]}, "warmup_ratio": "warmup_steps"}
 # Removed with the value that says the same as leaving them out. Trainer itself never read the first.
 IDLE_VALUES: dict[str, Any] = {
     "overwrite_output_dir": ...,
@@ -63,7 +63,7 @@ IDLE_VALUES: dict[str, Any] = {
 }
 WHEN_TRUE = {"group_by_length": ("train_sampling_strategy", "group_by_length"), "adafactor": ("optim", "adafactor")}
 OUTPUT_ONLY = ("logging_dir", "save_safetensors")  # without them, the same run writes its files differently
-FICKLE = {*RENAMED, *IDLE_VALUES}
+FICKLE = {*RENAMED_ARGUMENTS, *IDLE_VALUES}
 FICKLE_WORD = re.compile("|".join(sorted({*FICKLE, "warmup_steps"})))
 USUAL = {"output_dir", "learning_rate", "num_train_epochs", "max_steps", "per_device_train_batch_size", "save_steps"}
 UNKNOWN = Text(
@@ -72,7 +72,7 @@ UNKNOWN = Text(
 REMOVE = Text("Remove it, and whatever reads it.", "请删除它，以及读取它的代码。")
 WHERE_ON = Text('Where it is on, write `{new}="{value}"`.', '开启时请改写为 `{new}="{value}"`。')
 INSTEAD = {
-    **{old: RENAME.format(old=old, new=new) for old, new in RENAMED.items()},
+    **{old: RENAME.format(old=old, new=new) for old, new in RENAMED_ARGUMENTS.items()},
     **{old: WHERE_ON.format(new=new, value=value) for old, (new, value) in WHEN_TRUE.items()},
     "warmup_ratio": Text(
         "Pass the fraction as `warmup_steps`, where 1 or more counts steps.",
@@ -124,7 +124,7 @@ class Release:
 def _update(name: str, given: Mapping[str, Any], known: set[str]) -> Update | None:
     """`given` has the value of each argument, or `...` where that is not sure."""
     value = given[name]
-    successor = "warmup_ratio" if name == "warmup_steps" else RENAMED.get(name)
+    successor = "warmup_ratio" if name == "warmup_steps" else RENAMED_ARGUMENTS.get(name)
     is_number = isinstance(value, (int, float))
     if name.startswith(("warmup_ratio", "per_gpu_")) and value in (0, None):
         return Update()
@@ -203,7 +203,7 @@ def _in_script(
             rewrites[str(argument.arg)][argument] = _in_call(script, call, argument, given, release, len(makers) == 1)
     for name, node, is_certain in uses:
         if name in fickle and (name in rewrites or name not in declared) and not allows_for_versions(script, node):
-            same = RENAMED.get(name) if name != "warmup_ratio" else None
+            same = RENAMED_ARGUMENTS.get(name) if name != "warmup_ratio" else None
             # With no keyword to go by, an assignment may be to an attribute of the script's own.
             is_ours = name in rewrites or isinstance(getattr(node, "ctx", None), ast.Load)
             if is_certain and is_ours and same in release.names:

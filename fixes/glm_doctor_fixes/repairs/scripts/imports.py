@@ -39,7 +39,7 @@ MOVED_MODULES = {
     "transformers.file_utils": "transformers.utils",
     "peft.utils.config": "peft.config",
 }
-RENAMED = {
+RENAMED_IMPORTS = {
     "prepare_model_for_int8_training": "prepare_model_for_kbit_training",
     "AutoModelForVision2Seq": "AutoModelForImageTextToText",
 }
@@ -118,7 +118,7 @@ def _new_home(installed: Installed, module: str, name: str) -> str | None:
         return "torch.optim.AdamW"
     if moved := MOVED_MODULES.get(f"{module}.{name}"):
         return moved if installed.has_module(moved) else None
-    library, successor = module.partition(".")[0], RENAMED.get(name, name)
+    library, successor = module.partition(".")[0], RENAMED_IMPORTS.get(name, name)
     homes = (MOVED_MODULES.get(module), module, library, f"{library}.utils")
     return next((f"{home}.{successor}" for home in homes if home and installed.has_name(home, successor)), None)
 
