@@ -109,6 +109,7 @@ def test_autocast_is_followed_into_the_scripts_own_functions(script):
         ("model.save_pretrained(out)\nevaluate(model=model.eval())", "unsafe"),
         ("model.save_pretrained(out)\nkept['model'] = model", "unsafe"),
         ("if out:\n    model.save_pretrained(out)", "unsafe"),
+        ("if type(tokenizer).__name__ == 'A':\n    model.save_pretrained(out)", "unsafe"),
         ("tokenizer.save_pretrained(out)", "unsafe"),
         ("model.save_pretrained(out)\nprint(model(ids.cuda()))", "by hand"),
         ("model.save_pretrained(out)\ndef ask(m):\n    return m.chat(q)\nask(model)", "by hand"),

@@ -319,7 +319,9 @@ def is_none(node: object) -> bool:
 
 
 def _is_main_test(test: ast.expr) -> bool:
-    return isinstance(test, ast.Compare) and "__name__" in map(last_name, (test.left, *test.comparators))
+    """Not `type(model).__name__ == ...`, which is a condition like any other."""
+    sides = (test.left, *test.comparators) if isinstance(test, ast.Compare) else ()
+    return any(isinstance(side, ast.Name) and side.id == "__name__" for side in sides)
 
 
 def _end(node: Any) -> Position:
