@@ -163,9 +163,11 @@ def possible_names(node, tree):
         return possible_names(node.value, tree)
     if isinstance(node, ast.JoinedStr):
         return ["".join(parts) for parts in product(*(possible_names(part, tree) for part in node.values))]
-    for loop in ast.walk(tree):
-        if isinstance(loop, ast.ListComp) and node in ast.walk(loop.elt):
-            return strings(loop.generators[0].iter) or [ast.unparse(node)]
+    for other in ast.walk(tree):
+        if isinstance(other, ast.Assign) and ast.unparse(other.targets[0]) == ast.unparse(node):
+            return possible_names(other.value, tree)
+        if isinstance(other, ast.ListComp) and node in ast.walk(other.elt):
+            return strings(other.generators[0].iter) or [ast.unparse(node)]
     return [ast.unparse(node)]
 
 
@@ -221,6 +223,8 @@ def test_each_wire_names_a_helper_that_takes_its_arguments():
         ('call("loading.call_post_init", model.name, "deep=True")', True),
         ('call("loading.call_post_init" if new else "loading.absent", model.name)', True),
         ('call(f"loading.{name}", model.name)', True),
+        ('helper = "loading.call_post_init"; call(helper, model.name)', False),
+        ('helper = "loading.absent"; call(helper, model.name)', True),
         ('call("tokenizer.allow_assignment", tokenizer.name, *names)', False),
         ('Wire("linear", "QuantizedLinear")', False),
         ('Wire("linear", "QuantisedLinear")', True),
