@@ -19,6 +19,9 @@ from support.using import doctor, load, run_python
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [str(path.relative_to(PROJECT)) for path in sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")])]
+BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
+WRITTEN_PAGES = [page for page in PAGES if not page.startswith("docs/failures")]  # the others are generated
+TWINS = [page for page in WRITTEN_PAGES if page.replace(".md", ".zh.md") in PAGES]
 TRAIN = """\
 import torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained("chatglm2-6b", trust_remote_code=True)
@@ -44,14 +47,29 @@ def text_of(page):
 
 
 def blocks(page, *languages):
-    return [code for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text_of(page)) if language in languages]
+    return [code for language, code in BLOCK.findall(text_of(page)) if language in languages]
+
+
+def typed_lines(page):
+    """What the reader types at a shell, without the output."""
+    lines = []
+    for language, code in BLOCK.findall(text_of(page)):
+        if language == "sh":
+            lines += code.splitlines()
+        elif language == "console":
+            lines += re.findall(r"(?m)^\$ (.*)", code)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def commands(page):
-    lines = (line.removeprefix("$ ") for block in blocks(page, "sh", "console") for line in block.splitlines())
-    return [
-        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("glm-doctor ") and ">" not in line
-    ]
+    return [words[1:] for words in typed_lines(page) if words[0] == "glm-doctor"]
+
+
+def run_command(arguments):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run([sys.executable, "-m", "glm_doctor", *arguments], env=environment, capture_output=True)
+    only_looks = arguments[0] in ("check", "explain", "fix") and "--apply" not in arguments
+    assert done.returncode in ((0, 1) if only_looks else (0,)), (arguments, done.stdout[-2000:], done.stderr[-2000:])
 
 
 @pytest.fixture
@@ -65,7 +83,7 @@ def desk(tmp_path, monkeypatch):
     save_adapter(load(base), tmp_path / "lora", target_modules=["query_key_value"])
     (tmp_path / "train.py").write_text(TRAIN)
     (tmp_path / "arguments.json").write_text('{"output_dir": "out", "evaluation_strategy": "no"}')
-    (tmp_path / "train.log").write_text("AttributeError: 'ChatGLMTokenizer' object has no attribute 'tokenizer'")
+    (tmp_path / "error.log").write_text("AttributeError: 'ChatGLMTokenizer' object has no attribute 'tokenizer'")
     (tmp_path / ".venv").symlink_to(sys.prefix)
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -87,11 +105,35 @@ def test_the_reference_is_current(page, language):
     assert text_of(page).splitlines() == written.splitlines(), "see Add a failure, in docs/architecture.md"
 
 
-def test_the_readmes_give_the_same_examples():
-    def code(page):
-        return [re.sub(r" +#.*", "", block) for block in blocks(page, "sh", "python")]
+def test_the_readme_and_the_tasks_have_chinese_twins():
+    assert {"README.md", "docs/loading.md", "docs/training.md", "docs/deploy.md"} <= set(TWINS)
 
-    assert code("README.md") == code("README.zh.md")
+
+@pytest.mark.parametrize("page", TWINS)
+def test_twins_give_the_same_commands(page):
+    def instructions(page):
+        python = [re.sub(r" +#.*", "", block) for block in blocks(page, "python")]
+        return typed_lines(page), python, re.findall(r"`(glm-doctor [^`]*)`", text_of(page))
+
+    assert instructions(page) == instructions(page.replace(".md", ".zh.md"))
+
+
+@pytest.mark.parametrize("page", WRITTEN_PAGES)
+def test_the_findings_that_are_shown_have_the_real_words(page):
+    language = "zh" if page.endswith(".zh.md") else "en"
+    in_reports = re.findall(
+        r"(?m)^(?:error|warning|错误|警告) ([a-z0-9-]+)(?: \(.*?\))?: (.*?)(?: \(.*)?$", text_of(page)
+    )
+    in_logs = re.findall(r"(?:error|warning) \[([a-z0-9-]+)\] (.*?) \(", text_of(page))
+    for id, message in in_reports + in_logs:
+        assert message in doctor("explain", id, "--lang", language).output
+
+
+@pytest.mark.parametrize("page", WRITTEN_PAGES)
+def test_plain_words(page):
+    """The manual says "repair" and "affects". A released name in backticks may hold the other words."""
+    prose = re.sub(r"`[^`\n]+`", "", text_of(page))
+    assert not re.findall(r"(?i)\b(?:(?:un)?mend(?:s|ed|ing)?|bites?|biting|bitten)\b", prose)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -102,22 +144,31 @@ def test_each_option_that_is_named_exists(page):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="the examples are for a POSIX shell")
-@pytest.mark.parametrize("page", ["README.md", "docs/environment.md", "docs/run.md", "docs/scripts.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/loading.md", "docs/training.md", "docs/environment.md", "docs/run.md", "docs/scripts.md"],
+)
 def test_commands(desk, page):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     assert commands(page)
     for arguments in commands(page):
         if "--packages" in arguments or arguments == ["undo"]:  # test_package_changes.py gives these their own venv
             continue
-        if arguments[0] == "convert":  # it needs every tensor of the real architecture
-            shutil.rmtree("chatglm2-6b")
-            remote_model(desk / "chatglm2-6b")
-        done = subprocess.run([sys.executable, "-m", "glm_doctor", *arguments], env=environment, capture_output=True)
-        only_looks = arguments[0] in ("check", "explain", "fix") and "--apply" not in arguments
-        assert done.returncode <= only_looks, (arguments, done.stdout[-2000:], done.stderr[-2000:])
+        run_command(arguments)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/checkpoints.md", "docs/preflight.md", "docs/quantization.md"])
+def test_merge_and_deploy(desk):
+    *writing, converting = commands("docs/deploy.md")
+    for arguments in writing:
+        run_command(arguments)
+    run_python("\n".join(blocks("docs/deploy.md", "python")))
+    shutil.rmtree("merged")
+    remote_model(desk / "merged")  # `convert` needs every tensor of the real architecture
+    run_command(converting)
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/checkpoints.md", "docs/preflight.md", "docs/quantization.md"]
+)
 def test_python(desk, page):
     if page == "docs/checkpoints.md":
         native_model("glm", desk / "glm-4-9b")
