@@ -210,7 +210,8 @@ def _has_signal(weight: Tensor) -> bool:
     if weight.grad is None:
         return False
     gradient = _dense(weight.grad)
-    return bool(gradient.any()) and is_finite(gradient)
+    # This runs at every step, and one sum nearly always settles it.
+    return 0 < abs(gradient.sum().item()) < math.inf or (bool(gradient.any()) and is_finite(gradient))
 
 
 def _would_not_move(weight: Any, rate: float) -> bool:
