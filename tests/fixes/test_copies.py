@@ -60,6 +60,20 @@ def test_saving_into_a_copy_leaves_the_cache_alone(original, tmp_path, monkeypat
     assert snapshot(tmp_path / "cache") == before
 
 
+@needs_symlinks
+def test_a_folder_of_links_into_the_cache_gets_its_own_files(original, tmp_path):
+    cached, folder = cache_on_hub(original, tmp_path / "cache", "THUDM/tiny"), tmp_path / "local"
+    folder.mkdir()
+    for path in cached.iterdir():
+        (folder / path.name).symlink_to(os.path.relpath(path.resolve(), folder))
+    before = snapshot(tmp_path / "cache")
+    assert found(folder)[ID] == "warning"
+    doctor("fix", folder, "--apply")
+    for name in ("pytorch_model.bin", "tokenizer.model"):
+        (folder / name).write_bytes(b"trained")
+    assert snapshot(tmp_path / "cache") == before
+
+
 def test_a_subfolder_of_a_cached_snapshot_is_not_edited(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     inner = lay_out("glm2", tmp_path / "hub/models--a--b/snapshots/abc/text_encoder")

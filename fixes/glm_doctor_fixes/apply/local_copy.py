@@ -17,7 +17,6 @@ from .new_folder import new_folder, require_new
 
 Progress = Callable[[int, int], object]  # the bytes that are done, of how many
 
-WEIGHT_SUFFIXES = (".bin", ".safetensors", ".pt", ".pth")
 CHUNK_BYTES = 8 << 20
 
 
@@ -34,26 +33,6 @@ def write_repaired_copy(
             journal.apply_plan(draft, plan)
         if finish:
             finish(draft)
-
-
-def linked_weights(directory: Path) -> dict[str, str | None]:
-    """The weights of a copy from an earlier glm-doctor, each with the file that it leads to; None for a hard link.
-
-    Such a copy links its weights, by their absolute paths, and nothing else. Other links are the user's own layout.
-    """
-    # Code and settings prove nothing, because a repair replaces them.
-    files = (path for path in sorted(directory.iterdir()) if path.suffix not in (".py", ".json") and path.is_file())
-    links: dict[str, str | None] = {}
-    for path in files:
-        if not path.is_symlink() and path.stat().st_nlink < 2:
-            continue
-        if path.suffix not in WEIGHT_SUFFIXES:
-            return {}
-        if not path.is_symlink():
-            links[path.name] = None
-        elif path.readlink().is_absolute() and path.resolve().parent != directory.resolve():
-            links[path.name] = str(path.resolve())
-    return links
 
 
 def require_room_for_copies(directory: Path, names: Iterable[str]) -> None:

@@ -34,8 +34,9 @@ def find_cached(model_id: str) -> Path | None:
 
 def is_in_a_cache(directory: Path) -> bool:
     directory = directory.resolve()
-    is_snapshot = any(folder.name == "snapshots" and "--" in folder.parent.name for folder in directory.parents)
-    return is_snapshot or directory.is_relative_to(_modelscope_root().resolve())
+    folders = (directory, *directory.parents)
+    is_of_hub = any(folder.name in ("snapshots", "blobs") and "--" in folder.parent.name for folder in folders)
+    return is_of_hub or directory.is_relative_to(_modelscope_root().resolve())
 
 
 def _snapshot(repository: Path) -> Path | None:

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from glm_doctor_fixes.apply.local_copy import linked_weights
 from glm_doctor_fixes.context import Context
 from glm_doctor_fixes.editing.document import SUFFIXES
 from glm_doctor_fixes.folder import SETTINGS_FILES, read_files
@@ -28,6 +27,7 @@ from .adapter import probe_adapter
 from .caches import MODEL_ID, find_cached, is_in_a_cache
 from .code import with_code
 from .foreign_tokenizer import comparable_rows, foreign_tokenizer
+from .links import linked_weights
 from .model_folder import ModelFolder
 from .surroundings import carried_code, outside_imports, with_surroundings
 from .unread import LARGEST_ARGUMENTS_FILE, unread_parts

@@ -253,8 +253,8 @@ WEIGHTS_LINKED_TO_ORIGINAL = Signature(
     "weights",
     Text("Saving into this folder would overwrite another folder's weights", "向此目录保存模型会覆盖另一个目录的权重"),
     Text(
-        "Its weights are links, as in the copies that earlier releases of glm-doctor made. `save_pretrained` can write through a link, into the original or the download cache.",
-        "它的权重是链接，glm-doctor 早期版本生成的副本就是如此。`save_pretrained` 可能顺着链接写入原目录或下载缓存。",
+        "Its weights are links, as in the copies that earlier releases of glm-doctor, or of `huggingface-cli download --local-dir`, made. `save_pretrained` can write through a link, into the original or the download cache.",
+        "它的权重是链接，早期版本的 glm-doctor 或 `huggingface-cli download --local-dir` 生成的副本就是如此。`save_pretrained` 可能顺着链接写入原目录或下载缓存。",
     ),
     Text(
         "Replace each link with a copy of its file. If you have saved a model here before, download the original again.",
