@@ -20,7 +20,6 @@ from glm_doctor.facts.environment import is_among
 from glm_doctor.report.pages import page_lines
 from glm_doctor.signatures import SIGNATURES
 from glm_doctor.signatures.model.files import REFRESH
-from glm_doctor.signatures.signature import Signature
 from glm_doctor_fixes import repairs
 from glm_doctor_fixes.registry import SUMMARIES
 from glm_doctor_fixes.repair import Repair, WeightsRepair
@@ -93,7 +92,13 @@ def defined(package, kinds):
 
 
 def test_each_signature_is_registered_under_an_id_of_its_own():
-    assert sorted(signature.id for signature in defined(signatures, Signature)) == sorted(SIGNATURES)
+    ids = [
+        use.args[0].value
+        for tree in trees(signatures).values()
+        for use in calls(tree, "define", "Signature")
+        if isinstance(use.args[0], ast.Constant)
+    ]
+    assert sorted(ids) == sorted(SIGNATURES)
 
 
 def test_each_repair_is_registered_under_a_name_of_its_own():

@@ -15,7 +15,9 @@ from ..facts.target import Target
 from ..shell import shell_word
 from . import needs
 from .listing import listed
-from .signature import Clue, Sighting, Signature, clues, file_faults
+from .signature import Clue, Sighting, clues, file_faults, signature_list
+
+SIGNATURES, define = signature_list()
 
 GLM_CLASSES = (
     "ChatGLMForConditionalGeneration",
@@ -66,9 +68,8 @@ def _is_removed(values: Mapping[str, str]) -> bool:
     return any(name in values["name"] for name in (*FICKLE, "num_items_in_batch", "processing_class"))
 
 
-REMOVED_IMPORT = Signature(
+define(
     "removed-import",
-    "code",
     Text("The script imports a name that the installed library lacks", "脚本导入了当前库中不存在的名称"),
     Text(
         "It was removed or moved: `prepare_model_for_int8_training` in peft 0.10, `transformers.deepspeed` in 4.46, `AdamW` in 4.50. Or the library is older than the script.",
@@ -108,9 +109,8 @@ REMOVED_IMPORT = Signature(
     repairs=("update-imports",),
 )
 
-TRAINER_API_CHANGED = Signature(
+define(
     "trainer-api-changed",
-    "code",
     Text("The script was written for another release's Trainer", "脚本是为其他版本的 Trainer 编写的"),
     Text(
         "Trainer's arguments and overridable methods change: `num_items_in_batch` came in 4.46, `evaluation_strategy` went in 4.51, `tokenizer=` in 5.0 and `warmup_ratio` later. The official P-tuning demos carry a copy of an old Trainer.",
@@ -177,9 +177,8 @@ TRAINER_API_CHANGED = Signature(
     repairs=("update-training-arguments", "update-trainer"),
 )
 
-LOAD_IN_KBIT_KWARG = Signature(
+define(
     "load-in-kbit-kwarg",
-    "code",
     Text("`from_pretrained` does not take this keyword", "`from_pretrained` 不接受这个参数"),
     Text(
         "`load_in_4bit` exists from transformers 4.30 to 4.57, and never together with a `quantization_config`. An unknown keyword, such as `use_auth_token` on 5 or `dtype` before 4.56, is handed on to the model's constructor.",
@@ -208,9 +207,8 @@ LOAD_IN_KBIT_KWARG = Signature(
     repairs=("update-load-keywords",),
 )
 
-MODEL_PATH_OR_HUB_UNREACHABLE = Signature(
+define(
     "model-path-or-hub-unreachable",
-    "model",
     Text("The model is not at that path, or the Hub cannot be reached", "该路径下没有模型，或无法连接 Hub"),
     Text(
         "A path that does not exist is taken for a Hub id. Or the Hub is blocked, and the model is not in the cache.",
@@ -221,6 +219,7 @@ MODEL_PATH_OR_HUB_UNREACHABLE = Signature(
         "请给出含有 config.json 的目录的绝对路径（Windows 上在 Python 中写成 `r'D:\\...'`）。无法访问 Hub 时，可从 ModelScope 或你信任的镜像下载。",
     ),
     Text("Passing `repo_type`, as the message suggests.", "按报错提示传入 `repo_type`。"),
+    area="model",
     log=(
         *clues(
             "'namespace/repo_name': '{path}'",
@@ -250,9 +249,8 @@ MODEL_PATH_OR_HUB_UNREACHABLE = Signature(
     ),
 )
 
-REMOTE_CODE_NOT_TRUSTED = Signature(
+define(
     "remote-code-not-trusted",
-    "code",
     Text("The model's own code was not allowed to run", "没有允许运行模型自带的代码"),
     Text(
         "ChatGLM and Baichuan are not built into transformers. On Windows, the question that it would ask fails on `SIGALRM`.",
@@ -270,9 +268,8 @@ REMOTE_CODE_NOT_TRUSTED = Signature(
     ),
 )
 
-MODEL_CHAT_METHOD_MISSING = Signature(
+define(
     "model-chat-method-missing",
-    "code",
     Text("The model has no `chat` or `stream_chat`", "模型没有 `chat` 或 `stream_chat` 方法"),
     Text(
         "GLM-4's code dropped them in July 2024, and native GLM never had them. The earliest ChatGLM-6B code lacks `stream_chat`.",
@@ -293,9 +290,8 @@ MODEL_CHAT_METHOD_MISSING = Signature(
     ),
 )
 
-SCRIPT_MODEL_GENERATION_MISMATCH = Signature(
+define(
     "script-model-generation-mismatch",
-    "code",
     Text("The script was written for another generation of the model", "脚本是为另一代模型编写的"),
     Text(
         "Each generation has the same class names and other members: `lm_head` is ChatGLM-6B's (later `output_layer`), `build_prompt` ChatGLM2's, `build_chat_input` ChatGLM3's.",
@@ -343,9 +339,8 @@ def _which_marker(values: Mapping[str, str]) -> Text:
     ).format(**values)
 
 
-SPECIAL_TOKEN_NOT_IN_LIST = Signature(
+define(
     "special-token-not-in-list",
-    "model",
     Text("The input lacks a marker that the code searches for", "输入中缺少代码要查找的标记"),
     Text(
         "Code, config and tokenizer are of different revisions or generations; or truncation dropped `[gMASK]`, `<sop>` or the assistant's marker.",
@@ -356,6 +351,7 @@ SPECIAL_TOKEN_NOT_IN_LIST = Signature(
         "所有文件都取自同一个版本。先截断文本，再用分词器的 `build_inputs_with_special_tokens` 或对话模板加上标记。",
     ),
     Text("Editing the number in the source until the error moves.", "反复修改源码中的数字，直到报错换了位置。"),
+    area="model",
     log=(
         Clue("ValueError: {id} is not in list", when=lambda values: values["id"] in MARKERS, detail=_which_marker),
         *(Clue(f"{id} is not in list") for id in MARKERS),
@@ -366,9 +362,8 @@ SPECIAL_TOKEN_NOT_IN_LIST = Signature(
     target_needs=(needs.MODEL, *needs.MODEL_CODE),
 )
 
-PREFIX_ENCODER_MISSING = Signature(
+define(
     "prefix-encoder-missing",
-    "code",
     Text("The model has no P-tuning prefix", "模型没有 P-tuning 前缀"),
     Text(
         "It was built from a config without `pre_seq_len`, or its code has no `PrefixEncoder`: the first ChatGLM-6B and ChatGLM2 revisions, and GLM-4.",
@@ -382,9 +377,8 @@ PREFIX_ENCODER_MISSING = Signature(
     log=(Clue("object has no attribute 'prefix_encoder'"),),
 )
 
-SCRIPT_NEEDS_GPU = Signature(
+define(
     "script-needs-gpu",
-    "code",
     Text("The script moves the model to a GPU, and none can be used", "脚本要把模型移到 GPU，但没有可用的 GPU"),
     Text("It calls `.cuda()` without asking whether there is one.", "它没有先判断是否有 GPU 就调用了 `.cuda()`。"),
     Text(
@@ -410,9 +404,8 @@ def _carried_code(environment: Environment, target: Target) -> Iterator[Sighting
     return (Sighting("warning", verbatim(folder), advice) for folder in target.carried_code)
 
 
-PROJECT_CARRIES_MODEL_CODE = Signature(
+define(
     "project-carries-model-code",
-    "code",
     Text("The project has its own, unrepaired copy of a model's code", "项目自带一份未修复的模型代码"),
     Text(
         "Scripts import such a copy, or write it over a model that they save, which undoes that model's repairs.",
@@ -423,9 +416,8 @@ PROJECT_CARRIES_MODEL_CODE = Signature(
     target_needs=(needs.PROJECT, needs.ALL_SCRIPTS),
 )
 
-SCRIPT_UNREADABLE = Signature(
+define(
     "script-unreadable",
-    "code",
     Text("A script or its arguments could not be examined", "有脚本或参数文件无法检查"),
     Text(
         "It cannot be parsed or compiled, so any fault in it is neither found nor repaired.",
@@ -439,20 +431,4 @@ SCRIPT_UNREADABLE = Signature(
         Sighting("warning", verbatim(f"{name}: {cause}")) for name, cause in target.passed_over.items()
     ],
     target_needs=needs.SCRIPT_CODE,
-)
-
-
-SIGNATURES = (
-    REMOVED_IMPORT,
-    TRAINER_API_CHANGED,
-    LOAD_IN_KBIT_KWARG,
-    MODEL_PATH_OR_HUB_UNREACHABLE,
-    REMOTE_CODE_NOT_TRUSTED,
-    MODEL_CHAT_METHOD_MISSING,
-    SCRIPT_MODEL_GENERATION_MISMATCH,
-    SPECIAL_TOKEN_NOT_IN_LIST,
-    PREFIX_ENCODER_MISSING,
-    SCRIPT_NEEDS_GPU,
-    PROJECT_CARRIES_MODEL_CODE,
-    SCRIPT_UNREADABLE,
 )

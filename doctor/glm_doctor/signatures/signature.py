@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Union
+from typing import Any, Literal, Union, cast
 
 from glm_doctor_quant.common.families import WITH_CODE
 from glm_doctor_quant.common.text import Text, verbatim
@@ -75,11 +75,11 @@ def clues(*texts: str, **options: Any) -> tuple[Clue, ...]:
 @dataclass(frozen=True)
 class Signature:
     id: str
-    area: Area
     message: Text
     cause: Text
     remedy: Text = AS_WRITTEN_FOR
     wrong_remedy: Text | None = None
+    area: Area = "code"
     log: tuple[Clue, ...] = ()
     leads_to: tuple[str, ...] = ()  # the ids that this can show as, which it then ranks above
     has_package_plan: bool = False  # whether `fix --packages` may have one
@@ -119,6 +119,17 @@ class Signature:
         if self.has_package_plan:
             return ASK_ABOUT_PACKAGES.format(remedy=self.remedy)
         return self.remedy
+
+
+def signature_list() -> tuple[list[Signature], type[Signature]]:
+    """A file's own list, and a function that makes a `Signature` and appends it."""
+    signatures: list[Signature] = []
+
+    def define(*args: Any, **fields: Any) -> Signature:
+        signatures.append(Signature(*args, **fields))
+        return signatures[-1]
+
+    return signatures, cast("type[Signature]", define)  # so that mypy checks the fields
 
 
 def _other_makers_model(log: str) -> str | None:

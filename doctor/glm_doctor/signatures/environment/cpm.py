@@ -9,8 +9,10 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import Environment
 from ...facts.target import Target
 from .. import needs
-from ..signature import Clue, Sighting, Signature, clues
+from ..signature import Clue, Sighting, clues, signature_list
 from .evidence import stated
+
+SIGNATURES, define = signature_list()
 
 NOT_LOADED = ("cpm-kernels-not-loaded", "remote-code-import-masked")
 NEEDS_NONE = Text(
@@ -46,9 +48,8 @@ def _libraries_not_found(environment: Environment, target: Target) -> Iterator[S
         yield from _if_it_is_used(environment, target, words.format(names=", ".join(environment.kernels.cpm_lacks)))
 
 
-CUDA_LIBRARY_NOT_FOUND = Signature(
+define(
     "cpm-kernels-cuda-library-not-found",
-    "kernels",
     Text("cpm_kernels cannot find CUDA's libraries", "cpm_kernels 找不到 CUDA 的库"),
     Text(
         "It looks in CUDA_PATH, /usr/local/cuda and the system's library path, or on Windows along PATH, where PhysX's old DLL can win. It never looks where torch keeps its own.",
@@ -62,6 +63,7 @@ CUDA_LIBRARY_NOT_FOUND = Signature(
         "Reinstalling cpm_kernels, `empty_cache()`, or shorter prompts.",
         "重装 cpm_kernels、调用 `empty_cache()` 或缩短输入。",
     ),
+    area="kernels",
     log=(
         *(Clue(f"Library {name} is not initialized") for name in ("cudart", "cuda", "cublasLt", "nvrtc")),
         Clue("cudart64_65.dll: undefined symbol"),
@@ -78,9 +80,8 @@ def _on_macos(environment: Environment, target: Target) -> Iterator[Sighting]:
         yield from _if_it_is_used(environment, target, verbatim(f"{stated(environment, ['cpm_kernels'])}; macOS"))
 
 
-ON_MACOS = Signature(
+define(
     "cpm-kernels-on-macos",
-    "kernels",
     Text("cpm_kernels does not run on macOS", "cpm_kernels 不能在 macOS 上运行"),
     Text(
         "It knows only Linux and Windows with an NVIDIA card, and raises at import elsewhere.",
@@ -91,6 +92,7 @@ ON_MACOS = Signature(
         "Reinstalling torch, or moving the unrepaired int4 model to MPS.",
         "重装 torch，或把未修复的 int4 模型移到 MPS。",
     ),
+    area="kernels",
     log=(
         Clue("Unknown platform: darwin", unless=("Failed to load cpm_kernels",)),
         Clue(
@@ -111,9 +113,8 @@ def _file_on_path(environment: Environment, target: Target) -> Iterator[Sighting
         yield from _if_it_is_used(environment, target, verbatim(f"PATH: {environment.kernels.cpm_trips_on}"))
 
 
-WINDOWS_PATH_ENTRY = Signature(
+define(
     "cpm-kernels-windows-path-entry",
-    "kernels",
     Text("A file on PATH stops cpm_kernels from loading", "PATH 中的一个文件使 cpm_kernels 无法加载"),
     Text(
         "It lists each entry of PATH as a folder, and one entry is a file.",
@@ -121,6 +122,7 @@ WINDOWS_PATH_ENTRY = Signature(
     ),
     _by_hand("Take that entry off PATH and open a new terminal.", "把这一项从 PATH 中删掉，再打开新的终端。"),
     Text("Reinstalling cpm_kernels or CUDA.", "重装 cpm_kernels 或 CUDA。"),
+    area="kernels",
     log=(
         Clue("NotADirectoryError: [WinError 267]", also=("cpm_kernels", "lookup_dll")),
         *clues("Failed to load cpm_kernels:[WinError 267]", fatal=False),
@@ -129,6 +131,3 @@ WINDOWS_PATH_ENTRY = Signature(
     in_target=_file_on_path,
     target_needs=needs.CPM_KERNELS,
 )
-
-
-SIGNATURES = (CUDA_LIBRARY_NOT_FOUND, ON_MACOS, WINDOWS_PATH_ENTRY)

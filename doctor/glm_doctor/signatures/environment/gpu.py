@@ -10,8 +10,10 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import DRIVER_FLOORS, Environment, TorchBuild
 from ...facts.target import Target
 from .. import needs
-from ..signature import Clue, Sighting, Signature, UnknownError, clues
+from ..signature import Clue, Sighting, UnknownError, clues, signature_list
 from .evidence import stated
+
+SIGNATURES, define = signature_list()
 
 NO_CPU_BACKEND = Text(
     "{versions}: 4-bit and 8-bit loading needs a GPU, and torch has none here",
@@ -72,9 +74,8 @@ def _driver_in_the_log(values: Mapping[str, str]) -> Text | None:
     return Text(f"This driver goes up to CUDA {cuda}.", f"当前驱动最高支持 CUDA {cuda}。")
 
 
-TORCH_CANNOT_USE_GPU = Signature(
+define(
     "torch-cannot-use-gpu",
-    "gpu",
     Text("torch cannot use the GPU", "torch 无法使用 GPU"),
     Text(
         "torch is a CPU build, or the driver is not working or is older than torch's CUDA.",
@@ -85,6 +86,7 @@ TORCH_CANNOT_USE_GPU = Signature(
         "先让 `nvidia-smi` 正常运行，再安装该驱动支持的 CUDA 版 torch。没有 NVIDIA 显卡时请改用 CPU。",
     ),
     Text("Installing the CUDA toolkit: torch brings its own.", "安装 CUDA Toolkit：torch 自带所需的 CUDA 库。"),
+    area="gpu",
     log=(
         *clues(
             "Torch not compiled with CUDA enabled",
@@ -138,9 +140,8 @@ def _unsupported_cards(environment: Environment) -> Iterator[Sighting]:
             yield Sighting("warning", verbatim(f"{card}; torch {torch.version}: {', '.join(torch.architectures)}"))
 
 
-GPU_ARCH_NOT_IN_TORCH_BUILD = Signature(
+define(
     "gpu-arch-not-in-torch-build",
-    "gpu",
     Text("This torch has no kernels for the GPU", "当前 torch 不包含适用于该 GPU 的内核"),
     Text(
         "Each torch build covers a range of GPU generations, and this card is outside it.",
@@ -151,6 +152,7 @@ GPU_ARCH_NOT_IN_TORCH_BUILD = Signature(
         "安装支持该显卡的 torch。RTX 50 系列需要 CUDA 12.8 或更新的构建。",
     ),
     Text("A new driver or toolkit, or CUDA_LAUNCH_BLOCKING.", "更新驱动或 Toolkit，或设置 CUDA_LAUNCH_BLOCKING。"),
+    area="gpu",
     log=(
         Clue("no kernel image is available for execution on the device"),
         Clue("is not compatible with the current PyTorch installation", fatal=False),
@@ -166,9 +168,8 @@ def _half_on_old_mps(environment: Environment, target: Target) -> Iterator[Sight
         yield Sighting("warning", verbatim(f"float16; MPS; {stated(environment, ['torch'])}"))
 
 
-MPS_HALF_PRECISION_ABORT = Signature(
+define(
     "mps-half-precision-abort",
-    "gpu",
     Text("Half precision aborts the process on Apple's GPU", "半精度计算导致进程在 Apple GPU 上中止"),
     Text(
         "The MPS back end of 2023 cannot mix fp16 and fp32 in one operation, and aborts where it should raise.",
@@ -179,6 +180,7 @@ MPS_HALF_PRECISION_ABORT = Signature(
         "升级 torch 和 macOS，或在 `.to('mps')` 之前调用 `.float()`。",
     ),
     Text("Catching the error: there is no exception to catch.", "捕获异常：这里没有异常可以捕获。"),
+    area="gpu",
     log=(
         Clue("f16>' and 'tensor<{shape}f32>' are not broadcast compatible"),
         Clue("f32>' and 'tensor<{shape}f16>' are not broadcast compatible"),
@@ -189,6 +191,3 @@ MPS_HALF_PRECISION_ABORT = Signature(
     in_target=_half_on_old_mps,
     target_needs=(needs.MODEL, needs.MPS, needs.DTYPE),
 )
-
-
-SIGNATURES = (TORCH_CANNOT_USE_GPU, GPU_ARCH_NOT_IN_TORCH_BUILD, MPS_HALF_PRECISION_ABORT)

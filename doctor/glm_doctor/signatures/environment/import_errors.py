@@ -10,7 +10,9 @@ from glm_doctor_quant.common.text import Text
 from ...facts.environment import Environment
 from ...facts.target import Target
 from .. import needs
-from ..signature import Clue, Sighting, Signature, clues
+from ..signature import Clue, Sighting, clues, signature_list
+
+SIGNATURES, define = signature_list()
 
 DEEP = Text(
     "Run `glm-doctor check --deep`, which imports each library by itself and shows the real error.",
@@ -22,9 +24,8 @@ IS_A_FILE = Text(
     "{name} 是模型自己的文件，千万不要安装同名的包。应写成 `from .{name} import ...`。",
 )
 
-LAZY_IMPORT_MASKED = Signature(
+define(
     "lazy-import-masked",
-    "libraries",
     Text("transformers hides the import that really failed", "transformers 掩盖了真正失败的导入"),
     Text(
         "It imports models late and reports only the outer name. Below it, usually an optional package failed: torchvision, flash-attn, torchao or TensorFlow.",
@@ -35,6 +36,7 @@ LAZY_IMPORT_MASKED = Signature(
         "Reinstalling transformers or peft, or looking at the model that the message names.",
         "重装 transformers 或 peft，或去排查报错中提到的那个模型。",
     ),
+    area="libraries",
     log=clues(
         "Are this object's requirements defined correctly",
         "Failed to import transformers.{module} because of the following error",
@@ -62,9 +64,8 @@ def _siblings_as_packages(environment: Environment, target: Target) -> Iterator[
             yield Sighting("warning", words.format(name=name), IS_A_FILE.format(name=name))
 
 
-REMOTE_CODE_IMPORT_MASKED = Signature(
+define(
     "remote-code-import-masked",
-    "libraries",
     Text(
         "An import in the model's code failed, and its error was replaced",
         "模型代码中的某个导入失败了，真正的错误被掩盖",
@@ -81,6 +82,7 @@ REMOTE_CODE_IMPORT_MASKED = Signature(
         "Reinstalling the named package, or installing one named after a file of the model.",
         "重装报错中提到的包，或安装与模型文件同名的包。",
     ),
+    area="libraries",
     log=(
         Clue(
             "This modeling file requires the following packages that were not found in your environment: {names}",
@@ -98,9 +100,8 @@ REMOTE_CODE_IMPORT_MASKED = Signature(
     target_needs=(needs.MODEL, needs.OWN_CODE, needs.ALL_CODE),
 )
 
-IMPORT_FAILS = Signature(
+define(
     "import-fails",
-    "libraries",
     Text("A library is installed, but importing it fails", "某个库已经安装，但导入时报错"),
     Text(
         "The evidence has its innermost exception, and the file that raised it.",
@@ -111,11 +112,11 @@ IMPORT_FAILS = Signature(
         "修复该文件所属的包，或用 `--force-reinstall --no-deps` 重装同一个版本。",
     ),
     Text("A plain `pip install`, as if it were absent.", "当作没有安装而直接 `pip install`。"),
+    area="libraries",
 )
 
-IMPORT_CRASHES = Signature(
+define(
     "import-crashes",
-    "libraries",
     Text("A library kills or hangs Python", "某个库导致 Python 崩溃或卡住"),
     Text(
         "Its compiled code is damaged, was built for another processor or system, or waits for a driver or a disk that does not answer.",
@@ -126,11 +127,11 @@ IMPORT_CRASHES = Signature(
         "重装依据中那个文件所属的包。如果是卡住，请确认 `nvidia-smi` 是否有响应；磁盘较慢时请调大 `--timeout`。",
     ),
     Text("`try` around the import: there is no exception to catch.", "用 `try` 包住导入语句：这里没有异常可以捕获。"),
+    area="libraries",
 )
 
-KERNEL_FAILS = Signature(
+define(
     "kernel-fails",
-    "kernels",
     Text(
         "A library imports, but its first computation fails or is wrong", "某个库可以导入，但第一次计算就失败或结果错误"
     ),
@@ -146,7 +147,5 @@ KERNEL_FAILS = Signature(
         "Trusting `torch.cuda.is_available()`, which runs no kernel.",
         "只看 `torch.cuda.is_available()`：它不会运行任何内核。",
     ),
+    area="kernels",
 )
-
-
-SIGNATURES = (LAZY_IMPORT_MASKED, REMOTE_CODE_IMPORT_MASKED, IMPORT_FAILS, IMPORT_CRASHES, KERNEL_FAILS)

@@ -11,10 +11,12 @@ from ...facts.environment import FIRST_WITH, Environment
 from ...facts.target import Target
 from .. import needs
 from ..listing import listed
-from ..signature import Clue, Sighting, Signature, UnknownError, clues
+from ..signature import Clue, Sighting, UnknownError, clues, signature_list
 from .evidence import by_rules, not_installed, stated
 from .gpu import torch_and_gpu_facts
 from .packages import MASKS
+
+SIGNATURES, define = signature_list()
 
 
 def _wanted_binary(environment: Environment) -> str:
@@ -45,9 +47,8 @@ def _missing_binary(environment: Environment) -> Iterator[Sighting]:
         yield Sighting("warning", words.format(version=version, wanted=_wanted_binary(environment)))
 
 
-BNB_NATIVE_LIBRARY_MISSING = Signature(
+define(
     "bnb-native-library-missing",
-    "kernels",
     Text("bitsandbytes has no binary for torch's CUDA", "bitsandbytes 缺少与 torch 的 CUDA 版本对应的二进制库"),
     Text(
         "It picks a prebuilt library by CUDA version and system, and this release lacks that one.",
@@ -58,6 +59,7 @@ BNB_NATIVE_LIBRARY_MISSING = Signature(
         "安装覆盖 torch 所用 CUDA 版本的 bitsandbytes（Windows 需 0.43 及以上），并取消 BNB_CUDA_VERSION。",
     ),
     Text("Copying a CUDA library over the CPU one.", "用 CUDA 库覆盖 CPU 库。"),
+    area="kernels",
     log=(
         *clues(
             "CUDA Setup failed despite GPU being available",
@@ -110,9 +112,8 @@ def _unavailable(environment: Environment, target: Target) -> Iterator[Sighting]
         yield from (Sighting("error", found.evidence) for found in by_rules("bnb-reported-unavailable")(environment))
 
 
-BNB_REPORTED_UNAVAILABLE = Signature(
+define(
     "bnb-reported-unavailable",
-    "kernels",
     Text("transformers finds bitsandbytes unavailable", "transformers 认为 bitsandbytes 不可用"),
     Text(
         "One message stands for several things: it is not installed, torch sees no GPU, or it was installed after transformers was imported. Only transformers 5 really wants a recent one, 0.46.1.",
@@ -126,6 +127,7 @@ BNB_REPORTED_UNAVAILABLE = Signature(
         "Repeating `pip install -U bitsandbytes`, or using the test index that old messages name.",
         "反复运行 `pip install -U bitsandbytes`，或使用旧报错中提到的测试源。",
     ),
+    area="kernels",
     log=clues(
         "quantization requires the latest version of bitsandbytes",
         "bit quantization requires bitsandbytes",
@@ -142,9 +144,8 @@ BNB_REPORTED_UNAVAILABLE = Signature(
     target_needs=(needs.USES_BITSANDBYTES, needs.TRANSFORMERS),
 )
 
-BNB_INT8_CUBLASLT = Signature(
+define(
     "bnb-int8-cublaslt",
-    "kernels",
     Text("bitsandbytes' 8-bit product fails on this GPU", "bitsandbytes 的 8 位矩阵乘法在这张 GPU 上失败"),
     Text(
         "The kernel from before 0.45 uses memory layouts that H100 and later cards lack. On other cards it fails when memory runs short.",
@@ -155,6 +156,7 @@ BNB_INT8_CUBLASLT = Signature(
         '安装 "bitsandbytes>=0.45.1" 并搭配 peft 0.14 及以上版本，或改用 4 位量化。',
     ),
     Text("Reinstalling CUDA.", "重装 CUDA。"),
+    area="kernels",
     log=clues("cublasLt ran into an error", "cuBLAS API failed with status 15"),
     in_environment=by_rules("bnb-int8-cublaslt"),
     has_package_plan=True,
@@ -176,9 +178,8 @@ def _unusable_flash_attn(environment: Environment) -> Iterator[Sighting]:
         )
 
 
-FLASH_ATTN_UNUSABLE = Signature(
+define(
     "flash-attn-unusable",
-    "kernels",
     Text("flash-attn cannot run here", "flash-attn 在这里无法运行"),
     Text(
         "It is absent or was compiled against another torch, or the card is older than Ampere. A broken build can stop the import of any model, because transformers imports it whenever it is installed.",
@@ -192,6 +193,7 @@ FLASH_ATTN_UNUSABLE = Signature(
         "Switching it off by a flag, reinstalling from pip's cache, or rebuilding on a T4 or V100.",
         "用参数关闭它、从 pip 缓存重装，或在 T4、V100 上重新编译。",
     ),
+    area="kernels",
     log=(
         Clue("flash_attn_2_cuda{file}: undefined symbol"),
         Clue("flash_attn_cuda{file}: undefined symbol"),
@@ -223,9 +225,8 @@ def _other_toolkit(environment: Environment) -> Iterator[Sighting]:
         yield Sighting("warning", words.format(toolkit=toolkit, cuda=cuda))
 
 
-DEEPSPEED_TOOLKIT_MISMATCH = Signature(
+define(
     "deepspeed-toolkit-mismatch",
-    "kernels",
     Text(
         "DeepSpeed cannot compile its optimizer with this CUDA toolkit",
         "DeepSpeed 无法用当前的 CUDA Toolkit 编译优化器",
@@ -239,6 +240,7 @@ DEEPSPEED_TOOLKIT_MISMATCH = Signature(
         "让 CUDA_HOME 指向与 torch 版本一致的 Toolkit，或从 DeepSpeed 配置中去掉 `optimizer` 和 `offload_optimizer`，改用 torch 自带的优化器。",
     ),
     Text("Commenting the check out, or DS_SKIP_CUDA_CHECK.", "注释掉这项检查，或设置 DS_SKIP_CUDA_CHECK。"),
+    area="kernels",
     log=(
         Clue(
             "Installed CUDA version {toolkit} does not match the version torch was compiled with {cuda}, unable to compile",
@@ -258,13 +260,4 @@ DEEPSPEED_TOOLKIT_MISMATCH = Signature(
     ),
     in_environment=_other_toolkit,
     environment_needs=(needs.installed("deepspeed"), needs.TOOLKIT),
-)
-
-
-SIGNATURES = (
-    BNB_NATIVE_LIBRARY_MISSING,
-    BNB_REPORTED_UNAVAILABLE,
-    BNB_INT8_CUBLASLT,
-    FLASH_ATTN_UNUSABLE,
-    DEEPSPEED_TOOLKIT_MISMATCH,
 )

@@ -12,8 +12,10 @@ from ...facts.environment import Environment
 from ...facts.target import Target
 from ...knowledge.releases import first_release_with, newest
 from .. import needs
-from ..signature import Clue, Sighting, Signature, UnknownError, clues
+from ..signature import Clue, Sighting, UnknownError, clues, signature_list
 from .evidence import by_rules, stated
+
+SIGNATURES, define = signature_list()
 
 NEVER_BUILT_IN = {family.model_type for family in WITH_CODE}
 NEEDS_OWN_CODE = Text(
@@ -45,9 +47,8 @@ def _unknown_model_type(environment: Environment, target: Target) -> Iterator[Si
         yield Sighting("error" if is_certain else "warning", evidence, _when_it_came({"name": target.model_type}))
 
 
-MODEL_TYPE_UNKNOWN = Signature(
+define(
     "model-type-unknown",
-    "model",
     Text("transformers does not know this kind of model", "transformers 不认识这种模型"),
     Text(
         "The checkpoint relies on code inside transformers that came with a later release.",
@@ -61,6 +62,7 @@ MODEL_TYPE_UNKNOWN = Signature(
         "Editing `model_type`, or `trust_remote_code=True` where the model has no code.",
         "修改 `model_type`，或在模型没有自带代码时使用 `trust_remote_code=True`。",
     ),
+    area="model",
     log=(
         Clue("has model type `{name}` but Transformers does not recognize", detail=_when_it_came),
         Clue("Transformers does not recognize this architecture"),
@@ -81,9 +83,8 @@ MODEL_TYPE_UNKNOWN = Signature(
     target_needs=(needs.BUILT_IN,),
 )
 
-WEIGHTS_ONLY = Signature(
+define(
     "torch-load-weights-only",
-    "libraries",
     Text("torch refuses the objects in a pickled file", "torch 拒绝加载 pickle 文件中的对象"),
     Text(
         "From 2.6, `torch.load` takes only tensors and plain data by default. Trainer's rng_state.pth holds NumPy objects, which transformers allows only from 4.47.",
@@ -97,6 +98,7 @@ WEIGHTS_ONLY = Signature(
         "`weights_only=False` on a downloaded file, which can then run code.",
         "对下载来的文件使用 `weights_only=False`：文件可以借此执行代码。",
     ),
+    area="libraries",
     log=(
         *clues("Unsupported global: GLOBAL", "was not an allowed global by default"),
         Clue("Weights only load failed", unless=("Unsupported operand",), wrapper=True),
@@ -104,6 +106,3 @@ WEIGHTS_ONLY = Signature(
     in_environment=by_rules("torch-load-weights-only"),
     environment_needs=(needs.TORCH, needs.TRANSFORMERS),
 )
-
-
-SIGNATURES = (MODEL_TYPE_UNKNOWN, WEIGHTS_ONLY)

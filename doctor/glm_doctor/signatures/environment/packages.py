@@ -11,8 +11,10 @@ from ...facts.environment import Environment
 from ...facts.target import Target
 from ...knowledge.libraries import COMPANIONS, LIBRARIES, STANDARD, THIRD_PARTY, TOKENIZER_LIBRARIES
 from .. import needs
-from ..signature import Clue, Sighting, Signature, clues
+from ..signature import Clue, Sighting, clues, signature_list
 from .evidence import by_rules, if_used, not_installed
+
+SIGNATURES, define = signature_list()
 
 # The only modules that a model's code can make a plan install, and what they are installed as.
 DISTRIBUTIONS = {
@@ -51,9 +53,8 @@ def _names_a_library(values: Mapping[str, str]) -> bool:
     return values["name"].partition(".")[0] in THIRD_PARTY
 
 
-SHADOWED = Signature(
+define(
     "package-shadowed",
-    "libraries",
     Text("A local file hides an installed package", "本地文件遮蔽了已安装的包"),
     Text(
         "Python looks in the script's folder and in PYTHONPATH first, and takes a file of that name for the library.",
@@ -64,6 +65,7 @@ SHADOWED = Signature(
         "重命名这个本地文件或目录，或把它所在的目录从 PYTHONPATH 中去掉。",
     ),
     Text("Reinstalling the package: it is intact.", "重装这个包：它本身没有问题。"),
+    area="libraries",
     log=(
         Clue("cannot import name '{name}' from {rest}", when=_is_a_local_file),
         Clue("No module named '{name}' is not a package", when=_names_a_library),
@@ -88,9 +90,8 @@ def _damage(environment: Environment, *faults: str) -> Iterator[Sighting]:
             yield Sighting(if_used(environment, damage.distribution) if damage.essential else "warning", words)
 
 
-DAMAGED = Signature(
+define(
     "package-files-damaged",
-    "libraries",
     Text("An installed package has lost files, or parts of them", "已安装的包缺少文件，或文件不完整"),
     Text(
         "A full disk, an interrupted install or a clean-up did it. pip still lists the package, and a cut-off library kills Python with a bus error.",
@@ -101,6 +102,7 @@ DAMAGED = Signature(
         "先确认磁盘空间充足，再用 `--force-reinstall --no-deps` 只重装这一个包。",
     ),
     Text("A plain `pip install`, which finds the requirement satisfied.", "直接 `pip install`：它会认为依赖已经满足。"),
+    area="libraries",
     log=(
         *clues(
             ".so{version}: file too short",
@@ -128,9 +130,8 @@ DAMAGED = Signature(
     has_package_plan=True,
 )
 
-FOREIGN = Signature(
+define(
     "package-built-for-another-python",
-    "libraries",
     Text("A package was built for another version of Python", "某个包是为另一个 Python 版本构建的"),
     Text(
         "PYTHONPATH points into another environment, or the environment was copied or its Python was replaced.",
@@ -141,6 +142,7 @@ FOREIGN = Signature(
         "把另一个环境从 PYTHONPATH 中去掉，或用当前的 Python 重装这个包。",
     ),
     Text("Renaming the compiled file.", "给编译好的文件改名。"),
+    area="libraries",
     leads_to=MASKS,
     in_environment=lambda environment: _damage(environment, "foreign"),
     has_package_plan=True,
@@ -155,9 +157,8 @@ def _duplicates(environment: Environment) -> Iterator[Sighting]:
             yield Sighting("info", HIDES.format(file=twice.folders[0], hidden=twice.folders[-1]))
 
 
-DUPLICATED = Signature(
+define(
     "package-duplicated",
-    "libraries",
     Text("A package is installed twice, at different versions", "同一个包安装了两个不同的版本"),
     Text(
         "In one folder, pip and conda or an interrupted upgrade left both, and version tests may read the wrong one. In two folders, PYTHONPATH or `pip install --user` hides the environment's own.",
@@ -168,14 +169,14 @@ DUPLICATED = Signature(
         "反复运行 `pip uninstall` 直到找不到这个包，再安装需要的版本。如果副本在 PYTHONPATH 中，请取消该变量。",
     ),
     Text("Installing over them once more.", "再覆盖安装一次。"),
+    area="libraries",
     log=(Clue("Unable to compare versions for {requirement}: need={need} found=None"),),
     leads_to=("dependency-pin-violated",),
     in_environment=_duplicates,
 )
 
-PKG_RESOURCES_MISSING = Signature(
+define(
     "pkg-resources-missing",
-    "libraries",
     Text("An old library imports `pkg_resources`, which is gone", "旧版本的库需要 `pkg_resources`，但它已不存在"),
     Text(
         "setuptools 82 dropped it, and new environments may have no setuptools. accelerate before 0.21 and cpm_kernels import it.",
@@ -186,6 +187,7 @@ PKG_RESOURCES_MISSING = Signature(
         '升级 accelerate，或安装 "setuptools<81"。修复后的模型不再需要 cpm_kernels。',
     ),
     Text("Upgrading setuptools, or looking for a package of that name.", "升级 setuptools，或去找同名的包。"),
+    area="libraries",
     log=(Clue("No module named 'pkg_resources'"),),
     leads_to=(*MASKS, "cpm-kernels-not-loaded"),
     in_environment=by_rules("pkg-resources-missing"),
@@ -220,9 +222,8 @@ def _imported_libraries(environment: Environment, target: Target) -> Iterator[Si
         yield Sighting("error" if name in DISTRIBUTIONS else "warning", not_installed(environment, name))
 
 
-LIBRARY_MISSING = Signature(
+define(
     "library-missing",
-    "libraries",
     Text("A library that is needed is not installed", "缺少所需的库"),
     Text("It is absent from the Python that was examined.", "被检查的 Python 环境中没有这个库。"),
     Text(
@@ -233,6 +234,7 @@ LIBRARY_MISSING = Signature(
         "A bare `pip install`, where that pip belongs to another Python.",
         "直接运行 `pip install`，而这个 pip 属于另一个 Python。",
     ),
+    area="libraries",
     log=(
         Clue(
             "No module named '{name}'",
@@ -254,6 +256,3 @@ LIBRARY_MISSING = Signature(
     environment_needs=(),
     target_needs=(needs.PYTHON, needs.TRANSFORMERS),
 )
-
-
-SIGNATURES = (SHADOWED, DAMAGED, FOREIGN, DUPLICATED, PKG_RESOURCES_MISSING, LIBRARY_MISSING)

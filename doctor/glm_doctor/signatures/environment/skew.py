@@ -11,9 +11,11 @@ from ...facts.environment import Environment
 from ...facts.target import Target
 from ...knowledge.rules import broken_rules
 from .. import needs
-from ..signature import Clue, Sighting, Signature, clues
+from ..signature import Clue, Sighting, clues, signature_list
 from .evidence import by_rules, rule_evidence
 from .packages import MASKS
+
+SIGNATURES, define = signature_list()
 
 IN_A_LIBRARY = ("packages/transformers/", "packages/peft/", "packages/accelerate/")
 
@@ -27,9 +29,8 @@ def _the_range_asked_for(values: Mapping[str, str]) -> Text | None:
     return words.format(found=values["found"].rstrip(".")) if re.fullmatch(r"[\w.+=-]+", values["found"]) else None
 
 
-PIN_VIOLATED = Signature(
+define(
     "dependency-pin-violated",
-    "libraries",
     Text("A library is outside the range that another requires", "某个库的版本不在另一个库要求的范围内"),
     Text(
         "A later install moved it. transformers tests its own requirements at import, and refuses to load.",
@@ -40,15 +41,15 @@ PIN_VIOLATED = Signature(
         "`pip install transformers -U`, as the message says: it jumps to a release that old model code cannot run on.",
         "照报错提示运行 `pip install transformers -U`：这会升级到旧模型代码无法运行的版本。",
     ),
+    area="libraries",
     log=(Clue("is required for a normal functioning of this module, but found {found}", detail=_the_range_asked_for),),
     leads_to=MASKS,
     in_environment=by_rules("dependency-pin-violated"),
     has_package_plan=True,
 )
 
-TORCH_TOO_OLD = Signature(
+define(
     "torch-too-old",
-    "libraries",
     Text("torch is too old for the other libraries", "torch 的版本对其他库来说太旧"),
     Text(
         "They use parts of torch that this release lacks. From 4.52, transformers acts as if an old torch were not installed.",
@@ -56,6 +57,7 @@ TORCH_TOO_OLD = Signature(
     ),
     Text("Go back to releases of torch's time, or upgrade torch.", "退回到与 torch 同时期的版本，或升级 torch。"),
     Text("Reinstalling the same torch.", "重装同一个版本的 torch。"),
+    area="libraries",
     log=(
         Clue("module 'torch.utils._pytree' has no attribute 'register_pytree_node'"),
         Clue(
@@ -84,9 +86,8 @@ TORCH_TOO_OLD = Signature(
     environment_needs=(needs.TORCH, needs.TRANSFORMERS),
 )
 
-NUMPY2_ABI = Signature(
+define(
     "numpy2-abi",
-    "libraries",
     Text("A library built for NumPy 1 runs under NumPy 2", "为 NumPy 1 编译的库运行在 NumPy 2 上"),
     Text(
         "torch before 2.3, like old pandas and pyarrow, cannot exchange arrays with NumPy 2. The import only warns; the first conversion fails.",
@@ -94,6 +95,7 @@ NUMPY2_ABI = Signature(
     ),
     Text('Install "numpy<2", or upgrade the library.', '安装 "numpy<2"，或升级这个库。'),
     Text("Upgrading numpy.", "升级 numpy。"),
+    area="libraries",
     log=(
         *clues("Numpy is not available", "numpy.dtype size changed, may indicate binary incompatibility"),
         Clue("Could not infer dtype of numpy"),
@@ -111,9 +113,8 @@ NUMPY2_ABI = Signature(
     environment_needs=(needs.TORCH, needs.installed("numpy")),
 )
 
-ACCELERATE_SKEW = Signature(
+define(
     "accelerate-skew",
-    "libraries",
     Text(
         "accelerate or huggingface_hub is out of step with its neighbours",
         "accelerate 或 huggingface_hub 与其他库的版本不匹配",
@@ -127,6 +128,7 @@ ACCELERATE_SKEW = Signature(
         "只调整不匹配的那个包，保持 transformers 不变。",
     ),
     Text("Upgrading everything, or editing trainer.py.", "把所有库都升级，或修改 trainer.py。"),
+    area="libraries",
     log=(
         Clue(
             "got an unexpected keyword argument 'dispatch_batches'",
@@ -166,9 +168,8 @@ def _adapter_needs_newer_peft(environment: Environment, target: Target) -> Itera
             yield Sighting("info", rule_evidence(environment, rule))
 
 
-PEFT_TRANSFORMERS_SKEW = Signature(
+define(
     "peft-transformers-skew",
-    "libraries",
     Text("peft and transformers are out of step", "peft 与 transformers 的版本不匹配"),
     Text(
         "peft sets no bound on transformers, yet imports names that only some releases have; and transformers' own adapter loading wants a recent peft.",
@@ -181,6 +182,7 @@ PEFT_TRANSFORMERS_SKEW = Signature(
     Text(
         "Upgrading transformers under model code that was not repaired.", "在模型代码未修复的情况下升级 transformers。"
     ),
+    area="libraries",
     log=(
         Clue("cannot import name 'EncoderDecoderCache' from 'transformers'", detail=_install("peft<0.14")),
         Clue("cannot import name 'HybridCache' from 'transformers'"),
@@ -200,9 +202,8 @@ PEFT_TRANSFORMERS_SKEW = Signature(
     target_needs=(needs.ADAPTER, needs.PEFT, needs.TRANSFORMERS),
 )
 
-PEFT_BNB_SKEW = Signature(
+define(
     "peft-bnb-skew",
-    "libraries",
     Text("peft uses something that this bitsandbytes lacks", "peft 用到了当前 bitsandbytes 没有的功能"),
     Text(
         "peft before 0.14 reads `memory_efficient_backward` of 8-bit layers, which bitsandbytes 0.45 removed. In 2023 the same words meant a bitsandbytes too old.",
@@ -213,6 +214,7 @@ PEFT_BNB_SKEW = Signature(
         '使用 peft 0.14 及以上版本，或 "bitsandbytes>=0.39,<0.45"，或改用 4 位量化。',
     ),
     Text("Upgrading bitsandbytes to the latest.", "把 bitsandbytes 升级到最新版。"),
+    area="libraries",
     log=clues(
         "object has no attribute 'memory_efficient_backward'", "module 'bitsandbytes.nn' has no attribute 'Linear4bit'"
     ),
@@ -221,9 +223,8 @@ PEFT_BNB_SKEW = Signature(
     environment_needs=(needs.PEFT, needs.BITSANDBYTES),
 )
 
-TORCHAO_SKEW = Signature(
+define(
     "torchao-skew",
-    "libraries",
     Text("An installed torchao does not fit peft or torch", "已安装的 torchao 与 peft 或 torch 不匹配"),
     Text(
         "peft and transformers import torchao whenever it is installed, so plain LoRA fails although nothing uses it.",
@@ -234,6 +235,7 @@ TORCHAO_SKEW = Signature(
         "用不到 torchao 就卸载它，否则换成匹配的版本。",
     ),
     Text("Upgrading to the latest torchao.", "把 torchao 升级到最新版。"),
+    area="libraries",
     log=(
         Clue("ImportError: Found an incompatible version of torchao"),
         Clue("Found an incompatible version of torchao", fatal=False),
@@ -263,9 +265,8 @@ def _torchvision(environment: Environment) -> Iterator[Sighting]:
     yield from by_rules("torchvision-mismatch")(environment)
 
 
-TORCHVISION_MISMATCH = Signature(
+define(
     "torchvision-mismatch",
-    "libraries",
     Text("torchvision was built for another torch", "torchvision 是为另一个 torch 构建的"),
     Text(
         "Its compiled part then fails to load, and transformers imports it even for text models.",
@@ -276,6 +277,7 @@ TORCHVISION_MISMATCH = Signature(
         "从同一个源一起安装 torch 和 torchvision，或卸载 torchvision。",
     ),
     Text("Reinstalling transformers.", "重装 transformers。"),
+    area="libraries",
     log=clues(
         "operator torchvision::{name} does not exist",
         "Could not find the operator torchvision::",
@@ -291,9 +293,8 @@ TORCHVISION_MISMATCH = Signature(
     environment_needs=(needs.installed("torchvision"), needs.TORCH),
 )
 
-BNB_TRITON_OPS = Signature(
+define(
     "bnb-triton-ops",
-    "libraries",
     Text("bitsandbytes imports a module that Triton removed", "bitsandbytes 导入了 Triton 已删除的模块"),
     Text(
         "Up to 0.45.0 it imports `triton.ops`, which is gone from Triton 3.2, the one that comes with torch 2.6.",
@@ -301,6 +302,7 @@ BNB_TRITON_OPS = Signature(
     ),
     Text('Install "bitsandbytes>=0.45.1".', '安装 "bitsandbytes>=0.45.1"。'),
     Text("Downgrading Triton under torch.", "把 torch 依赖的 Triton 降级。"),
+    area="libraries",
     log=(
         Clue("No module named 'triton.ops'"),
         Clue("from triton.ops.matmul_perf_model import", also=("packages/bitsandbytes/",)),
@@ -318,9 +320,8 @@ def _old_descriptors(environment: Environment, target: Target) -> Iterator[Sight
             yield Sighting("error", rule_evidence(environment, rule))
 
 
-PROTOBUF_DESCRIPTORS = Signature(
+define(
     "protobuf-descriptors",
-    "libraries",
     Text(
         "Old generated protobuf code runs on protobuf 4 or later",
         "旧的 protobuf 生成代码运行在 protobuf 4 及以上版本上",
@@ -334,15 +335,15 @@ PROTOBUF_DESCRIPTORS = Signature(
         "安装 protobuf 3.20.3，或升级该文件所属的包。设置 PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION=python 可以应急，但速度较慢。",
     ),
     Text("Upgrading protobuf.", "升级 protobuf。"),
+    area="libraries",
     log=clues("Descriptors cannot not be created directly", "Descriptors cannot be created directly"),
     leads_to=MASKS,
     in_target=_old_descriptors,
     target_needs=(needs.PYTHON, needs.installed("icetk"), needs.installed("protobuf")),
 )
 
-LIBRARY_SKEW = Signature(
+define(
     "library-skew",
-    "libraries",
     Text("A library imports a name that its neighbour lacks", "某个库导入了另一个库中不存在的名称"),
     Text(
         "Their releases lie too far apart, although their declared requirements allow it.",
@@ -350,22 +351,8 @@ LIBRARY_SKEW = Signature(
     ),
     Text("Move one of them to a release of the other's time.", "把其中一个换成与另一个同时期的版本。"),
     Text("Deleting the import from the installed source.", "从已安装的源码中删掉这条导入语句。"),
+    area="libraries",
     leads_to=MASKS,
     in_environment=by_rules("library-skew"),
     has_package_plan=True,
-)
-
-
-SIGNATURES = (
-    PIN_VIOLATED,
-    TORCH_TOO_OLD,
-    NUMPY2_ABI,
-    ACCELERATE_SKEW,
-    PEFT_TRANSFORMERS_SKEW,
-    PEFT_BNB_SKEW,
-    TORCHAO_SKEW,
-    TORCHVISION_MISMATCH,
-    BNB_TRITON_OPS,
-    PROTOBUF_DESCRIPTORS,
-    LIBRARY_SKEW,
 )

@@ -13,7 +13,9 @@ from ...findings import Severity
 from .. import needs
 from ..listing import error_if, listed
 from ..model.adapters import empty_adapter, idle_adapter
-from ..signature import Clue, Sighting, Signature
+from ..signature import Clue, Sighting, signature_list
+
+SIGNATURES, define = signature_list()
 
 STATE_DICT_REPLACED = Text(
     "`model.state_dict` is replaced, and `save_pretrained` would write nothing",
@@ -26,9 +28,8 @@ def _will_save_nothing(model: LiveModel) -> Iterator[Sighting]:
         yield Sighting(error_if(model.job.trains), STATE_DICT_REPLACED)
 
 
-WEIGHTS_EMPTY = Signature(
+WEIGHTS_EMPTY = define(
     "adapter-weights-empty",
-    "weights",
     Text("The saved adapter holds no weights", "保存的适配器中没有权重"),
     Text(
         "The script overrides `model.state_dict` with `get_peft_model_state_dict`, so that peft filters the names twice and keeps none; or ZeRO-3 shards were not gathered.",
@@ -41,6 +42,7 @@ WEIGHTS_EMPTY = Signature(
     Text(
         "Saving as `.bin`: the error goes, and the file is still empty.", "改存为 `.bin`：不再报错，但文件仍然是空的。"
     ),
+    area="weights",
     log=(
         Clue("InvalidHeaderDeserialization", also=("peft", "adapter")),
         Clue("copying a param with shape torch.Size([0])", also=("lora_", "PeftModel")),
@@ -61,9 +63,8 @@ def _adapters_of_zeros(model: LiveModel) -> Iterator[Sighting]:
     yield from loaded_as_zero(model.values.zero_adapters, "warning")
 
 
-LOADS_AS_NO_OP = Signature(
+LOADS_AS_NO_OP = define(
     "adapter-loads-as-no-op",
-    "weights",
     Text("The adapter loads, and changes nothing", "适配器能够加载，却不起任何作用"),
     Text(
         "Its saved names do not match this model's (another model class, or a model wrapped twice), or it was saved untrained. peft skips such names, so `lora_B` stays zero; before 0.14 it does not even warn.",
@@ -74,6 +75,7 @@ LOADS_AS_NO_OP = Signature(
         "用训练时的模型类加载基座模型，并且只包装一次。`glm-doctor check BASE ADAPTER` 可以比对名称。",
     ),
     Text("Ignoring the warning, or training for longer.", "忽略该警告，或延长训练时间。"),
+    area="weights",
     log=(
         Clue("Found missing adapter keys", fatal=False),
         Clue("state_dict: found missing adapter keys"),
@@ -99,9 +101,8 @@ def _experts_passed_over(model: LiveModel) -> Iterator[Sighting]:
     yield from listed("warning", model.packing.experts_unquantized, "not quantized", "未被量化")
 
 
-EXPERTS_NOT_ADAPTED = Signature(
+define(
     "moe-experts-not-adapted",
-    "run",
     Text("LoRA or quantization passes over the experts", "LoRA 或量化跳过了专家层"),
     Text(
         "transformers 5 keeps the experts of a layer in 3-D parameters, and they are most of the model. bitsandbytes, and LoRA by module name, look for linear layers.",
@@ -112,10 +113,8 @@ EXPERTS_NOT_ADAPTED = Signature(
         "要训练它们，请在 `LoraConfig` 中加入 `target_parameters=['mlp.experts.gate_up_proj', 'mlp.experts.down_proj']`（需要 peft 0.17 及以上）。要节省显存，请加载专家层已量化的权重。",
     ),
     Text("A higher rank, which still reaches no expert.", "调高秩：仍然覆盖不到任何专家。"),
+    area="run",
     in_target=_has_fused_experts,
     in_live_model=_experts_passed_over,
     target_needs=(needs.BUILT_IN, needs.TRANSFORMERS),
 )
-
-
-SIGNATURES = (WEIGHTS_EMPTY, LOADS_AS_NO_OP, EXPERTS_NOT_ADAPTED)

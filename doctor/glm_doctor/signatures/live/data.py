@@ -9,7 +9,9 @@ from glm_doctor_quant.common.text import Text
 from ...facts.live import LiveModel, Lookup
 from ...findings import Severity
 from ..listing import all_of, error_if, listed
-from ..signature import Clue, Sighting, Signature
+from ..signature import Clue, Sighting, signature_list
+
+SIGNATURES, define = signature_list()
 
 
 def looked_up(lookup: Lookup, severity: Severity) -> list[Sighting]:
@@ -40,9 +42,8 @@ def _ids_in_tokenizer(model: LiveModel) -> Iterator[Sighting]:
     )
 
 
-ID_OUT_OF_RANGE = Signature(
+ID_OUT_OF_RANGE = define(
     "token-id-out-of-range",
-    "run",
     Text("Token ids lie beyond the model's vocabulary", "词元 id 超出了模型的词表"),
     Text(
         "Tokens were added without resizing the embeddings, the data was tokenized for another model, or -100 got into `input_ids`. On a GPU this shows only as a device-side assert.",
@@ -53,6 +54,7 @@ ID_OUT_OF_RANGE = Signature(
         "用该模型自己的分词器处理数据，并清除数据集缓存。添加词元后，如果 `len(tokenizer)` 大于词嵌入的行数，请调用 `model.resize_token_embeddings(len(tokenizer))`。",
     ),
     Text("Clamping the ids, which trains on the wrong tokens.", "把 id 截断到范围内：训练的会是错误的词元。"),
+    area="run",
     log=(Clue("index out of range in self", also=("in embedding", "torch.embedding")),),
     in_live_model=all_of(_ids_in_batch, _ids_in_tokenizer),
 )
@@ -71,9 +73,8 @@ def _masked_samples(model: LiveModel) -> Iterator[Sighting]:
         yield Sighting(error_if(is_dead), words.format(masked=masked, labelled=labelled))
 
 
-LABELS_ALL_MASKED = Signature(
+LABELS_ALL_MASKED = define(
     "labels-all-masked",
-    "run",
     Text("Every label of a sample is masked", "样本的标签全部被屏蔽"),
     Text(
         "Truncation cut off the answer, or the marker that starts the answer does not match the chat template. With every label at -100 the loss is 0 or NaN.",
@@ -84,6 +85,7 @@ LABELS_ALL_MASKED = Signature(
         "调大最大长度或改正该标记，并丢弃没有回答的样本。可以解码一个批次的标签，看看实际学习的内容。",
     ),
     Text("Changing the precision or the learning rate.", "调整精度或学习率。"),
+    area="run",
     log=(
         Clue("All labels in your dataset are -100"),
         Clue("Could not find response key", fatal=False),
@@ -92,6 +94,3 @@ LABELS_ALL_MASKED = Signature(
     ),
     in_live_model=_masked_samples,
 )
-
-
-SIGNATURES = (ID_OUT_OF_RANGE, LABELS_ALL_MASKED)

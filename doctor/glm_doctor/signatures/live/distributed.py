@@ -9,7 +9,9 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.live import LiveModel
 from ...findings import Severity
 from ..listing import error_if
-from ..signature import Clue, Sighting, Signature
+from ..signature import Clue, Sighting, signature_list
+
+SIGNATURES, define = signature_list()
 
 
 def ranks_named(ranks: Sequence[int]) -> str:
@@ -43,9 +45,8 @@ def disagreements(identities: Sequence[Mapping[str, str]], severity: Severity) -
     return sightings
 
 
-RANKS_DISAGREE = Signature(
+RANKS_DISAGREE = define(
     "ranks-disagree",
-    "run",
     Text(
         "The processes of this job differ in their libraries or model files",
         "同一任务的各个进程使用了不同的库版本或模型文件",
@@ -59,6 +60,7 @@ RANKS_DISAGREE = Signature(
         "让所指出的进程所在的机器使用与其他机器相同的版本和文件。",
     ),
     Text("A longer NCCL timeout.", "调大 NCCL 的超时时间。"),
+    area="run",
     log=(
         Clue("DDP expects same model across all ranks"),
         Clue("appears not to match sizes of the same param in process 0"),
@@ -77,9 +79,8 @@ def _clashes_with_launcher(model: LiveModel) -> Iterator[Sighting]:
         yield Sighting("warning", evidence)
 
 
-UNDER_DISTRIBUTED = Signature(
+define(
     "device-map-under-distributed",
-    "run",
     Text("The `device_map` clashes with a multi-process job", "`device_map` 与多进程任务冲突"),
     Text(
         "The launcher wants one whole replica on each process's own GPU, and ZeRO-3 places the weights itself.",
@@ -90,6 +91,7 @@ UNDER_DISTRIBUTED = Signature(
         "使用 `device_map={'': local_rank}`；ZeRO-3 下不要传入该参数。如果单卡放不下模型，请直接用 `python` 启动单个进程。",
     ),
     Text("Mapping every rank to GPU 0.", "把所有进程都映射到 GPU 0。"),
+    area="run",
     log=(
         Clue("loaded with `device_map='auto'` in any distributed mode"),
         Clue("precision on multiple devices"),
@@ -113,9 +115,8 @@ def _checkpoints_under_ddp(model: LiveModel) -> Iterator[Sighting]:
         )
 
 
-MARKED_READY_TWICE = Signature(
+define(
     "ddp-marked-ready-twice",
-    "run",
     Text("Gradient checkpointing fails under DDP", "梯度检查点在 DDP 下会失败"),
     Text(
         "Trainer has DDP search a peft model for unused parameters. That search cannot see inside a re-entrant checkpoint, so those parameters are reported twice.",
@@ -129,6 +130,7 @@ MARKED_READY_TWICE = Signature(
         "`_set_static_graph()`, which the message suggests: it is right only if every step uses the same parameters.",
         "报错信息建议的 `_set_static_graph()`：只有每一步都用到相同的参数时它才正确。",
     ),
+    area="run",
     log=(Clue("Expected to mark a variable ready only once"), Clue("has been marked as ready twice")),
     in_live_model=_checkpoints_under_ddp,
 )
@@ -142,9 +144,8 @@ def _integers_under_fsdp(model: LiveModel) -> Iterator[Sighting]:
         )
 
 
-FSDP_QUANTIZED_DTYPE = Signature(
+define(
     "fsdp-quantized-dtype",
-    "run",
     Text("FSDP cannot shard weights of integer or mixed dtypes", "FSDP 无法切分整数类型或类型不一致的权重"),
     Text(
         "FSDP 1 flattens each unit into one floating-point tensor. Quantized weights are stored as bytes, and peft keeps adapters in fp32.",
@@ -158,6 +159,7 @@ FSDP_QUANTIZED_DTYPE = Signature(
         "`prepare_model_for_kbit_training`, which casts weights to fp32.",
         "`prepare_model_for_kbit_training`：它会把权重转成 fp32。",
     ),
+    area="run",
     log=(
         Clue("Cannot flatten integer dtype tensors"),
         Clue("Must flatten tensors with uniform dtype"),
@@ -167,6 +169,3 @@ FSDP_QUANTIZED_DTYPE = Signature(
     ),
     in_live_model=_integers_under_fsdp,
 )
-
-
-SIGNATURES = (RANKS_DISAGREE, UNDER_DISTRIBUTED, MARKED_READY_TWICE, FSDP_QUANTIZED_DTYPE)

@@ -6,7 +6,9 @@ from glm_doctor_quant.common.text import Text
 
 from ...facts.live import LiveModel
 from ..listing import error_if, listed
-from ..signature import Clue, Sighting, Signature
+from ..signature import Clue, Sighting, signature_list
+
+SIGNATURES, define = signature_list()
 
 
 def _no_gradient(model: LiveModel) -> list[Sighting]:
@@ -35,9 +37,8 @@ def _no_gradient(model: LiveModel) -> list[Sighting]:
     return listed(severity, gradients.missing, "the trial step gave no gradient to", "试算中没有得到梯度")
 
 
-NO_GRADIENT_PATH = Signature(
+NO_GRADIENT_PATH = define(
     "no-gradient-path",
-    "code",
     Text("No gradient reaches the weights that should train", "梯度无法到达应当训练的权重"),
     Text(
         "Re-entrant gradient checkpointing cuts the graph above frozen embeddings, or nothing is trainable. Baichuan2-13B checkpoints even when told not to.",
@@ -65,9 +66,8 @@ NO_GRADIENT_PATH = Signature(
     repairs=("keep-gradient-path",),
 )
 
-WEIGHTS_NOT_CHANGING = Signature(
+WEIGHTS_NOT_CHANGING = define(
     "weights-not-changing",
-    "run",
     Text("Training steps leave the weights as they were", "训练了若干步，权重却没有变化"),
     Text(
         "The optimizer holds other parameters than the model's, the learning rate is zero or too small for 16-bit weights, their gradient is missing or zero, or the gradient scaler skips every step.",
@@ -78,11 +78,11 @@ WEIGHTS_NOT_CHANGING = Signature(
         "在添加适配器之后再创建优化器，并让可训练权重保持 fp32。`glm_doctor.preflight(model, batch=batch)` 可以检查梯度是否到达。",
     ),
     Text("Training for longer.", "延长训练时间。"),
+    area="run",
 )
 
-STEP_FAILED = Signature(
+STEP_FAILED = define(
     "step-failed",
-    "run",
     Text("A trial step raised an error that no signature knows", "试运行抛出了一个没有对应特征的错误"),
     Text("The model's code, the libraries and the inputs do not fit together.", "模型代码、依赖库和输入之间互不匹配。"),
     Text(
@@ -90,11 +90,11 @@ STEP_FAILED = Signature(
         "请从上面指出的那一行查起；真正的任务也会在那里出错。",
     ),
     Text("Catching the exception.", "捕获并忽略该异常。"),
+    area="run",
 )
 
-WRONG_RESULT = Signature(
+WRONG_RESULT = define(
     "silent-wrong-result",
-    "run",
     Text("The model runs, and its results are wrong", "模型能够运行，但结果是错的"),
     Text(
         "Two ways to compute the same thing disagree on a tiny twin, so the fault is in the model's code or the libraries, not in its weights.",
@@ -105,11 +105,11 @@ WRONG_RESULT = Signature(
         "对模型目录运行 `glm-doctor check` 可以查看已知缺陷。如果没有发现，请把它的代码与发布者的版本比对，或改用其 config.json 中注明的 transformers 版本。",
     ),
     Text("Downloading the weights again.", "重新下载权重。"),
+    area="run",
 )
 
-PROCESS_CRASHED = Signature(
+define(
     "process-crashed",
-    "run",
     Text("The process crashed in native code", "进程在原生代码中崩溃"),
     Text(
         "A compiled library does not suit this torch, driver or CPU (torch, bitsandbytes, flash-attn, or the C kernel of an int4 ChatGLM), or memory ran out while loading.",
@@ -120,7 +120,5 @@ PROCESS_CRASHED = Signature(
         "最后打印的 Python 调用栈显示了崩溃所在的库。`glm-doctor check --deep` 会在单独的进程中逐个测试这些库。",
     ),
     Text("`try` and `except`, which cannot catch a signal.", "`try` 和 `except`：它们捕获不到信号。"),
+    area="run",
 )
-
-
-SIGNATURES = (NO_GRADIENT_PATH, WEIGHTS_NOT_CHANGING, STEP_FAILED, WRONG_RESULT, PROCESS_CRASHED)

@@ -13,7 +13,9 @@ from ...facts.target import Target
 from ...knowledge.rules import broken_rules
 from .. import needs
 from ..listing import error_if, listed
-from ..signature import Clue, Sighting, Signature, UnknownError
+from ..signature import Clue, Sighting, UnknownError, signature_list
+
+SIGNATURES, define = signature_list()
 
 SMALLEST_PACKED = 2**16  # bytes
 
@@ -27,9 +29,8 @@ def _accelerate_moves_4_bit(environment: Environment) -> Iterator[Sighting]:
         )
 
 
-MODEL_MOVED = Signature(
+define(
     "quantized-model-moved",
-    "code",
     Text("A quantized model is moved or cast", "量化模型被移动或转换了类型"),
     Text(
         "transformers refuses `.half()`, `.float()` and most moves on it. If the traceback has `dispatch_model`, the caller is accelerate 1.2 or later, which moves 4-bit models that transformers before 4.45 will not let move.",
@@ -71,9 +72,8 @@ def _is_one_long_row(shapes: Mapping[str, str]) -> bool:
     return len(sides) == 2 and sides[0] == 1 and sides[1] >= SMALLEST_PACKED
 
 
-PACKED_IN_MATMUL = Signature(
+define(
     "packed-4bit-weight-in-matmul",
-    "run",
     Text("Packed weights are used as an ordinary matrix", "打包的量化权重被当作普通矩阵使用"),
     Text(
         "Something reads a quantized layer's `.weight` instead of calling the layer: peft before 0.4, DataParallel over several GPUs, or the model's code with `pretraining_tp` above 1.",
@@ -84,6 +84,7 @@ PACKED_IN_MATMUL = Signature(
         "安装 `peft>=0.4`，用 CUDA_VISIBLE_DEVICES 让进程只看到一块 GPU，并设置 `config.pretraining_tp = 1`。",
     ),
     Text("Reshaping the inputs, or casting the packed weights to float.", "改变输入的形状，或把打包的权重转成浮点数。"),
+    area="run",
     log=(
         Clue("mat1 and mat2 shapes cannot be multiplied ({inputs} and {weight})", when=_is_one_long_row),
         *(Clue(f"must have the same dtype, but got {dtype} and Byte") for dtype in ("Half", "Float", "BFloat16")),
@@ -109,9 +110,8 @@ def _trains_without_adapter(model: LiveModel) -> Iterator[Sighting]:
         raise UnknownError("it is not known whether the model will be trained", "不知道该模型是否会被训练")
 
 
-WITHOUT_ADAPTER = Signature(
+define(
     "quantized-without-adapter",
-    "run",
     Text("A quantized model is trained with no adapter", "量化模型在没有适配器的情况下被训练"),
     Text(
         "Quantized weights take no gradient. The adapter was never attached, was merged away, or comes from a copy of peft that Trainer does not recognise. Trainer refuses such a model even for prediction.",
@@ -125,13 +125,13 @@ WITHOUT_ADAPTER = Signature(
         "Clearing `is_quantized`: the quantized layers still learn nothing.",
         "清除 `is_quantized` 标志：量化层依然学不到任何东西。",
     ),
+    area="run",
     log=(Clue("You cannot perform fine-tuning on purely quantized models"),),
     in_live_model=_trains_without_adapter,
 )
 
-MERGE_INTO_QUANTIZED = Signature(
+define(
     "merge-into-quantized-base",
-    "code",
     Text("An adapter is merged into a quantized model", "适配器被合并进了量化模型"),
     Text(
         "Early peft refuses. Later peft rounds the sum back to 4 or 8 bits, which can wash out a small update.",
@@ -149,6 +149,3 @@ MERGE_INTO_QUANTIZED = Signature(
     ),
     in_live_model=lambda model: listed("warning", model.packing.merged_into, "merged", "已合并"),
 )
-
-
-SIGNATURES = (MODEL_MOVED, PACKED_IN_MATMUL, WITHOUT_ADAPTER, MERGE_INTO_QUANTIZED)

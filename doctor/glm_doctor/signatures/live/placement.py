@@ -9,14 +9,15 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.live import LiveModel
 from .. import needs
 from ..listing import error_if, listed
-from ..signature import Clue, Sighting, Signature
+from ..signature import Clue, Sighting, signature_list
+
+SIGNATURES, define = signature_list()
 
 # Vision code prints the same errors for other reasons.
 LANGUAGE_MODEL_MARKS = ("chatglm", "glm-4", "glm4", "baichuan", "peft", "transformers", "index_select", "nll_loss")
 
-OFFLOAD_DIR_REQUIRED = Signature(
+define(
     "offload-dir-required",
-    "code",
     Text(
         "A merge with an automatic `device_map` fails if the model does not fit the GPU",
         "显存放不下模型时，用自动 `device_map` 合并会失败",
@@ -66,9 +67,8 @@ def _meta_tensors(model: LiveModel) -> Iterator[Sighting]:
         )
 
 
-META_TENSOR_COPY = Signature(
+define(
     "meta-tensor-copy",
-    "run",
     Text("Some weights are meta tensors, which hold no data", "部分权重是不含数据的 meta 张量"),
     Text(
         "They were offloaded by an automatic `device_map`, or were never loaded.",
@@ -82,6 +82,7 @@ META_TENSOR_COPY = Signature(
         "`to_empty()`, which the message suggests: it leaves garbage weights.",
         "报错信息建议的 `to_empty()`：得到的权重是垃圾值。",
     ),
+    area="run",
     log=(
         Clue("Cannot copy out of meta tensor"),
         Clue("Tensor.item() cannot be called on meta tensors"),
@@ -105,9 +106,8 @@ def _wrong_names(model: LiveModel) -> Iterator[Sighting]:
     yield from listed("warning", placement.unknown_map_names, "not in the model", "模型中不存在")
 
 
-WRONG_MODULE_NAMES = Signature(
+define(
     "device-map-wrong-module-names",
-    "run",
     Text("The `device_map` does not match the model's modules", "`device_map` 与模型的模块不匹配"),
     Text(
         "It was written for another model: ChatGLM-6B has `transformer.layers`, later ones `transformer.encoder.layers`.",
@@ -118,6 +118,7 @@ WRONG_MODULE_NAMES = Signature(
         "根据 `model.named_modules()` 生成映射，或使用 `device_map='auto'`。",
     ),
     Text("Forcing the number of GPUs to 1 in one place only.", "只在某一处把 GPU 数量强行改为 1。"),
+    area="run",
     log=(
         Clue("The device_map provided does not give any device for the following parameters"),
         Clue("doesn't have any device set"),
@@ -126,9 +127,8 @@ WRONG_MODULE_NAMES = Signature(
     in_live_model=_wrong_names,
 )
 
-DEVICE_ABSENT = Signature(
+define(
     "device-map-device-absent",
-    "run",
     Text("The job names a GPU that this process cannot see", "任务指定了当前进程看不到的 GPU"),
     Text(
         "GPUs are numbered from 0 among those that CUDA_VISIBLE_DEVICES leaves.",
@@ -142,6 +142,7 @@ DEVICE_ABSENT = Signature(
         "Using the number that `nvidia-smi` shows after setting CUDA_VISIBLE_DEVICES.",
         "设置了 CUDA_VISIBLE_DEVICES 之后仍使用 `nvidia-smi` 显示的编号。",
     ),
+    area="run",
     log=(Clue("CUDA error: invalid device ordinal"),),
     in_live_model=lambda model: [Sighting("error", verbatim(device)) for device in model.placement.absent_devices],
 )
@@ -152,9 +153,8 @@ def _split_without_hooks(model: LiveModel) -> Iterator[Sighting]:
         yield Sighting("warning", verbatim(", ".join(model.placement.devices)))
 
 
-TWO_DEVICES = Signature(
+define(
     "tensors-on-two-devices",
-    "run",
     Text("Tensors on different devices meet", "不同设备上的张量被放在一起计算"),
     Text(
         "The model is split over devices, and nothing moves its inputs, labels or activations between them.",
@@ -165,6 +165,7 @@ TWO_DEVICES = Signature(
         "放得下就把模型放在单个设备上；否则用 `device_map` 加载，并把标签放到最后一个设备。",
     ),
     Text("Calling `.cuda()` on a dispatched model.", "对已切分的模型调用 `.cuda()`。"),
+    area="run",
     log=(
         Clue("Expected all tensors to be on the same device", also=LANGUAGE_MODEL_MARKS),
         Clue("indices should be either on cpu or on the same device as the indexed tensor", also=LANGUAGE_MODEL_MARKS),
@@ -174,6 +175,3 @@ TWO_DEVICES = Signature(
     ),
     in_live_model=_split_without_hooks,
 )
-
-
-SIGNATURES = (OFFLOAD_DIR_REQUIRED, META_TENSOR_COPY, WRONG_MODULE_NAMES, DEVICE_ABSENT, TWO_DEVICES)

@@ -12,7 +12,9 @@ from ...facts.target import Target
 from .. import needs
 from ..listing import all_of, error_if, listed
 from ..model.adapters import non_finite_adapter
-from ..signature import Clue, Sighting, Signature, UnknownError
+from ..signature import Clue, Sighting, UnknownError, signature_list
+
+SIGNATURES, define = signature_list()
 
 
 def _half_checkpoint_on_cpu(environment: Environment, target: Target) -> Iterator[Sighting]:
@@ -29,9 +31,8 @@ def _half_model_on_cpu(model: LiveModel) -> Iterator[Sighting]:
         yield Sighting("error", Text("the model is float16 on the CPU", "模型以 float16 位于 CPU 上"))
 
 
-HALF_ON_CPU = Signature(
+define(
     "half-on-cpu",
-    "model",
     Text("This torch cannot compute in fp16 on a CPU", "当前 torch 无法在 CPU 上进行 fp16 计算"),
     Text("Before 2.2, torch has no fp16 matrix product for CPUs.", "torch 2.2 之前没有 CPU 上的 fp16 矩阵乘法。"),
     Text(
@@ -42,6 +43,7 @@ HALF_ON_CPU = Signature(
         "`.float()` on a machine whose GPU should be working: repair that instead.",
         "在 GPU 本应可用的机器上使用 `.float()`：应当先修好 GPU。",
     ),
+    area="model",
     log=(
         Clue("_cpu\" not implemented for 'Half'"),  # most CPU kernels are named so
         *(
@@ -74,9 +76,8 @@ def _mixed_dtypes(model: LiveModel) -> Iterator[Sighting]:
     yield from listed("warning", model.precision.mismatched_linears, *words)
 
 
-HALF_FLOAT_MISMATCH = Signature(
+HALF_FLOAT_MISMATCH = define(
     "half-float-mismatch",
-    "code",
     Text("fp32 layers fail on 16-bit activations", "fp32 的层无法处理 16 位的激活值"),
     Text(
         "Training frameworks upcast the norms or the head to fp32, and without mixed precision nothing casts at their boundary.",
@@ -119,9 +120,8 @@ def _scaled_16_bit_weights(model: LiveModel) -> Iterator[Sighting]:
         yield from listed(severity, model.precision.trainable_in_bf16, "trainable in bf16", "以 bf16 参与训练")
 
 
-GRAD_SCALER_DTYPE = Signature(
+define(
     "grad-scaler-dtype",
-    "run",
     Text("Trainable weights are 16-bit under `fp16=True`", "`fp16=True` 时可训练权重却是 16 位"),
     Text(
         "torch's gradient scaler works only on fp32 weights. (DeepSpeed keeps its own fp32 copies.)",
@@ -132,6 +132,7 @@ GRAD_SCALER_DTYPE = Signature(
         "只把可训练参数转成 fp32（对适配器，`glm_doctor.preflight(model, args=args)` 会自动完成），或改用 `bf16=True` 训练。全量微调请以 fp32 加载模型。",
     ),
     Text("Forcing the scaler to accept fp16.", "强行让缩放器接受 fp16。"),
+    area="run",
     log=(
         Clue("Attempting to unscale FP16 gradients"),
         Clue("\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'"),
@@ -147,9 +148,8 @@ def _inside_autocast(model: LiveModel) -> Iterator[Sighting]:
         )
 
 
-WHOLE_LOOP_AUTOCAST = Signature(
+WHOLE_LOOP_AUTOCAST = define(
     "whole-loop-autocast",
-    "code",
     Text(
         "Autocast around the whole training loop silently stops learning",
         "把整个训练循环包在 autocast 中会让模型悄悄停止学习",
@@ -191,9 +191,8 @@ def _bf16_weights_on_old_card(model: LiveModel) -> Iterator[Sighting]:
         yield Sighting("warning", verbatim(f"bfloat16; {card}"))
 
 
-BF16_UNSUPPORTED = Signature(
+define(
     "bf16-unsupported",
-    "gpu",
     Text("bf16 is asked of a GPU that lacks it", "当前 GPU 不支持所要求的 bf16"),
     Text(
         "Cards before Ampere (V100, T4, RTX 20) have no bf16 or tf32: older torch refuses bf16, and newer torch emulates it slowly. On a newer card, the message means that torch sees no GPU: see torch-cannot-use-gpu.",
@@ -204,6 +203,7 @@ BF16_UNSUPPORTED = Signature(
         "设置 `bf16=False` 和 `tf32=False`（DeepSpeed 配置文件中也要改），改用 `fp16=True` 并让适配器保持 fp32。以 bf16 训练的模型在 fp16 下可能溢出，`glm_doctor.DoctorCallback` 能发现这种情况。",
     ),
     Text("Editing only the DeepSpeed file, or reinstalling CUDA.", "只修改 DeepSpeed 配置文件，或重装 CUDA。"),
+    area="gpu",
     log=(
         Clue("Your setup doesn't support bf16"),
         Clue("Current CUDA Device does not support bfloat16"),
@@ -247,9 +247,8 @@ def _non_finite_trial(model: LiveModel) -> Iterator[Sighting]:
         )
 
 
-NON_FINITE = Signature(
+NON_FINITE = define(
     "non-finite-loss-or-logits",
-    "run",
     Text("The model computes NaN or infinity", "模型算出了 NaN 或无穷大"),
     Text(
         "Usually a model trained in bf16 overflows in fp16. Otherwise its weights or adapter already hold NaN, the learning rate is too high, or copies between GPUs are faulty. Trainer logs such a loss as 0.0.",
@@ -263,6 +262,7 @@ NON_FINITE = Signature(
         "`do_sample=False` or `nan_to_num`, which give garbage instead of an error; taking a loss of 0 for convergence.",
         "`do_sample=False` 或 `nan_to_num`：不再报错，但输出是乱码；或把 loss 为 0 当作已经收敛。",
     ),
+    area="run",
     log=(
         Clue("probability tensor contains either `inf`, `nan` or element < 0"),
         Clue("Current loss scale already at minimum"),
@@ -277,6 +277,3 @@ NON_FINITE = Signature(
     in_live_model=all_of(_non_finite_weights, _non_finite_trial),
     target_needs=(needs.TUNED, needs.WEIGHTS),
 )
-
-
-SIGNATURES = (HALF_ON_CPU, HALF_FLOAT_MISMATCH, GRAD_SCALER_DTYPE, WHOLE_LOOP_AUTOCAST, BF16_UNSUPPORTED, NON_FINITE)

@@ -15,7 +15,9 @@ from ...facts.weights import AdapterFacts
 from ...findings import Severity
 from .. import needs
 from ..listing import listed
-from ..signature import Clue, Sighting, Signature, UnknownError, clues
+from ..signature import Clue, Sighting, UnknownError, clues, signature_list
+
+SIGNATURES, define = signature_list()
 
 TargetTest = Callable[[Environment, Target], Iterable[Sighting]]
 
@@ -95,9 +97,8 @@ def _no_config(environment: Environment, target: Target) -> Iterator[Sighting]:
         )
 
 
-ADAPTER_CONFIG_MISSING = Signature(
+define(
     "adapter-config-missing",
-    "weights",
     Text("The folder is not a whole adapter", "该目录不是完整的适配器"),
     Text(
         "The path is wrong, or it holds a full model or a Trainer's raw state. peft then tries the path as a Hub id.",
@@ -111,6 +112,7 @@ ADAPTER_CONFIG_MISSING = Signature(
         "Borrowing another run's config: a wrong `lora_alpha` goes unnoticed.",
         "借用其他训练的配置：`lora_alpha` 不对也不会报错。",
     ),
+    area="weights",
     log=(
         *clues(
             "Can't find 'adapter_config.json' at '{path}'",
@@ -147,9 +149,8 @@ def _which_key(values: Mapping[str, str]) -> Text:
     return Text("The unknown key is `{key}`.", "不认识的键是 `{key}`。").format(key=key)
 
 
-ADAPTER_CONFIG_UNKNOWN_KEY = Signature(
+define(
     "adapter-config-unknown-key",
-    "weights",
     Text("This peft does not know a setting of the adapter", "当前 peft 不认识适配器的某个设置"),
     Text(
         "adapter_config.json was written by another release. From 0.6 to 0.13 peft refuses an unknown key; other releases pass over it, even if it matters.",
@@ -163,6 +164,7 @@ ADAPTER_CONFIG_UNKNOWN_KEY = Signature(
         "Deleting an active `use_dora`, `use_rslora` or `rank_pattern`: the adapter then computes something else.",
         "删除正在使用的 `use_dora`、`use_rslora` 或 `rank_pattern`：适配器的计算结果会随之改变。",
     ),
+    area="weights",
     log=(
         *(
             Clue(f"{name}Config.__init__() got an unexpected keyword argument '{{key}}'", detail=_which_key)
@@ -220,9 +222,8 @@ def _which_dimension(values: Mapping[str, str]) -> Text | None:
     return words.format(saved=changed[0][0] if changed else "", built=changed[0][1] if changed else "")
 
 
-ADAPTER_SHAPE_MISMATCH = Signature(
+define(
     "adapter-shape-mismatch",
-    "weights",
     Text("The adapter's tensors do not fit the model", "适配器的张量与模型不匹配"),
     Text(
         "It was trained with another rank, a larger vocabulary, or another base model.",
@@ -236,6 +237,7 @@ ADAPTER_SHAPE_MISMATCH = Signature(
         "`ignore_mismatched_sizes=True`, which discards trained weights; or resizing to `len(tokenizer)`, as GLM pads its vocabulary.",
         "`ignore_mismatched_sizes=True`：训练好的权重会被丢弃；或调整为 `len(tokenizer)`：GLM 的词表是补齐过的。",
     ),
+    area="weights",
     log=(
         Clue(
             "size mismatch for base_model.model.{name}: copying a param with shape torch.Size([{saved}]) from checkpoint, the shape in current model is torch.Size([{built}])",
@@ -251,9 +253,8 @@ ADAPTER_SHAPE_MISMATCH = Signature(
     target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
 )
 
-ADAPTER_WRONG_BASE = Signature(
+define(
     "adapter-wrong-base",
-    "weights",
     Text("The adapter was trained on another model", "适配器是在另一个模型上训练的"),
     Text(
         "ChatGLM2, ChatGLM3 and GLM-4 have layers of the same shapes, so peft loads the adapter of one onto another. The answers are then wrong, with no error.",
@@ -261,6 +262,7 @@ ADAPTER_WRONG_BASE = Signature(
     ),
     Text("Load it onto the model that it was trained on.", "把它加载到训练时所用的模型上。"),
     Text("Taking a load without errors for proof that it fits.", "把加载时没有报错当作二者匹配的证据。"),
+    area="weights",
     in_target=_against_its_base(lambda environment, adapter: _faults(adapter, "other base")),
     target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
 )
@@ -288,9 +290,8 @@ def _which_targets(values: Mapping[str, str]) -> Text:
     )
 
 
-TARGET_MODULES_NOT_FOUND = Signature(
+define(
     "target-modules-not-found",
-    "code",
     Text("LoRA's targets are not in the model", "模型中没有 LoRA 的目标层"),
     Text(
         "The names come from another architecture, or none are given and peft has no default for this model, as for native GLM and Baichuan.",
@@ -343,9 +344,8 @@ def _prefix_checkpoint(environment: Environment, target: Target) -> Iterator[Sig
             )
 
 
-PTUNING_CHECKPOINT_MISLOADED = Signature(
+define(
     "ptuning-checkpoint-misloaded",
-    "weights",
     Text(
         "A P-tuning checkpoint needs its base model and its own settings",
         "P-tuning 检查点需要配合基座模型和训练时的设置加载",
@@ -359,6 +359,7 @@ PTUNING_CHECKPOINT_MISLOADED = Signature(
         "先加载基座模型，并在其配置中设置训练时的 `pre_seq_len` 和 `prefix_projection`；再把 `transformer.prefix_encoder.` 开头的张量去掉该前缀，载入 `model.transformer.prefix_encoder`。",
     ),
     Text("`strict=False`, which leaves the prefix random.", "`strict=False`：前缀仍然是随机值。"),
+    area="weights",
     log=(
         Clue("Error(s) in loading state_dict for PrefixEncoder"),
         Clue(
@@ -379,9 +380,8 @@ PTUNING_CHECKPOINT_MISLOADED = Signature(
     target_needs=(needs.PREFIX,),
 )
 
-OFFLOADED_MERGE_WRONG = Signature(
+define(
     "offloaded-merge-wrong",
-    "code",
     Text("A merge with offloaded layers can be silently wrong", "含有被卸载层的合并结果可能悄悄出错"),
     Text(
         "peft 0.7 does not fetch the layers that an automatic `device_map` has put on disk before it merges into them. It then fails on a meta tensor, or returns wrong weights.",
@@ -393,15 +393,4 @@ OFFLOADED_MERGE_WRONG = Signature(
     ),
     Text("Passing `offload_folder` to get past the error.", "传入 `offload_folder` 来绕过报错。"),
     repairs=("merge-on-cpu",),
-)
-
-
-SIGNATURES = (
-    ADAPTER_CONFIG_MISSING,
-    ADAPTER_CONFIG_UNKNOWN_KEY,
-    ADAPTER_SHAPE_MISMATCH,
-    ADAPTER_WRONG_BASE,
-    TARGET_MODULES_NOT_FOUND,
-    PTUNING_CHECKPOINT_MISLOADED,
-    OFFLOADED_MERGE_WRONG,
 )

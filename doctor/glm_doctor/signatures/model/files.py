@@ -13,15 +13,16 @@ from ...facts.environment import Environment
 from ...facts.live import LiveModel
 from ...facts.target import Target
 from .. import needs
-from ..signature import Clue, Sighting, Signature, clues, file_faults, some
+from ..signature import Clue, Sighting, clues, file_faults, signature_list, some
+
+SIGNATURES, define = signature_list()
 
 REFRESH = "refresh-repairs"  # every plan writes the blocks and helpers anew, so this is not in the registry
 CODE_FILE = re.compile(r"(_chatglm|_baichuan|quantization|quantizer)\.py$")
 CODE_MODULE = re.compile(r"\.((modeling|tokenization|configuration|generation)_\w+|quantization|quantizer|visual)$")
 
-TOKENIZER_OF_ANOTHER_MODEL = Signature(
+TOKENIZER_OF_ANOTHER_MODEL = define(
     "tokenizer-of-another-model",
-    "model",
     Text("A tokenizer file belongs to another model", "有分词器文件属于另一个模型"),
     Text(
         "Models of different generations use the same file names, so their files get mixed. The tokenizer then fails to load, or gives ids that mean other words to these weights.",
@@ -35,14 +36,14 @@ TOKENIZER_OF_ANOTHER_MODEL = Signature(
         "Renaming the class, editing `auto_map`, resizing the embeddings, or clearing the cache.",
         "给类改名、修改 `auto_map`、调整词嵌入的大小，或清空缓存。",
     ),
+    area="model",
     leads_to=("dynamic-module-cache-race", "tokenizer-model-file-corrupt", "token-id-out-of-range"),
     in_target=lambda environment, target: file_faults(target.foreign_tokenizer),
     target_needs=(needs.MODEL, needs.VOCABULARY, needs.COMPARED_VOCABULARY, needs.ALL_CODE),
 )
 
-TOKENIZER_FILE_CORRUPT = Signature(
+define(
     "tokenizer-model-file-corrupt",
-    "model",
     Text("The tokenizer's vocabulary file is missing or damaged", "分词器的词表文件缺失或已损坏"),
     Text(
         "It was not copied with the model, or the repository was cloned without Git LFS.",
@@ -53,6 +54,7 @@ TOKENIZER_FILE_CORRUPT = Signature(
         "从基座模型复制该文件；如果是 git 克隆的目录，运行 `git lfs pull`。",
     ),
     Text("Changing sentencepiece, protobuf or transformers.", "更换 sentencepiece、protobuf 或 transformers。"),
+    area="model",
     log=(
         *clues("model_proto->ParseFromArray", "could not parse ModelProto from", "Internal: unk is not defined"),
         Clue("Error parsing message", also=("ParseFromString", "sentencepiece")),
@@ -63,9 +65,8 @@ TOKENIZER_FILE_CORRUPT = Signature(
     target_needs=(needs.MODEL, needs.VOCABULARY),
 )
 
-FILE_NOT_UTF8 = Signature(
+define(
     "file-not-utf8",
-    "code",
     Text("A model file is not plain UTF-8", "模型文件不是不带 BOM 的 UTF-8"),
     Text(
         "An editor saved it with a byte-order mark or in another encoding, which transformers cannot read.",
@@ -79,9 +80,8 @@ FILE_NOT_UTF8 = Signature(
 )
 
 
-REMOTE_CODE_FILE_MISSING = Signature(
+define(
     "remote-code-file-missing-or-broken",
-    "code",
     Text("A file of the model's code is missing or is not Python", "模型代码文件缺失，或不是有效的 Python"),
     Text(
         "The model was saved without its code, or a web page was downloaded in the file's place.",
@@ -123,9 +123,8 @@ def _code_elsewhere(environment: Environment, target: Target) -> Iterator[Sighti
         yield Sighting("warning", words.format(id=repository))
 
 
-AUTO_MAP_POINTS_AT_HUB = Signature(
+define(
     "auto-map-points-at-hub",
-    "code",
     Text("The folder loads its code from the Hub", "该目录从 Hub 加载代码"),
     Text(
         "Its `auto_map` names a repository, so the code in the folder, repaired or not, is ignored.",
@@ -157,9 +156,8 @@ def _dotted_name(environment: Environment, target: Target) -> Iterator[Sighting]
         yield Sighting("error", verbatim(f"{name}; transformers {environment.packages['transformers']}"))
 
 
-DYNAMIC_MODULE_BAD_PATH = Signature(
+define(
     "dynamic-module-bad-path",
-    "model",
     Text("The folder's name cannot be a module's name", "目录名不能用作模块名"),
     Text(
         "transformers imports the model's code under the folder's name, and before 4.57 a dot splits it.",
@@ -170,6 +168,7 @@ DYNAMIC_MODULE_BAD_PATH = Signature(
         "把目录改成不含点号的名字，或在加载前调用 `glm_doctor.preflight()`。",
     ),
     Text("`pip install transformers_modules`.", "`pip install transformers_modules`。"),
+    area="model",
     log=(
         Clue("No module named 'transformers_modules{name}'", when=_names_a_folder),
         # Elsewhere the bare name is a worker that unpickles the model's classes without the cache on its path.
@@ -185,9 +184,8 @@ def _racy_cache(environment: Environment, target: Target) -> Iterator[Sighting]:
         yield Sighting("warning", verbatim(f"transformers {environment.packages['transformers']}"))
 
 
-DYNAMIC_MODULE_CACHE_RACE = Signature(
+define(
     "dynamic-module-cache-race",
-    "code",
     Text("Processes trip over each other in the cache of the model's code", "多个进程同时读写模型代码的缓存而互相干扰"),
     Text(
         "Each rank copies the code to `transformers_modules` while another imports it, worst before transformers 4.28. If it fails every time, a cached file is empty or half written, or the folder has another model's file.",
@@ -216,9 +214,8 @@ def _no_tokenizer(environment: Environment, target: Target) -> Iterator[Sighting
         yield Sighting("warning", Text("there is no tokenizer_config.json", "没有 tokenizer_config.json"))
 
 
-AUTO_MAP_ENTRY_MISSING = Signature(
+define(
     "auto-map-entry-missing",
-    "model",
     Text("The folder does not say which class to load", "目录中没有声明要加载哪个类"),
     Text(
         "Early ChatGLM configs map `AutoModel` and not `AutoModelForCausalLM`. For a tokenizer, tokenizer_config.json is absent or has no `auto_map`.",
@@ -229,6 +226,7 @@ AUTO_MAP_ENTRY_MISSING = Signature(
         "如果目录中没有分词器文件，请从基座模型复制，并用 config.json 的 `auto_map` 中列出的类加载模型。Baichuan 只能用 `AutoModelForCausalLM` 加载。",
     ),
     Text("Changing transformers.", "更换 transformers。"),
+    area="model",
     log=(
         # A built-in config has no `auto_map`: the script chose the wrong auto class.
         *clues(
@@ -253,9 +251,8 @@ def _unreadable_merges(environment: Environment, target: Target) -> Iterator[Sig
         yield Sighting("error", verbatim(f"tokenizer.json: merges; tokenizers {version}"), repair=repair)
 
 
-TOKENIZER_JSON_TOO_NEW = Signature(
+define(
     "tokenizer-json-too-new",
-    "model",
     Text("tokenizer.json is too new for the installed tokenizers", "tokenizer.json 对当前的 tokenizers 来说太新了"),
     Text(
         "tokenizers 0.20, which comes with transformers 4.45, saves merges as pairs, and earlier releases cannot read them.",
@@ -266,6 +263,7 @@ TOKENIZER_JSON_TOO_NEW = Signature(
         "同时升级 transformers 和 tokenizers。",
     ),
     Text("Upgrading tokenizers alone, which transformers then refuses.", "只升级 tokenizers：transformers 会拒绝它。"),
+    area="model",
     log=(
         Clue(
             "data did not match any variant of untagged enum",
@@ -287,9 +285,8 @@ TOKENIZER_JSON_TOO_NEW = Signature(
     repairs=("write-merges-as-text",),
 )
 
-MODEL_CODE_UNRECOGNISED = Signature(
+define(
     "model-code-unrecognised",
-    "code",
     Text("Some model code was not recognised, and is left alone", "部分模型代码无法识别，保持原样"),
     Text(
         "It does not have the shape of ChatGLM, GLM-4 or Baichuan, so it was neither checked nor repaired.",
@@ -309,9 +306,8 @@ def _stale_repairs(environment: Environment, target: Target) -> Iterator[Sightin
         yield Sighting("warning", some(target.stale), repair=REFRESH)
 
 
-REPAIRS_OUTDATED = Signature(
+define(
     "repairs-outdated",
-    "code",
     Text("The folder's repairs are incomplete or from another release", "目录中的修复不完整，或来自其他版本"),
     Text(
         "A file that glm-doctor added is missing, was edited, or was written by another release.",
@@ -332,21 +328,20 @@ def _loaded_unrepaired(model: LiveModel) -> Iterator[Sighting]:
         yield Sighting("warning", some(model.unrepaired_code, shown=4))
 
 
-MODEL_LOADED_UNREPAIRED = Signature(
+define(
     "model-loaded-unrepaired",
-    "run",
     Text("The model was loaded from unrepaired code", "模型是从未修复的代码加载的"),
     Text("Code can be repaired only before it is imported.", "代码只能在被导入之前修复。"),
     Text(
         "Call `glm_doctor.preflight()` before loading the model. `glm-doctor check FOLDER` shows the defects and their repairs.",
         "在加载模型之前调用 `glm_doctor.preflight()`。运行 `glm-doctor check 目录` 可查看各项缺陷及其修复。",
     ),
+    area="run",
     in_live_model=_loaded_unrepaired,
 )
 
-REMOTE_CODE_NOT_SAVED = Signature(
+define(
     "remote-code-not-saved",
-    "code",
     Text("A saved copy may lack the model's code", "保存出的副本可能缺少模型代码"),
     Text(
         "Some releases of transformers 4 leave the .py files behind, or point the copy at the Hub.",
@@ -355,21 +350,4 @@ REMOTE_CODE_NOT_SAVED = Signature(
     in_code="warning",
     affects="<5",
     repairs=("save-code",),
-)
-
-
-SIGNATURES = (
-    TOKENIZER_OF_ANOTHER_MODEL,
-    TOKENIZER_FILE_CORRUPT,
-    FILE_NOT_UTF8,
-    REMOTE_CODE_FILE_MISSING,
-    AUTO_MAP_POINTS_AT_HUB,
-    DYNAMIC_MODULE_BAD_PATH,
-    DYNAMIC_MODULE_CACHE_RACE,
-    AUTO_MAP_ENTRY_MISSING,
-    TOKENIZER_JSON_TOO_NEW,
-    MODEL_CODE_UNRECOGNISED,
-    REPAIRS_OUTDATED,
-    MODEL_LOADED_UNREPAIRED,
-    REMOTE_CODE_NOT_SAVED,
 )

@@ -3,11 +3,12 @@
 from glm_doctor_quant.common.text import Text
 
 from .. import needs
-from ..signature import Clue, Signature, clues
+from ..signature import Clue, clues, signature_list
 
-EXTRACT_PAST_API_DRIFT = Signature(
+SIGNATURES, define = signature_list()
+
+define(
     "extract-past-api-drift",
-    "code",
     Text("Generation fails after the first token", "生成第一个 token 之后就会失败"),
     Text(
         "The model calls a private helper that changed in transformers 4.44 and went in 4.49.",
@@ -26,9 +27,8 @@ EXTRACT_PAST_API_DRIFT = Signature(
     repairs=("read-cache-directly",),
 )
 
-KV_CACHE_TUPLE_DRIFT = Signature(
+define(
     "kv-cache-tuple-drift",
-    "code",
     Text("Generation fails on its own cache", "生成时读取自己的缓存会失败"),
     Text(
         "A private helper returns `(name, cache)` from transformers 4.42, and the model expects the other form.",
@@ -60,9 +60,8 @@ KV_CACHE_TUPLE_DRIFT = Signature(
     repairs=("read-cache-directly",),
 )
 
-DYNAMIC_CACHE = Signature(
+define(
     "dynamic-cache-into-legacy-code",
-    "code",
     Text("Generation fails on transformers' cache object", "生成时无法处理 transformers 的缓存对象"),
     Text(
         "From transformers 4.54, `generate` passes an empty cache object where the model expects nothing or tuples.",
@@ -81,9 +80,8 @@ DYNAMIC_CACHE = Signature(
     repairs=("bridge-generate",),
 )
 
-BEAM_CACHE_NOT_REORDERED = Signature(
+define(
     "beam-cache-not-reordered",
-    "code",
     Text("Beam search is silently wrong", "束搜索的结果会悄悄出错"),
     Text(
         "From transformers 5.24, `generate` reorders the cache under a name that the model does not store it by.",
@@ -95,9 +93,8 @@ BEAM_CACHE_NOT_REORDERED = Signature(
     repairs=("bridge-generate",),
 )
 
-GENERATE_WITHOUT_CACHE = Signature(
+define(
     "generate-without-cache-wrong",
-    "code",
     Text("Generation is silently wrong with the cache off", "关闭缓存时生成结果会悄悄出错"),
     Text(
         "The model feeds only the last token even with no cache, as after training with `config.use_cache = False`.",
@@ -108,9 +105,8 @@ GENERATE_WITHOUT_CACHE = Signature(
     repairs=("bridge-generate",),
 )
 
-STREAM_GENERATE_PRIVATE_API = Signature(
+define(
     "stream-generate-private-api",
-    "code",
     Text("`stream_chat` and `stream_generate` fail", "`stream_chat` 和 `stream_generate` 无法运行"),
     Text(
         "They copy the sampling loop of 2023, and call private helpers that have changed since transformers 4.42.",
@@ -128,9 +124,8 @@ STREAM_GENERATE_PRIVATE_API = Signature(
     repairs=("stream-through-generate",),
 )
 
-EVAL_ON_MODEL_OUTPUT = Signature(
+define(
     "eval-on-model-output",
-    "code",
     Text("A chat with tools runs the model's reply as Python", "带工具的对话会把模型的回复当作 Python 执行"),
     Text(
         "`process_response` passes the reply to `eval`, so whoever writes the prompt can run code.",
@@ -143,9 +138,8 @@ EVAL_ON_MODEL_OUTPUT = Signature(
     repairs=("read-tool-calls-as-data",),
 )
 
-PROCESS_RESPONSE_UNPACK = Signature(
+define(
     "process-response-unpack",
-    "code",
     Text("`chat` fails on a reply of one line", "回复只有一行时 `chat` 会失败"),
     Text(
         "Early ChatGLM3 code expects a line of metadata before each reply, which fine-tuned and base models do not write.",
@@ -162,9 +156,8 @@ PROCESS_RESPONSE_UNPACK = Signature(
     repairs=("accept-one-line-replies",),
 )
 
-RUNAWAY_OUTPUT = Signature(
+define(
     "runaway-or-garbage-output",
-    "model",
     Text("Generation does not stop where a reply ends", "生成不会在回复结束处停止"),
     Text(
         "The stop ids were lost in an export: GLM-4 needs those of `<|endoftext|>`, `<|user|>` and `<|observation|>`. With the right ids, the labels had no end token, or the chat format differs from training.",
@@ -175,14 +168,14 @@ RUNAWAY_OUTPUT = Signature(
         "把模型的全部停止 id 传给 `generate`。每条训练答案都以结束符结尾，推理时使用与训练相同的格式。",
     ),
     Text("A repetition penalty, or downloading the model again.", "加重复惩罚，或重新下载模型。"),
+    area="model",
     in_code="warning",
     code_needs=(needs.MODEL, needs.TOKENIZER_SETTINGS, needs.VOCABULARY),
     repairs=("restore-stop-ids",),
 )
 
-STALE_MEMORY = Signature(
+define(
     "attention-reads-stale-memory",
-    "code",
     Text("A very short prompt can silently give NaN on a CPU", "在 CPU 上，很短的提示词可能悄悄产生 NaN"),
     Text(
         "For small matrices, torch 2.0's `baddbmm(beta=0)` multiplies uninitialised memory by zero, and that memory can hold NaN.",
@@ -193,18 +186,4 @@ STALE_MEMORY = Signature(
         "warning" if environment.is_cpu_only and environment.has("torch", "<2.1") else "info"
     ),
     repairs=("multiply-plainly",),
-)
-
-
-SIGNATURES = (
-    EXTRACT_PAST_API_DRIFT,
-    KV_CACHE_TUPLE_DRIFT,
-    DYNAMIC_CACHE,
-    BEAM_CACHE_NOT_REORDERED,
-    GENERATE_WITHOUT_CACHE,
-    STREAM_GENERATE_PRIVATE_API,
-    EVAL_ON_MODEL_OUTPUT,
-    PROCESS_RESPONSE_UNPACK,
-    RUNAWAY_OUTPUT,
-    STALE_MEMORY,
 )

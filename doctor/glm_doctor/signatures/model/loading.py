@@ -2,13 +2,14 @@
 
 from glm_doctor_quant.common.text import Text
 
-from ..signature import Clue, Signature, clues
+from ..signature import Clue, clues, signature_list
+
+SIGNATURES, define = signature_list()
 
 MODEL_FRAMES = ("chatglm", "baichuan")
 
-NEEDS_NEWER_TRANSFORMERS = Signature(
+define(
     "remote-code-needs-newer-transformers",
-    "code",
     Text("The model's code needs a later transformers", "模型代码需要更新的 transformers"),
     Text(
         "It uses names and tokenizer settings that this release does not have yet.",
@@ -37,9 +38,8 @@ NEEDS_NEWER_TRANSFORMERS = Signature(
     repairs=("tokenizer-on-old-transformers", "load-on-old-transformers", "checkpointing-switch"),
 )
 
-CONFIG_ATTRIBUTE_MISSING = Signature(
+define(
     "config-attribute-missing",
-    "code",
     Text("The model does not load: its config lacks an attribute", "模型无法加载：配置对象缺少属性"),
     Text(
         "transformers 5 drops `max_length` and `use_cache` from configs, and the model reads them.",
@@ -58,9 +58,8 @@ CONFIG_ATTRIBUTE_MISSING = Signature(
     repairs=("keep-config-attributes",),
 )
 
-REMOTE_CODE_TRANSFORMERS_5 = Signature(
+define(
     "remote-code-transformers-5",
-    "code",
     Text("The model is not built as transformers 5 requires", "模型的构建方式不符合 transformers 5 的要求"),
     Text(
         "transformers 5 builds on the meta device, and needs `post_init()` and `GenerationMixin`.",
@@ -81,9 +80,8 @@ REMOTE_CODE_TRANSFORMERS_5 = Signature(
     repairs=("load-on-transformers-5", "bridge-generate"),
 )
 
-TORCH_DTYPE_IS_STRING = Signature(
+define(
     "torch-dtype-is-string",
-    "code",
     Text("The model does not load without an explicit dtype", "不显式指定 dtype 时模型无法加载"),
     Text(
         "transformers 4.49.0 leaves `config.torch_dtype` a string, which the model hands to its layers.",
@@ -96,9 +94,8 @@ TORCH_DTYPE_IS_STRING = Signature(
     repairs=("parse-torch-dtype",),
 )
 
-WEIGHTS_REINITIALISED = Signature(
+define(
     "weights-reinitialised",
-    "code",
     Text("The weights are silently random after loading", "加载后权重会悄悄变成随机值"),
     Text(
         "transformers 5.0 and 5.1 run the model's `_init_weights` over what they have just loaded.",
@@ -110,9 +107,8 @@ WEIGHTS_REINITIALISED = Signature(
     repairs=("keep-loaded-weights",),
 )
 
-TIED_HEAD_UNDECLARED = Signature(
+define(
     "tied-head-undeclared",
-    "code",
     Text("The output head's tie to the embeddings is not declared", "没有声明输出层与词嵌入共享权重"),
     Text(
         "Saving as safetensors refuses the shared tensor, and transformers 5 does not tie it.",
@@ -121,14 +117,4 @@ TIED_HEAD_UNDECLARED = Signature(
     in_code="warning",
     affects=">=4.42",
     repairs=("declare-tied-head",),
-)
-
-
-SIGNATURES = (
-    NEEDS_NEWER_TRANSFORMERS,
-    CONFIG_ATTRIBUTE_MISSING,
-    REMOTE_CODE_TRANSFORMERS_5,
-    TORCH_DTYPE_IS_STRING,
-    WEIGHTS_REINITIALISED,
-    TIED_HEAD_UNDECLARED,
 )

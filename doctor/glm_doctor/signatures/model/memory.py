@@ -11,7 +11,9 @@ from ...facts.environment import Environment
 from ...facts.target import Target
 from ...fit import Fit, estimate_fit
 from .. import needs
-from ..signature import Clue, Sighting, Signature, UnknownError, clues, gibibytes
+from ..signature import Clue, Sighting, UnknownError, clues, gibibytes, signature_list
+
+SIGNATURES, define = signature_list()
 
 UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 NEEDS = Text(
@@ -46,9 +48,8 @@ def _too_big_for_ram(environment: Environment, target: Target) -> Iterator[Sight
     yield from _shortage(fit, fit.ram_free)
 
 
-HOST_RAM_EXHAUSTED = Signature(
+define(
     "host-ram-exhausted",
-    "memory",
     Text("RAM runs out", "内存不足"),
     Text(
         "A plain load takes the whole model through RAM, once for each process, and in fp32 on transformers 4 unless told otherwise. The limits of a container or of WSL count. The system then kills the process, with no traceback.",
@@ -62,6 +63,7 @@ HOST_RAM_EXHAUSTED = Signature(
         "A larger GPU, a smaller batch, or `.quantize(4)`, which runs after the full load.",
         "换更大的 GPU、调小批次，或使用 `.quantize(4)`（它在完整加载之后才执行）。",
     ),
+    area="memory",
     log=(
         *clues(
             "DefaultCPUAllocator: can't allocate memory",
@@ -157,9 +159,8 @@ def _read_the_numbers(values: Mapping[str, str]) -> Text | None:
     return words.format(**{name: gibibytes(int(size)) for name, size in sizes.items()})
 
 
-CUDA_OOM = Signature(
+define(
     "cuda-oom",
-    "memory",
     Text("GPU memory runs out", "显存不足"),
     Text(
         "The weights, the activations or an evaluation batch need more than is free, or another process holds the card.",
@@ -173,6 +174,7 @@ CUDA_OOM = Signature(
         "`empty_cache()`, or more cards under DDP, each of which holds a whole copy.",
         "`empty_cache()`，或在 DDP 下增加显卡：每张卡都要放一份完整的模型。",
     ),
+    area="memory",
     log=(
         *clues(
             "out of memory. Tried to allocate {numbers} reserved memory is",
@@ -206,9 +208,8 @@ def _too_big_even_quantized(environment: Environment, target: Target) -> Iterato
         )
 
 
-QUANTIZED_MODEL_DOES_NOT_FIT = Signature(
+define(
     "quantized-model-does-not-fit",
-    "memory",
     Text("The quantized model does not fit the GPUs", "量化后的模型仍然放不进 GPU"),
     Text(
         "An automatic `device_map` ran out of free GPU memory, and bitsandbytes refuses to spill.",
@@ -222,10 +223,8 @@ QUANTIZED_MODEL_DOES_NOT_FIT = Signature(
         "The offload flag that the message names, for training: offloaded layers do not train.",
         "为了训练而打开报错中提到的卸载选项：被卸载的层无法训练。",
     ),
+    area="memory",
     log=clues("Some modules are dispatched on the CPU or the disk", "precision with CPU or disk offload"),
     in_target=_too_big_even_quantized,
     target_needs=(needs.MODEL, needs.CUDA),
 )
-
-
-SIGNATURES = (HOST_RAM_EXHAUSTED, CUDA_OOM, QUANTIZED_MODEL_DOES_NOT_FIT)

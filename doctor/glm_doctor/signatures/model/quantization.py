@@ -14,7 +14,9 @@ from .. import needs
 from ..environment.cpm import cpm_kernels_cannot_load
 from ..environment.evidence import by_rules
 from ..listing import listed
-from ..signature import Clue, Sighting, Signature, clues
+from ..signature import Clue, Sighting, clues, signature_list
+
+SIGNATURES, define = signature_list()
 
 CHATGLM_FRAMES = ("quantization.py", "chatglm")
 
@@ -25,9 +27,8 @@ def _gradients_switched_on(environment: Environment, target: Target) -> Severity
     return "error" if target.quantization_bit else "info"
 
 
-INTEGER_TENSOR_REQUIRES_GRAD = Signature(
+define(
     "integer-tensor-requires-grad",
-    "code",
     Text("A quantized checkpoint does not load with a `device_map`", "量化权重无法用 `device_map` 加载"),
     Text(
         "accelerate before 0.27 rebuilds the int8 weights with gradients on. So does transformers 4.43 to 4.49 on torch 2.1, even with no map.",
@@ -80,9 +81,8 @@ def _needs_cpm_kernels(environment: Environment, target: Target) -> Severity:
     return "error" if target.quantization_bit == 4 and environment.can_use_cuda else "warning"
 
 
-CPM_KERNELS_NOT_LOADED = Signature(
+define(
     "cpm-kernels-not-loaded",
-    "kernels",
     Text("The model's int4 GPU kernels do not load", "模型的 int4 GPU 内核无法加载"),
     Text(
         "They need cpm_kernels, an NVIDIA driver and `pkg_resources`. The model only warns, and fails at its first int4 layer on a GPU.",
@@ -92,6 +92,7 @@ CPM_KERNELS_NOT_LOADED = Signature(
         "Install `cpm_kernels` and a `setuptools` that still has `pkg_resources`, on a machine with an NVIDIA driver; or load the float model.",
         "在装有 NVIDIA 驱动的机器上安装 `cpm_kernels` 和仍带有 `pkg_resources` 的 `setuptools`；或改为加载浮点模型。",
     ),
+    area="kernels",
     wrong_remedy=Text("Defining `round_up` by hand.", "自己定义 `round_up`。"),
     log=(
         Clue("name 'round_up' is not defined"),
@@ -127,9 +128,8 @@ def _needs_cuda(environment: Environment, target: Target) -> Severity:
     return "error" if target.quantization_bit and environment.is_cpu_only and not has_cpu_kernel else "warning"
 
 
-WEIGHTS_NOT_ON_CUDA = Signature(
+define(
     "quantize-weights-not-on-cuda",
-    "code",
     Text("`quantize()` works only on one CUDA device", "`quantize()` 只能在单个 CUDA 设备上工作"),
     Text(
         "It moves each weight to the current GPU, or asserts that it is on one, instead of quantizing it where it is.",
@@ -162,9 +162,8 @@ def _needs_gcc(environment: Environment, target: Target) -> Severity:
     )
 
 
-CPU_KERNEL_BUILD_FAILED = Signature(
+define(
     "cpu-kernel-build-failed",
-    "kernels",
     Text("The model compiles its CPU kernel as it loads", "模型在加载时才编译 CPU 内核"),
     Text(
         "It needs a 64-bit gcc with OpenMP, and without one fails at its first quantized layer.",
@@ -174,6 +173,7 @@ CPU_KERNEL_BUILD_FAILED = Signature(
         "To run on a CPU, install a 64-bit gcc with OpenMP (on Windows, TDM-GCC with `openmp` ticked), or load the float model.",
         "要在 CPU 上运行，请安装带 OpenMP 的 64 位 gcc（Windows 上用 TDM-GCC 并勾选 `openmp`），或改为加载浮点模型。",
     ),
+    area="kernels",
     wrong_remedy=Text(
         "Installing a compiler for a model that runs on a GPU, where this kernel is not used.",
         "模型在 GPU 上运行时还去安装编译器：那时用不到这个内核。",
@@ -200,9 +200,8 @@ CPU_KERNEL_BUILD_FAILED = Signature(
     repairs=("own-quantization",),
 )
 
-CPU_SCALE_MISREAD = Signature(
+define(
     "quantized-cpu-scale-misread",
-    "code",
     Text("On a CPU the quantized layers need `.float()` to be right", "在 CPU 上，量化层必须先 `.float()` 才正确"),
     Text(
         "The model's C kernel reads fp16 and bf16 scales as if they were fp32.",
@@ -217,9 +216,8 @@ CPU_SCALE_MISREAD = Signature(
     repairs=("own-quantization",),
 )
 
-TARGET_MODULE_UNSUPPORTED = Signature(
+define(
     "target-module-unsupported",
-    "code",
     Text("LoRA cannot train on the model's quantized layers", "LoRA 无法在模型的量化层上训练"),
     Text(
         "peft refuses the model's `QuantizedLinear`, or multiplies by its packed bytes.",
@@ -253,9 +251,8 @@ TARGET_MODULE_UNSUPPORTED = Signature(
     repairs=("own-quantization",),
 )
 
-QUANTIZE_METHOD_UNUSABLE = Signature(
+define(
     "quantize-method-unusable",
-    "code",
     Text(
         "`quantize()` is absent, or cannot read offloaded weights or run on a CPU",
         "没有 `quantize()`，或它无法读取被卸载的权重、无法在 CPU 上运行",
@@ -278,9 +275,8 @@ def _reads_list_state(environment: Environment, target: Target) -> Severity:
     return "error" if target.is_bitsandbytes and environment.has("bitsandbytes", ">=0.41.3") else "info"
 
 
-BAICHUAN_QUANTIZED_LOADER = Signature(
+define(
     "baichuan-quantized-loader",
-    "code",
     Text(
         "Baichuan2's 4-bit checkpoint does not run on this bitsandbytes",
         "Baichuan2 的 4-bit 权重无法在当前 bitsandbytes 上运行",
@@ -310,9 +306,8 @@ BAICHUAN_QUANTIZED_LOADER = Signature(
 )
 
 
-BAICHUAN_REFUSES_BNB_CONFIG = Signature(
+define(
     "baichuan-refuses-bnb-config",
-    "code",
     Text("The model does not load for QLoRA", "模型无法以 QLoRA 方式加载"),
     Text(
         "Its constructor takes any `quantization_config` for that of its own 4-bit checkpoints.",
@@ -327,9 +322,8 @@ BAICHUAN_REFUSES_BNB_CONFIG = Signature(
 )
 
 
-QUANTIZER_NOT_IMPORTED = Signature(
+define(
     "quantizer-not-imported",
-    "code",
     Text("The checkpoint needs glm-doctor's quantizer", "该权重需要 glm-doctor 的量化器"),
     Text(
         "`glm-doctor quantize` wrote it, and transformers learns that format only when glm_doctor_quant is imported.",
@@ -346,9 +340,8 @@ QUANTIZER_NOT_IMPORTED = Signature(
     log=clues("import glm_doctor_quant before loading this model", "Unknown quantization type, got glm_doctor"),
 )
 
-CODES_LOAD_AS_WEIGHTS = Signature(
+define(
     "quantized-codes-load-as-weights",
-    "weights",
     Text(
         "Without `import glm_doctor_quant`, this checkpoint loads and gives garbage",
         "缺少 `import glm_doctor_quant` 时，该权重能够加载，但结果是错的",
@@ -365,6 +358,7 @@ CODES_LOAD_AS_WEIGHTS = Signature(
         "Deleting `quantization_config`, as transformers' warning advises.",
         "按照 transformers 的警告删除 `quantization_config`。",
     ),
+    area="weights",
     in_code="warning",
     code_needs=(needs.BUILT_IN,),
     repairs=("require-quantizer",),
@@ -378,9 +372,8 @@ def _served_by_sharding(environment: Environment, target: Target) -> Iterator[Si
         )
 
 
-PARAMS4BIT_REWRAPPED = Signature(
+define(
     "params4bit-rewrapped",
-    "code",
     Text("A bitsandbytes model cannot move to the meta device", "bitsandbytes 模型无法移到 meta 设备"),
     Text(
         "torch wraps each moved weight in a new Parameter, which bitsandbytes' classes do not survive. Tensor-parallel engines make this move.",
@@ -413,20 +406,4 @@ PARAMS4BIT_REWRAPPED = Signature(
     environment_needs=(needs.BITSANDBYTES, needs.ACCELERATE, needs.TRANSFORMERS),
     target_needs=(needs.USES_BITSANDBYTES, needs.installed("lmdeploy")),
     code_needs=needs.SCRIPT_CODE,
-)
-
-
-SIGNATURES = (
-    INTEGER_TENSOR_REQUIRES_GRAD,
-    CPM_KERNELS_NOT_LOADED,
-    WEIGHTS_NOT_ON_CUDA,
-    CPU_KERNEL_BUILD_FAILED,
-    CPU_SCALE_MISREAD,
-    TARGET_MODULE_UNSUPPORTED,
-    QUANTIZE_METHOD_UNUSABLE,
-    BAICHUAN_QUANTIZED_LOADER,
-    BAICHUAN_REFUSES_BNB_CONFIG,
-    QUANTIZER_NOT_IMPORTED,
-    CODES_LOAD_AS_WEIGHTS,
-    PARAMS4BIT_REWRAPPED,
 )

@@ -10,7 +10,9 @@ from glm_doctor_quant.kernels import OLDEST_GPU, OLDEST_NUMBA, OLDEST_TRITON
 from ...facts.environment import Environment
 from ...facts.target import Target
 from .. import needs
-from ..signature import Sighting, Signature
+from ..signature import Sighting, signature_list
+
+SIGNATURES, define = signature_list()
 
 UNREPAIRED = ("target-module-unsupported", "quantize-method-unusable")  # open until our layers are wired in
 PLAIN = Text("{device}: plain torch", "{device}：纯 torch")
@@ -71,9 +73,8 @@ def _path(device: str, library: str, obstacle: Text | None) -> Sighting:
     return Sighting("info", (PLAIN if obstacle else FAST).format(device=device, library=library), obstacle)
 
 
-QUANTIZED_KERNEL_PATH = Signature(
+QUANTIZED_KERNEL_PATH = define(
     "quantized-kernel-path",
-    "kernels",
     Text("The code that will run the quantized layers", "量化层将使用的计算路径"),
     Text(
         "A repaired model uses glm-doctor's kernels where they are installed, and otherwise plain torch, which generates several times slower.",
@@ -83,9 +84,7 @@ QUANTIZED_KERNEL_PATH = Signature(
         "There is nothing to configure: each layer takes the fastest path that is installed.",
         "无需任何配置：每一层都会自动选用已安装的最快路径。",
     ),
+    area="kernels",
     in_target=_paths,
     target_needs=(needs.QUANTIZED, needs.TORCH, *needs.MODEL_CODE),
 )
-
-
-SIGNATURES = (QUANTIZED_KERNEL_PATH,)

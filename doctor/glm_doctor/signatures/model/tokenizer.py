@@ -3,11 +3,12 @@
 from glm_doctor_quant.common.text import Text
 
 from .. import needs
-from ..signature import Clue, Signature, clues
+from ..signature import Clue, clues, signature_list
 
-TOKENIZER_INIT_ORDER = Signature(
+SIGNATURES, define = signature_list()
+
+define(
     "tokenizer-init-order",
-    "code",
     Text("The tokenizer does not load", "分词器无法加载"),
     Text(
         "From transformers 4.34 the base constructor reads the vocabulary, which this class builds afterwards.",
@@ -35,9 +36,8 @@ TOKENIZER_INIT_ORDER = Signature(
     repairs=("vocabulary-first",),
 )
 
-PADDING_SIDE_KWARG = Signature(
+define(
     "tokenizer-pad-padding-side-kwarg",
-    "code",
     Text("The tokenizer cannot encode", "分词器无法编码"),
     Text(
         "From transformers 4.45 each encode passes `padding_side` to `_pad`, which does not take it.",
@@ -51,9 +51,8 @@ PADDING_SIDE_KWARG = Signature(
     repairs=("accept-padding-side",),
 )
 
-SPECIAL_TOKEN_NO_SETTER = Signature(
+define(
     "tokenizer-special-token-no-setter",
-    "code",
     Text(
         "Assigning a special token fails or is silently ignored",
         "给特殊 token 赋值会失败，或被悄悄忽略",
@@ -76,9 +75,8 @@ SPECIAL_TOKEN_NO_SETTER = Signature(
     repairs=("reload-tokenizer",),
 )
 
-SETTING_PASSED_TWICE = Signature(
+define(
     "tokenizer-setting-passed-twice",
-    "code",
     Text("A saved tokenizer does not load again", "保存后的分词器无法再次加载"),
     Text(
         "The constructor fixes a setting that saving also records, so it is passed twice.",
@@ -90,9 +88,8 @@ SETTING_PASSED_TWICE = Signature(
     repairs=("reload-tokenizer",),
 )
 
-ADDED_TOKEN_REUSES_ID = Signature(
+define(
     "added-token-reuses-id",
-    "code",
     Text("`add_tokens` silently hands out an id that is in use", "`add_tokens` 会悄悄分配已被占用的 id"),
     Text(
         "Special ids collapse into one entry of `get_vocab`, whose length gives the next id.",
@@ -108,9 +105,8 @@ ADDED_TOKEN_REUSES_ID = Signature(
     repairs=("list-every-id",),
 )
 
-BATCH_ENCODE_MISSING = Signature(
+define(
     "tokenizer-batch-encode-missing",
-    "code",
     Text("Chat cannot encode its prompt", "对话接口无法编码提示词"),
     Text(
         "It calls `batch_encode_plus`, which transformers 5 dropped.",
@@ -123,9 +119,8 @@ BATCH_ENCODE_MISSING = Signature(
     repairs=("tokenizer-on-transformers-5",),
 )
 
-OUTPUT_DRIFT = Signature(
+define(
     "tokenizer-output-drift",
-    "code",
     Text("The tokenizer silently gives other text or ids", "分词器会悄悄给出不同的文本或 id"),
     Text(
         "On transformers 5, `decode` drops GLM-4's special tokens, a saved Baichuan tokenizer starts adding BOS, and early ChatGLM-6B adds its markers twice.",
@@ -144,9 +139,8 @@ OUTPUT_DRIFT = Signature(
     repairs=("tokenizer-on-transformers-5", "keep-own-markers-private", "save-tokenizer-whole"),
 )
 
-SPECIAL_TOKEN_READ_AS_TEXT = Signature(
+define(
     "special-token-read-as-text",
-    "code",
     Text("`text + eos_token` silently gives no end token", "`text + eos_token` 悄悄地得不到结束 token"),
     Text(
         "Baichuan's settings mark its special tokens `single_word`. From transformers 4.34 to 4.57, one that touches a word is then encoded as plain text, and a model that is trained on it does not learn to stop.",
@@ -159,9 +153,8 @@ SPECIAL_TOKEN_READ_AS_TEXT = Signature(
     repairs=("split-at-special-tokens",),
 )
 
-CANNOT_SAVE = Signature(
+define(
     "tokenizer-cannot-save",
-    "code",
     Text("The tokenizer cannot be saved", "分词器无法保存"),
     Text(
         "This early revision copies `self.vocab_file`, which it never sets.",
@@ -173,9 +166,8 @@ CANNOT_SAVE = Signature(
     repairs=("save-tokenizer-whole",),
 )
 
-RIGHT_PADDING = Signature(
+define(
     "tokenizer-right-padding-assert",
-    "code",
     Text("The tokenizer refuses to pad on the right", "分词器不支持右侧填充"),
     Text(
         "ChatGLM's `_pad` asserts left padding. A trainer has set right padding, or saved it into the folder's settings.",
@@ -195,9 +187,8 @@ RIGHT_PADDING = Signature(
     repairs=("pad-on-the-left", "pad-scripts-on-the-left"),
 )
 
-DECODE_ID_OUT_OF_RANGE = Signature(
+define(
     "decode-id-out-of-range",
-    "code",
     Text("Decoding fails on an id that has no piece", "解码时遇到没有对应词条的 id 会失败"),
     Text(
         "The output layer has more rows than the vocabulary, and sampling can pick one; labels hold -100; or the tokenizer is of another revision.",
@@ -212,19 +203,4 @@ DECODE_ID_OUT_OF_RANGE = Signature(
     in_code="warning",
     code_needs=needs.TOKENIZER_CODE,
     repairs=("decode-padding-rows",),
-)
-
-
-SIGNATURES = (
-    TOKENIZER_INIT_ORDER,
-    PADDING_SIDE_KWARG,
-    SPECIAL_TOKEN_NO_SETTER,
-    SETTING_PASSED_TWICE,
-    ADDED_TOKEN_REUSES_ID,
-    BATCH_ENCODE_MISSING,
-    OUTPUT_DRIFT,
-    SPECIAL_TOKEN_READ_AS_TEXT,
-    CANNOT_SAVE,
-    RIGHT_PADDING,
-    DECODE_ID_OUT_OF_RANGE,
 )

@@ -11,14 +11,15 @@ from ...facts.live import LiveModel
 from ...facts.target import Target
 from .. import needs
 from ..listing import error_if, listed
-from ..signature import Clue, Sighting, Signature, UnknownError, clues
+from ..signature import Clue, Sighting, UnknownError, clues, signature_list
+
+SIGNATURES, define = signature_list()
 
 TAKES_LABEL_COUNT = re.compile(rb"\*\*loss_kwargs|Unpack\[KwargsForCausalLM\]")
 SIZES_DIFFER = "The size of tensor a ({a}) must match the size of tensor b ({b}) at non-singleton dimension"
 
-CHECKPOINTING_OLD_SIGNATURE = Signature(
+define(
     "gradient-checkpointing-old-signature",
-    "code",
     Text("Gradient checkpointing cannot be turned on", "无法开启梯度检查点"),
     Text(
         "transformers 4.35 calls the model's switch with new arguments.",
@@ -33,9 +34,8 @@ CHECKPOINTING_OLD_SIGNATURE = Signature(
     repairs=("checkpointing-switch",),
 )
 
-CONFIG_NAMES_MISSING = Signature(
+define(
     "config-names-missing",
-    "code",
     Text("peft cannot read the model's config", "peft 无法读取模型的配置"),
     Text(
         "This early revision sets no `model_type` or no `vocab_size`.",
@@ -46,9 +46,8 @@ CONFIG_NAMES_MISSING = Signature(
     repairs=("keep-config-attributes",),
 )
 
-CHECKPOINTING_IGNORED = Signature(
+define(
     "gradient-checkpointing-ignored",
-    "code",
     Text("Gradient checkpointing silently stays off", "梯度检查点会悄悄保持关闭"),
     Text(
         "The model overrides `gradient_checkpointing_enable` with a method that does nothing.",
@@ -58,9 +57,8 @@ CHECKPOINTING_IGNORED = Signature(
     repairs=("checkpointing-switch",),
 )
 
-CHECKPOINT_NOT_IMPORTED = Signature(
+define(
     "checkpoint-not-imported",
-    "code",
     Text("Training with gradient checkpointing can fail", "使用梯度检查点训练可能失败"),
     Text(
         "The model calls `torch.utils.checkpoint`, and leaves importing it to others.",
@@ -72,9 +70,8 @@ CHECKPOINT_NOT_IMPORTED = Signature(
     repairs=("keep-gradient-path",),
 )
 
-LOSS_NOT_AVERAGED = Signature(
+define(
     "accumulated-loss-not-averaged",
-    "code",
     Text("Gradient accumulation silently multiplies the loss and gradients", "梯度累积会悄悄放大 loss 和梯度"),
     Text(
         "Trainer leaves the averaging to the model, which does not do it. transformers 4.46 and 4.47 do so for every model, and later releases if `forward` takes `**kwargs`.",
@@ -104,9 +101,8 @@ def _trainer_sums_gradients(environment: Environment, target: Target) -> Iterato
     yield Sighting("warning", verbatim(f"{target.model_type}, transformers {environment.packages['transformers']}"))
 
 
-TRAINER_SUMS_GRADIENTS = Signature(
+TRAINER_SUMS_GRADIENTS = define(
     "trainer-sums-accumulated-gradients",
-    "libraries",
     Text(
         "This release's Trainer silently multiplies the model's gradients by the accumulation steps",
         "这个版本的 Trainer 会悄悄把该模型的梯度乘以累积步数",
@@ -119,13 +115,13 @@ TRAINER_SUMS_GRADIENTS = Signature(
         "Install transformers 4.49 or later, or train with `gradient_accumulation_steps=1`.",
         "安装 transformers 4.49 或更高版本，或使用 `gradient_accumulation_steps=1` 训练。",
     ),
+    area="libraries",
     in_target=_trainer_sums_gradients,
     target_needs=(needs.BUILT_IN, needs.TRANSFORMERS),
 )
 
-ADAPTER_LOST_ON_DISK = Signature(
+define(
     "adapter-lost-in-offloaded-layer",
-    "code",
     Text(
         "`load_adapter` silently gives wrong output if layers are offloaded to disk",
         "有层被卸载到磁盘时，`load_adapter` 会悄悄给出错误的输出",
@@ -158,9 +154,8 @@ def _unfilled_prefix(model: LiveModel) -> Iterator[Sighting]:
     yield from listed("warning", model.values.blank_prefix, "is mostly zeros", "几乎全为零")
 
 
-PREFIX_UNINITIALISED = Signature(
+define(
     "prefix-uninitialised",
-    "code",
     Text("A new P-tuning prefix is silently garbage", "新的 P-tuning 前缀会悄悄变成垃圾值"),
     Text(
         "From transformers 4.36 the loader skips default initialisation, and the model's `_init_weights` does nothing.",
@@ -176,9 +171,8 @@ PREFIX_UNINITIALISED = Signature(
     repairs=("mend-p-tuning",),
 )
 
-BASE_MODEL_UNFROZEN = Signature(
+define(
     "base-model-unfrozen",
-    "code",
     Text("P-tuning or LoRA can silently train the whole model", "P-tuning 或 LoRA 可能悄悄训练整个模型"),
     Text(
         "Under P-tuning, the loader replaces the parameters that the model's constructor froze. Under LoRA, the script turned their gradients back on, or added the adapter without freezing them.",
@@ -195,9 +189,8 @@ BASE_MODEL_UNFROZEN = Signature(
     repairs=("mend-p-tuning",),
 )
 
-CLASSIFIER_HEAD_UNINITIALISED = Signature(
+define(
     "classifier-head-uninitialised",
-    "code",
     Text("A new classification head is silently garbage", "新的分类头会悄悄变成垃圾值"),
     Text(
         "From transformers 4.36 the loader leaves initialising it to `_init_weights`, which does nothing here. The loss is then huge or NaN.",
@@ -209,9 +202,8 @@ CLASSIFIER_HEAD_UNINITIALISED = Signature(
     repairs=("mend-classifier",),
 )
 
-CLASSIFIER_HEAD_NOT_TRAINED = Signature(
+define(
     "classifier-head-not-trained",
-    "code",
     Text("LoRA silently neither trains nor saves a new classification head", "LoRA 悄悄地既不训练也不保存新的分类头"),
     Text(
         "peft knows heads only as `classifier` and `score`, and this one is `classifier_head`. Each load then draws another.",
@@ -225,9 +217,8 @@ CLASSIFIER_HEAD_NOT_TRAINED = Signature(
     repairs=("mend-classifier",),
 )
 
-CLASSIFIER_REFUSES_PEFT = Signature(
+define(
     "classifier-refuses-peft",
-    "code",
     Text("peft cannot call the classifier", "peft 无法调用分类模型"),
     Text(
         "It passes `output_attentions`, which this `forward` does not take.",
@@ -241,9 +232,8 @@ CLASSIFIER_REFUSES_PEFT = Signature(
     repairs=("mend-classifier",),
 )
 
-INPUTS_EMBEDS_UNSUPPORTED = Signature(
+define(
     "inputs-embeds-unsupported",
-    "code",
     Text("peft's prompt tuning and P-tuning fail", "peft 的 prompt tuning 和 P-tuning 无法运行"),
     Text(
         "They pass `inputs_embeds` alone, and the model reads `input_ids` regardless.",
@@ -253,9 +243,8 @@ INPUTS_EMBEDS_UNSUPPORTED = Signature(
     repairs=("accept-inputs-embeds",),
 )
 
-EMBEDDING_RESIZE = Signature(
+define(
     "embedding-accessor-or-resize",
-    "code",
     Text("The embeddings cannot be resized", "无法调整词嵌入的大小"),
     Text(
         "transformers misses ChatGLM's output layer and `padded_vocab_size`, and refuses Baichuan2's head.",
@@ -312,9 +301,8 @@ def _is_longer_by_a_usual_prefix(sizes: Mapping[str, str]) -> bool:
     return _surplus(sizes) in (4, 8, 16, 32, 64, 128, 256, 512) and _surplus(sizes) != int(sizes["b"])
 
 
-PREFIX_MASK_MISMATCH = Signature(
+define(
     "prefix-tuning-mask-mismatch",
-    "code",
     Text("The attention mask does not cover the prefix", "注意力掩码没有覆盖前缀"),
     Text(
         "Early ChatGLM2 code does not extend the mask for a P-tuning prefix. peft's prompt methods also pass embeddings without the `input_ids` that the model reads.",
@@ -337,23 +325,4 @@ PREFIX_MASK_MISMATCH = Signature(
     ),
     in_code="warning",
     repairs=("mask-the-prefix",),
-)
-
-
-SIGNATURES = (
-    CHECKPOINTING_OLD_SIGNATURE,
-    CONFIG_NAMES_MISSING,
-    CHECKPOINTING_IGNORED,
-    CHECKPOINT_NOT_IMPORTED,
-    LOSS_NOT_AVERAGED,
-    TRAINER_SUMS_GRADIENTS,
-    ADAPTER_LOST_ON_DISK,
-    PREFIX_UNINITIALISED,
-    BASE_MODEL_UNFROZEN,
-    CLASSIFIER_HEAD_UNINITIALISED,
-    CLASSIFIER_HEAD_NOT_TRAINED,
-    CLASSIFIER_REFUSES_PEFT,
-    INPUTS_EMBEDS_UNSUPPORTED,
-    EMBEDDING_RESIZE,
-    PREFIX_MASK_MISMATCH,
 )

@@ -13,7 +13,9 @@ from ...facts.target import Target
 from ...facts.weights import Weights
 from ...knowledge.rules import TORCH_LOAD_GATE
 from .. import needs
-from ..signature import Clue, Sighting, Signature, UnknownError, clues, file_faults, some
+from ..signature import Clue, Sighting, UnknownError, clues, file_faults, signature_list, some
+
+SIGNATURES, define = signature_list()
 
 THE_FILE = Text("The file is {file}.", "出问题的文件是 {file}。")
 LINK = Text("{names}: a link to {original}", "{names}：链接到 {original}")
@@ -41,9 +43,8 @@ def _damaged_weights(environment: Environment, target: Target) -> Iterator[Sight
         yield Sighting("warning" if weights.absent == weights.files else "error", words)
 
 
-WEIGHTS_FILE_CORRUPT = Signature(
+define(
     "weights-file-corrupt",
-    "weights",
     Text("A weights file is missing or damaged", "权重文件缺失或已损坏"),
     Text(
         "The download was cut off, or the repository was cloned without Git LFS.",
@@ -54,6 +55,7 @@ WEIGHTS_FILE_CORRUPT = Signature(
         "重新下载这些文件；如果是 git 克隆的目录，运行 `git lfs pull`。",
     ),
     Text("`from_tf=True`, or other library versions.", "`from_tf=True`，或更换库的版本。"),
+    area="weights",
     log=(
         Clue("Unable to load weights from pytorch checkpoint file for '{file}'", wrapper=True, detail=THE_FILE),
         *clues(
@@ -102,9 +104,8 @@ def _refused_pickles(environment: Environment, target: Target) -> Iterator[Sight
         yield Sighting("error", verbatim(f"{_weights(target).files[0]}; {versions}"))
 
 
-TORCH_LOAD_CVE_GATE = Signature(
+define(
     "torch-load-cve-gate",
-    "weights",
     Text("transformers refuses .bin weights on this torch", "在当前 torch 上，transformers 拒绝读取 .bin 权重"),
     Text(
         "From 4.52 it does not unpickle on torch before 2.6, where a file can run code.",
@@ -115,6 +116,7 @@ TORCH_LOAD_CVE_GATE = Signature(
         "把 torch 升级到 2.6 及以上，或改用 safetensors 权重：`glm-doctor quantize` 无需执行 pickle 即可生成；ChatGLM2、ChatGLM3 和 GLM-4 也可以用 `glm-doctor convert`。",
     ),
     Text("Patching the check out.", "删掉这项安全检查。"),
+    area="weights",
     log=clues(
         "we now require users to upgrade torch to at least v2.6",
         "Due to a serious vulnerability issue in `torch.load`",
@@ -136,9 +138,8 @@ def _scaling_ignored(environment: Environment, target: Target) -> Iterator[Sight
         )
 
 
-ROPE_SCALING_IGNORED = Signature(
+define(
     "rope-scaling-ignored",
-    "weights",
     Text("This transformers cannot scale the model's positions", "当前 transformers 无法缩放该模型的位置编码"),
     Text(
         "Before 4.48, the native GLM ignores `rope_scaling`, which a converted ChatGLM2-6B-32K needs. The model then gives wrong answers, unless its config stops the load.",
@@ -149,15 +150,15 @@ ROPE_SCALING_IGNORED = Signature(
         "Deleting `id2label` or `rope_scaling` from config.json.",
         "从 config.json 中删除 `id2label` 或 `rope_scaling`。",
     ),
+    area="weights",
     log=(Clue("because earlier releases ignore its rope_scaling"),),
     in_target=_scaling_ignored,
     target_needs=(needs.BUILT_IN, needs.WEIGHTS, needs.TRANSFORMERS),
 )
 
 
-QUANTIZATION_BIT_MISSING = Signature(
+define(
     "quantization-bit-missing",
-    "weights",
     Text("The weights are quantized, but config.json does not say so", "权重已量化，但 config.json 没有声明"),
     Text(
         "Without `quantization_bit`, int8 codes load silently as float weights, and int4 ones do not fit.",
@@ -171,6 +172,7 @@ QUANTIZATION_BIT_MISSING = Signature(
         "`ignore_mismatched_sizes=True`, which leaves random weights.",
         "`ignore_mismatched_sizes=True`：得到的是随机权重。",
     ),
+    area="weights",
     in_code="error",
     code_needs=(needs.MODEL, *needs.MODEL_CODE, needs.WEIGHTS),
     repairs=("declare-quantization",),
@@ -199,9 +201,8 @@ def _which_files(values: Mapping[str, str]) -> Text | None:
     ).format(saved="x".join(saved), built="x".join(built))
 
 
-MIXED_REVISION_MODEL_FILES = Signature(
+define(
     "mixed-revision-model-files",
-    "weights",
     Text("The weights do not fit the config", "权重与配置不匹配"),
     Text(
         "Weights, config, code and tokenizer come from different revisions or models.",
@@ -215,6 +216,7 @@ MIXED_REVISION_MODEL_FILES = Signature(
         "`ignore_mismatched_sizes=True`, which leaves those weights random.",
         "`ignore_mismatched_sizes=True`：这些权重会变成随机值。",
     ),
+    area="weights",
     log=(
         *clues(
             "copying a param with shape torch.Size([{saved}]) from checkpoint, the shape in current model is torch.Size([{built}])",
@@ -248,9 +250,8 @@ def _linked_weights(environment: Environment, target: Target) -> Iterator[Sighti
         yield Sighting("warning", words, repair=COPY_WEIGHTS.name)
 
 
-WEIGHTS_LINKED_TO_ORIGINAL = Signature(
+define(
     "weights-linked-to-original",
-    "weights",
     Text("Saving into this folder would overwrite another folder's weights", "向此目录保存模型会覆盖另一个目录的权重"),
     Text(
         "Its weights are links, as in the copies that earlier releases of glm-doctor, or of `huggingface-cli download --local-dir`, made. `save_pretrained` can write through a link, into the original or the download cache.",
@@ -264,17 +265,8 @@ WEIGHTS_LINKED_TO_ORIGINAL = Signature(
         "Making the folder read-only, which does not protect the files behind the links.",
         "把目录设为只读，这保护不了链接指向的文件。",
     ),
+    area="weights",
     in_target=_linked_weights,
     target_needs=(needs.CHECKPOINT, needs.WEIGHTS),
     repairs=(COPY_WEIGHTS.name,),
-)
-
-
-SIGNATURES = (
-    WEIGHTS_FILE_CORRUPT,
-    TORCH_LOAD_CVE_GATE,
-    ROPE_SCALING_IGNORED,
-    QUANTIZATION_BIT_MISSING,
-    MIXED_REVISION_MODEL_FILES,
-    WEIGHTS_LINKED_TO_ORIGINAL,
 )
