@@ -21,8 +21,8 @@ from .shell import user_path
 if TYPE_CHECKING:
     from glm_doctor_quant.checkpoint.writing import Checkpoint
 
-Place = Union[str, Path]
-Progress = Callable[[Text, int, int], object]  # the stage, and how much of how much is done
+PathOrId = Union[str, Path]
+StageProgress = Callable[[Text, int, int], object]  # the stage, and how much of how much is done
 
 NEEDED_LIBRARIES = ("torch", "numpy", "sentencepiece", "tiktoken", "transformers", "accelerate")
 WRITING, CALIBRATING = Text("Writing", "写入"), Text("Calibrating", "校准")
@@ -45,13 +45,13 @@ def _silent(stage: Text, done: int, total: int) -> None:
 
 
 def merge(
-    base: Place,
-    adapter: Place,
-    out: Place,
+    base: PathOrId,
+    adapter: PathOrId,
+    out: PathOrId,
     *,
     bits: int | None = None,
     dtype: str | None = None,
-    progress: Progress = _silent,
+    progress: StageProgress = _silent,
 ) -> Written:
     """Write `base` with the LoRA `adapter` in its weights to the new folder `out`."""
     out, (base, adapter) = _places(out, base, adapter)
@@ -64,13 +64,13 @@ def merge(
 
 
 def quantize(
-    model: Place,
-    out: Place,
+    model: PathOrId,
+    out: PathOrId,
     *,
     bits: int = 4,
-    calibration: Place | None = None,
+    calibration: PathOrId | None = None,
     trust_remote_code: bool = False,
-    progress: Progress = _silent,
+    progress: StageProgress = _silent,
 ) -> Written:
     """Write `model` in int4 or int8 to the new folder `out`. With a `calibration` text file, this runs the model."""
     out, (folder,) = _places(out, model)
@@ -98,7 +98,12 @@ def quantize(
 
 
 def convert(
-    model: Place, out: Place, *, base: Place | None = None, dtype: str | None = None, progress: Progress = _silent
+    model: PathOrId,
+    out: PathOrId,
+    *,
+    base: PathOrId | None = None,
+    dtype: str | None = None,
+    progress: StageProgress = _silent,
 ) -> Written:
     """Write `model`, or a LoRA adapter, for transformers' native GLM. `base` is an adapter's converted model."""
     out, (folder, *bases) = _places(out, model, *filter(None, [base]))
@@ -120,7 +125,7 @@ def _find(name: str) -> Path | None:
     return user_path(name) if os.path.isdir(user_path(name)) else find_cached(name)  # noqa: PTH112 - any text is safe there
 
 
-def _places(out: Place, *inputs: Place) -> tuple[Path, list[Path]]:
+def _places(out: PathOrId, *inputs: PathOrId) -> tuple[Path, list[Path]]:
     folders = []
     for name in map(str, inputs):
         if not name or (folder := _find(name)) is None:
@@ -159,7 +164,7 @@ def _repaired(model: Checkpoint) -> Checkpoint:
     return writing.with_repairs(model, {change.name: change.after for change in plan.changes})
 
 
-def _write(model: Checkpoint, out: Path, write: Callable[..., None], progress: Progress) -> Written:
+def _write(model: Checkpoint, out: Path, write: Callable[..., None], progress: StageProgress) -> Written:
     with new_folder(out, model.size) as draft:
         write(model, draft, partial(progress, WRITING))
     return Written(out, model.size, model.bits, notes=model.notes)

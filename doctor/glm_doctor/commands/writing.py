@@ -14,7 +14,7 @@ from .output import ANY_PATH, Output
 
 WROTE = Text("Wrote {out}: {size:,.1f} MiB{bits}.", "已写入 {out}：{size:,.1f} MiB{bits}。")
 BITS = Text(", int{bits}", "，int{bits}")
-SURVIVED = Text(
+CHANGE_KEPT = Text(
     "{share:.1%} of the adapter's change survived rounding. Rounding error is {noise:.2f} times that change.",
     "舍入后保留了适配器改动的 {share:.1%}。舍入误差是该改动的 {noise:.2f} 倍。",
 )
@@ -35,7 +35,7 @@ def report(output: Output, written: Written) -> int:
     bits = BITS.format(bits=written.bits) if written.bits else ""
     output.say(WROTE.format(out=written.out, size=written.bytes / 2**20, bits=bits))
     if written.survived is not None:
-        output.say(SURVIVED.format(share=written.survived, noise=written.noise))
+        output.say(CHANGE_KEPT.format(share=written.survived, noise=written.noise))
     if written.kl is not None:
         output.say(DIVERGENCE.format(kl=written.kl, tokens=written.held_out_tokens))
     for note in written.notes:

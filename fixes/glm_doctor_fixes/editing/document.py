@@ -68,7 +68,8 @@ class Document:
             waiting = [*yaml.compose_all(text, yaml.SafeLoader)]
         except (ValueError, yaml.YAMLError, RecursionError) as error:
             raise UnparsableError(self.name, error) from None
-        tables, seen = [], set()
+        tables = []
+        seen = set()
         for node in waiting:
             if id(node) in seen or isinstance(node, yaml.ScalarNode):  # an alias names a node again
                 continue
@@ -113,7 +114,8 @@ class Document:
         start, end = entry.key_span[0], entry.value_span[1]
         if comma := re.compile(r"\s*,\s*").match(self.text, end):
             return Edit(start, comma.end(), "")
-        earlier, indent = self._skip_back(start, " \t\r\n"), self._indent(start)
+        earlier = self._skip_back(start, " \t\r\n")
+        indent = self._indent(start)
         if self.text.endswith(",", 0, earlier) and (self.is_json or indent is None):
             return Edit(earlier - 1, end, "")
         if indent is None:

@@ -200,7 +200,8 @@ class Index:
     def _place(self) -> None:
         waiting: list[Any] = [self.tree]
         for node in waiting:
-            block, parts = self.blocks[node], BLOCKS.get(type(node).__name__, ())
+            block = self.blocks[node]
+            parts = BLOCKS.get(type(node).__name__, ())
             if isinstance(node, SCOPES) and node is not self.tree:
                 self.scopes[node] = Block(node, block, _end(node))
             elif isinstance(node, ast.If) and not node.orelse and _is_main_test(node.test):

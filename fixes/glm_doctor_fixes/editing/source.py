@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar, Union, cast
 
-LARGEST_FILE, MOST_LINES = 16 << 20, 100_000  # a quantization.py can hold megabytes of kernels, on one line
+LARGEST_SOURCE, MOST_LINES = 16 << 20, 100_000  # a quantization.py can hold megabytes of kernels, on one line
 MOST_FILES = 4096  # that caches keep: each finder goes through all of a folder, so a smaller cache never hits
 MOST_SEARCHES = 1 << 16  # whose answers are kept, because many repairs search one tree
 REST_OF_LINE = re.compile(rb"[ \t]*(#[^\r\n]*)?(?=[\r\n]|\Z)")
@@ -34,7 +34,7 @@ class Edit:
 class Source:
     def __init__(self, name: str, data: bytes) -> None:
         """Raises SyntaxError or ValueError if Python could not compile `data` either, or it is too large."""
-        if len(data) > LARGEST_FILE or data.count(b"\n") > MOST_LINES:
+        if len(data) > LARGEST_SOURCE or data.count(b"\n") > MOST_LINES:
             raise ValueError("over 16 MiB or 100,000 lines")
         self.name = name
         self.encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)

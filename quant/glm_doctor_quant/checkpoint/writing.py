@@ -37,7 +37,7 @@ CODE_ON_THE_HUB = Text(
     "Warning: the model's code is on the Hub, not in its folder, so it is not repaired.",
     "警告：模型代码在 Hub 上而不在其目录中，因此未被修复。",
 )
-NO_BASE = Text(
+BASE_NOT_RECORDED = Text(
     "Load it onto the converted model with `PeftModel.from_pretrained(model, ...)`, or record that model with --base.",
     "请用 `PeftModel.from_pretrained(model, ...)` 把它加载到转换后的模型上，或用 --base 记录该模型。",
 )
@@ -73,7 +73,7 @@ def converted_adapter(folder: Path, base: Path | None, find: Finder) -> Checkpoi
     config, weights = native_adapter(adapter, base_config)
     if base and base_config.get("model_type") in NATIVE_TYPES:
         return Checkpoint(folder, config | {"base_model_name_or_path": str(base.resolve())}, weights, {})
-    return Checkpoint(folder, config | {"base_model_name_or_path": None}, weights, {}).noting(NO_BASE)
+    return Checkpoint(folder, config | {"base_model_name_or_path": None}, weights, {}).noting(BASE_NOT_RECORDED)
 
 
 def write_adapter(adapter: Checkpoint, folder: Path, progress: Progress) -> None:

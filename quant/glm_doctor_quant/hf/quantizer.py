@@ -19,7 +19,8 @@ class Method(str, Enum):  # transformers 4 reads `.value`
 class Config(QuantizationConfigMixin):
     def __init__(self, bits: int, layers: list[str], float_layers: Any = (), format: Any = None, **_: Any) -> None:
         require_known_format(format)
-        self.quant_method, self.format = cast(Any, Method.OURS), format
+        self.quant_method = cast(Any, Method.OURS)
+        self.format = format
         self.bits, self.layers, self.float_layers = bits, layers, list(float_layers)
 
 
@@ -36,14 +37,16 @@ class Quantizer(HfQuantizer):
             if transformers.__version__.startswith(("5.0.", "5.1.", "5.2.")):  # these would leave the experts empty
                 raise ValueError("quantized experts need transformers 4, or 5.3 and later")
             unstack_experts(model)
-        floats, unused = set(config.float_layers), set(config.layers)
+        floats = set(config.float_layers)
+        unused = set(config.layers)
         for name, layer in list(model.named_modules()):
             # The checkpoint's names, or the model's, may lack the body's prefix.
             aliases = {name, f"{model.base_model_prefix}.{name}", name.removeprefix(f"{model.base_model_prefix}.")}
             patterns = set(map(layer_pattern, aliases)).intersection(config.layers)
             unused -= patterns
             if patterns and not aliases & floats:
-                weight, has_bias = layer.weight, layer.bias is not None
+                weight = layer.weight
+                has_bias = layer.bias is not None
                 is_conv1d = type(layer).__name__ == "Conv1D"
                 inputs, outputs = weight.shape if is_conv1d else weight.shape[::-1]
                 packed = QuantizedLinear(inputs, outputs, has_bias, bits=config.bits, device="meta", dtype=weight.dtype)

@@ -66,7 +66,7 @@ OUTPUT_ONLY = ("logging_dir", "save_safetensors")  # without them, the same run 
 FICKLE = {*RENAMED_ARGUMENTS, *IDLE_VALUES}
 FICKLE_WORD = re.compile("|".join(sorted({*FICKLE, "warmup_steps"})))
 USUAL = {"output_dir", "learning_rate", "num_train_epochs", "max_steps", "per_device_train_batch_size", "save_steps"}
-UNKNOWN = Text(
+NO_SUCH_ARGUMENT = Text(
     "transformers {version} has no training argument `{name}`.", "transformers {version} 没有训练参数 `{name}`。"
 )
 REMOVE = Text("Remove it, and whatever reads it.", "请删除它，以及读取它的代码。")
@@ -103,7 +103,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Release:
+class ArgumentsOfRelease:
     """What the installed TrainingArguments takes."""
 
     version: str | None
@@ -115,7 +115,7 @@ class Release:
         return name not in self.names or (is_fraction and not self.warms_up_by_fraction)
 
     def advice(self, name: str, is_repaired: bool) -> Text:
-        cause = (WHOLE_STEPS if name in self.names else UNKNOWN).format(version=self.version, name=name)
+        cause = (WHOLE_STEPS if name in self.names else NO_SUCH_ARGUMENT).format(version=self.version, name=name)
         if is_repaired or name not in (*FICKLE, *INSTEAD):
             return cause
         return THEN.format(first=cause, second=INSTEAD.get(name, REMOVE))
@@ -167,7 +167,7 @@ def update_training_arguments(folder: Folder) -> Iterator[Defect]:
     known = fields(source, *ARGUMENT_CLASSES)
     if "output_dir" not in known:
         return
-    release = Release(folder.installed.version("transformers"), known, "warmup_steps: float" in source)
+    release = ArgumentsOfRelease(folder.installed.version("transformers"), known, "warmup_steps: float" in source)
     # A project can declare an argument itself.
     declared = {last_name(node.target) for script in folder.scripts for node in nodes(script.tree, ast.AnnAssign)}
     uses = {script: _attributes(script) for script in folder.scripts}
@@ -182,7 +182,7 @@ def update_training_arguments(folder: Folder) -> Iterator[Defect]:
 
 
 def _in_script(
-    script: Source, uses: Uses, release: Release, declared: set[str], read_elsewhere: set[str]
+    script: Source, uses: Uses, release: ArgumentsOfRelease, declared: set[str], read_elsewhere: set[str]
 ) -> Iterator[Defect]:
     makers = [call for call in nodes(script.tree, ast.Call) if _makes_arguments(script, call)]
     fickle = sorted(FICKLE - release.names)
@@ -221,7 +221,12 @@ def _in_script(
 
 
 def _in_call(
-    script: Source, call: ast.Call, argument: ast.keyword, given: dict[str, Any], release: Release, is_alone: bool
+    script: Source,
+    call: ast.Call,
+    argument: ast.keyword,
+    given: dict[str, Any],
+    release: ArgumentsOfRelease,
+    is_alone: bool,
 ) -> Rewrite:
     name, value = str(argument.arg), argument.value
     update = _update(name, given, release.names)
@@ -243,7 +248,8 @@ def _in_call(
 
 def _into_environment(script: Source, call: ast.Call, argument: ast.keyword) -> Rewrite | None:
     """Only a string can be set ahead of the statement, and only if the statement is this call and no more."""
-    statement, folder = index(script).parents[call], argument.value
+    statement = index(script).parents[call]
+    folder = argument.value
     is_text = isinstance(constant(only_value(script, folder)), str) or isinstance(folder, ast.JoinedStr)
     is_plain = isinstance(statement, (ast.Assign, ast.Return)) and folder.lineno == folder.end_lineno
     if not (is_text and is_plain and is_inert(folder) and (spelling := use(script, "os", call.func))):
@@ -299,7 +305,7 @@ def _read_by_name(uses: dict[Source, Uses]) -> set[object]:
     return names
 
 
-def _in_document(document: Document, release: Release, is_read: set[object]) -> Iterator[Defect]:
+def _in_document(document: Document, release: ArgumentsOfRelease, is_read: set[object]) -> Iterator[Defect]:
     try:
         tables = [table for table in document.tables if USUAL & table.keys()]
     except UnparsableError:
@@ -314,7 +320,8 @@ def _in_document(document: Document, release: Release, is_read: set[object]) -> 
         for name in filter(FICKLE_WORD.fullmatch, table):
             if not release.refuses(name, given[name]):
                 continue
-            entry, update = table[name], _update(name, given, release.names)
+            entry = table[name]
+            update = _update(name, given, release.names)
             edits = []
             if update and not (is_merged or name in is_read or name in cited):
                 edits = [document.rename(entry, update.name) if update.name else document.remove(entry)]

@@ -27,7 +27,17 @@ from .flow import MOST_ALIASES, is_unbound, only_value, sure_binding
 
 REST_OF_ITEM = re.compile(rb"(?:((?:\s|#[^\n]*\n)*)(,))?([ \t]*)(\r?\n)?")
 UP_TO_VALUE = re.compile(rb"\w+((?:[\s\\]|#[^\n]*\n)*=)")
-INERT = (ast.Constant, ast.Name, ast.Attribute, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.IfExp, ast.Tuple, ast.List)
+INERT_NODES = (
+    ast.Constant,
+    ast.Name,
+    ast.Attribute,
+    ast.Compare,
+    ast.BoolOp,
+    ast.UnaryOp,
+    ast.IfExp,
+    ast.Tuple,
+    ast.List,
+)
 RENAME = Text(
     "Write `{new}` for `{old}`, once in each call, and wherever it is read.",
     "请把 `{old}` 改为 `{new}`（每个调用中只能出现一次），读取它的地方也要改。",
@@ -72,7 +82,7 @@ def report(
 def is_inert(value: ast.expr) -> bool:
     """Whether it only reads variables, so that it may be worked out again, earlier, or not at all."""
     parts = (node for node in ast.walk(value) if isinstance(node, ast.expr))
-    return all(isinstance(part, (*INERT, ast.JoinedStr, ast.FormattedValue)) for part in parts)
+    return all(isinstance(part, (*INERT_NODES, ast.JoinedStr, ast.FormattedValue)) for part in parts)
 
 
 def spread_names(script: Source, call: ast.Call, among: Iterable[str]) -> list[str] | None:
@@ -90,7 +100,8 @@ def _keys(script: Source, value: ast.expr) -> frozenset[object] | None:
 @lru_cache(maxsize=MOST_SEARCHES)
 def _keys_of_display(script: Source, value: object) -> frozenset[object] | None:
     if isinstance(value, Binding):
-        variable, parents = index(script).variables[value.node], index(script).parents
+        variable = index(script).variables[value.node]
+        parents = index(script).parents
         if len(variable.bindings) > 1 or len(getattr(parents[value.node], "targets", ())) > 1:
             return None
         if any(getattr(parents[read], "arg", "") is not None for read in variable.reads):
@@ -164,7 +175,8 @@ def add_keywords(script: Source, call: ast.Call, *arguments: str) -> list[Edit]:
         start, margin = script.span(call.keywords[0])[0], script.margin(call.keywords[0])
         gap = ", " if margin is None else f",\n{margin}"
         return [Edit(start, start, "".join(text + gap for text in arguments))]
-    closing, text = script.span(call)[1] - 1, ", ".join(arguments)
+    closing = script.span(call)[1] - 1
+    text = ", ".join(arguments)
     if not call.args:
         return [Edit(closing, closing, text)]
     start, end = script.span(call.args[-1])
@@ -231,7 +243,8 @@ def use(script: Source, path: str, place: ast.expr) -> tuple[str, list[Edit]] | 
 
 
 def _import_behind(script: Source, place: ast.expr) -> ast.stmt | None:
-    names, root = index(script), only_value(script, place)
+    names = index(script)
+    root = only_value(script, place)
     while isinstance(root, ast.Attribute):
         root = root.value
     variable = names.variables.get(only_value(script, root))

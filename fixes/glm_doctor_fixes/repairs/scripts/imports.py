@@ -44,7 +44,7 @@ RENAMED_IMPORTS = {
     "AutoModelForVision2Seq": "AutoModelForImageTextToText",
 }
 ADAMW_DEFAULTS = {"eps": "1e-6", "weight_decay": "0.0"}  # transformers', where torch's differ
-ABSENT = Text("{library} {version} has no `{name}`.", "{library} {version} 中没有 `{name}`。")
+NO_SUCH_NAME = Text("{library} {version} has no `{name}`.", "{library} {version} 中没有 `{name}`。")
 BY_HAND_INSTEAD = {
     "AdamW": Text(
         "Use `torch.optim.AdamW`, with `eps=1e-6, weight_decay=0.0` unless you set them. It has no `correct_bias`.",
@@ -76,7 +76,7 @@ def update_imports(folder: Folder) -> Iterator[Defect]:
             homes = {name: home for name in lost if (home := _new_home(installed, module, name))}
             rewrite, moved = _rewrite(script, node, homes, adapted, shared)
             for name in [*moved[:1], *(name for name in lost if name not in moved)]:
-                advice = ABSENT.format(library=library, version=version, name=f"{module}.{name}")
+                advice = NO_SUCH_NAME.format(library=library, version=version, name=f"{module}.{name}")
                 if name in homes and name not in moved:
                     instead = BY_HAND_INSTEAD.get(name, NOW_AT.format(home=homes[name]))
                     advice = THEN.format(first=advice, second=instead)
@@ -101,7 +101,8 @@ def _uses(script: Source) -> Iterator[tuple[ast.stmt | ast.expr, str, list[str]]
 
 
 def _lacks(installed: Installed, module: str, name: str) -> bool:
-    outline, has_name = installed.outline(module), installed.has_name(module, name)
+    outline = installed.outline(module)
+    has_name = installed.has_name(module, name)
     if has_name is None and outline and not outline.is_lazy and not outline.stars:
         # These libraries' plain modules make no names at run time, whatever else they do with `__dict__`.
         has_name = None if "__getattr__" in outline.top_level or name.startswith("__") else False
@@ -118,7 +119,8 @@ def _new_home(installed: Installed, module: str, name: str) -> str | None:
         return "torch.optim.AdamW"
     if moved := MOVED_MODULES.get(f"{module}.{name}"):
         return moved if installed.has_module(moved) else None
-    library, successor = module.partition(".")[0], RENAMED_IMPORTS.get(name, name)
+    library = module.partition(".")[0]
+    successor = RENAMED_IMPORTS.get(name, name)
     homes = (MOVED_MODULES.get(module), module, library, f"{library}.utils")
     return next((f"{home}.{successor}" for home in homes if home and installed.has_name(home, successor)), None)
 
@@ -132,7 +134,8 @@ def _rewrite(
 ) -> tuple[Rewrite, list[str]]:
     """Also the names that it moves. `adapted` notes the variables whose calls an earlier import has seen to."""
     if isinstance(node, ast.Attribute) and homes:
-        spelling, edits = use(script, homes[node.attr], node), _adapt_calls(script, node.attr, [node])
+        spelling = use(script, homes[node.attr], node)
+        edits = _adapt_calls(script, node.attr, [node])
         if spelling and edits is not None and "#" not in script.segment(node):
             return Rewrite.of(script.replace(node, spelling[0]), *spelling[1], *edits), [node.attr]
     if not isinstance(node, ast.ImportFrom):

@@ -15,7 +15,7 @@ from .edits import BY_HAND, Rewrite, report, use
 from .flow import AUTOMATIC_MAPS, is_conditional, model_loads, trace_values, trains
 
 LAUNCHER = re.compile(r"\b(?:torchrun|accelerate launch|deepspeed|torch\.distributed\.(?:launch|run))\s")
-SCRIPT = re.compile(r"(?<![\w.-])[\w.-]+\.py\b")
+SCRIPT_NAME = re.compile(r"(?<![\w.-])[\w.-]+\.py\b")
 ONE_PROCESS = re.compile(r"(?:nproc.per.node|num.processes|num.gpus)[ =]+1\b|(?:localhost:|VISIBLE_DEVICES=)\d\s")
 DISTRIBUTED = ("init_process_group", "DistributedDataParallel", "DDP", "init_distributed")
 NO_MAP = Text(
@@ -28,7 +28,7 @@ def launched_scripts(text: str) -> Iterator[str]:
     """The scripts that these shell commands start in several processes."""
     for command in re.split(r"[\n;&]", re.sub(r"\\\r?\n", " ", text)):
         launcher = LAUNCHER.search(command)
-        script = launcher and SCRIPT.search(command, launcher.end())
+        script = launcher and SCRIPT_NAME.search(command, launcher.end())
         if script and not ONE_PROCESS.search(command):
             yield script[0]
 

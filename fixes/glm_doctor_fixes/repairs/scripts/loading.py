@@ -93,7 +93,8 @@ def _refused(
         yield FLASH, given[FLASH], _without_flash(script, load, given[FLASH], library)
     if not (switches := [argument for argument in load.keywords if argument.arg in BITSANDBYTES_SWITCHES]):
         return
-    name, config = str(switches[0].arg), keyword(load, "quantization_config")
+    name = str(switches[0].arg)
+    config = keyword(load, "quantization_config")
     if config is None or is_none(config):
         if name in lacking:
             yield name, switches[0], _into_config(script, load, switches)

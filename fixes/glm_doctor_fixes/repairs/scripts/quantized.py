@@ -84,7 +84,8 @@ def _refusals(folder: Folder) -> dict[str, set[int]]:
     model = class_body(source_text(folder.installed, "transformers.modeling_utils"), "PreTrainedModel")
     refusals: dict[str, set[int]] = {"dtype": {4, 8} if "raise" in method_body(model, "half") else set()}
     for name in ("cuda", "to"):
-        body, widths = method_body(model, name), refusals.setdefault(name, set())
+        body = method_body(model, name)
+        widths = refusals.setdefault(name, set())
         if "not supported for `4-bit` or `8-bit`" in body:
             widths |= {4, 8}
         if "not supported for `8-bit`" in body or (">=0.48" in body and folder.has("bitsandbytes", "<0.48")):
@@ -140,7 +141,8 @@ def _calls_right_after(script: Source, load: ast.Call) -> Iterator[ast.Call]:
 
 
 def _as_argument(script: Source, load: ast.Call, move: ast.Call) -> Rewrite:
-    arguments, dtype = _arguments(move), _dtype(script, move)
+    arguments = _arguments(move)
+    dtype = _dtype(script, move)
     gone = _cut(script, move)
     if dtype == "unknown" or len(arguments) > 1 or not all(map(is_inert, arguments)) or not gone:
         return BY_HAND
@@ -170,7 +172,8 @@ def _as_argument(script: Source, load: ast.Call, move: ast.Call) -> Rewrite:
 
 
 def _cut(script: Source, move: ast.Call) -> Edit | None:
-    names, owner = index(script), owner_of(move)
+    names = index(script)
+    owner = owner_of(move)
     statement = names.parents[move]
     if isinstance(statement, (ast.Assign, ast.Expr)) and owner in names.variables:
         targets = getattr(statement, "targets", ())

@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 
 BODIES = ("transformer.", "model.")  # what a model with a head calls the rest
 FUSED_AND_TRANSPOSED = of_all(lambda family: family.layers.attention if family.layers.transposed else ())
-FUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
+STACKED_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
 
 
 class Stack(NamedTuple):
@@ -101,7 +101,7 @@ class BaseModel:
     def stack(self, module: str, parameter: str) -> Stack | None:
         if name := self.names.find(f"{module}.{parameter}"):
             return Stack(parameter, self.shapes[name], name, []) if len(self.shapes[name]) == 3 else None
-        parts = FUSED.get(parameter, (parameter,))
+        parts = STACKED_PARTS.get(parameter, (parameter,))
         found = ([self.names.find(f"{module}.{expert}.{part}.weight") or "" for part in parts] for expert in count())
         matrices = list(takewhile(all, found))
         if not matrices or not all(first := [self.shapes[name] for name in matrices[0]]):

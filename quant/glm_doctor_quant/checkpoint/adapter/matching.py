@@ -138,7 +138,8 @@ class Match:
                 self._add("misshapen", MISFIT, name, shape=list(shape), wanted=list(wanted))
 
     def _match_layer(self, layer: LayerId, parts: dict[str, Shape]) -> None:
-        module, place = layer.module, self._place(layer, parts)
+        module = layer.module
+        place = self._place(layer, parts)
         if parts.keys() == {"trainable_tokens_delta"}:
             return
         follows_the_tie = self.config.get("ensure_weight_tying")  # peft then adds the other end to the targets
@@ -162,7 +163,8 @@ class Match:
         if isinstance(place, Stack):
             self._match_rank(f"{module}.{place.parameter}", down, up, copies=place.shape[0])
             return
-        copies, enabled = 1, [bool(part) for part in listed(self.config, "enable_lora")]
+        copies = 1
+        enabled = [bool(part) for part in listed(self.config, "enable_lora")]
         if any(enabled) and len(up) == 3:  # peft 0.2 gave some parts of a fused layer a rank each
             copies = sum(enabled)
             up = (up[0] // copies * len(enabled), up[1] * copies)

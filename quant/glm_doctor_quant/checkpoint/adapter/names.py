@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
-Index = dict[tuple[str, ...], list[str]]
+ByEssence = dict[tuple[str, ...], list[str]]
 
 # transformers adds, drops and reorders these as it loads.
 CONTAINERS = ("model", "language_model")
@@ -29,10 +29,10 @@ class Names:
         self.names = set(names)
 
     @cached_property
-    def _by_essence(self) -> tuple[Index, Index]:
+    def _by_essence(self) -> tuple[ByEssence, ByEssence]:
         """Whole, and without the first part. Most adapters use the checkpoint's own names, and never need these."""
-        whole: Index = defaultdict(list)
-        without_prefix: Index = defaultdict(list)
+        whole: ByEssence = defaultdict(list)
+        without_prefix: ByEssence = defaultdict(list)
         for name in self.names:
             essence = _essence(name)
             whole[essence].append(name)
@@ -44,6 +44,7 @@ class Names:
         """Either side may lack the other's first part, as `h.0` and `transformer.h.0` do. Two matches are none."""
         if name in self.names:
             return name
-        essence, (whole, without_prefix) = _essence(name), self._by_essence
+        essence = _essence(name)
+        whole, without_prefix = self._by_essence
         found = whole.get(essence) or whole.get(essence[1:]) or without_prefix.get(essence) or []
         return found[0] if len(found) == 1 else None

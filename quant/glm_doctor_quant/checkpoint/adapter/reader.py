@@ -96,7 +96,8 @@ def read_adapter(folder: Path) -> Adapter:
 
 def _require_plain_lora(adapter: Adapter) -> None:
     config = adapter.config
-    kind, init = config.get("peft_type"), config.get("init_lora_weights")
+    kind = config.get("peft_type")
+    init = config.get("init_lora_weights")
     if not is_lora(config):
         raise adapter.refusal(
             f"its type is {kind}, and only LoRA can be merged or converted; load it with peft",

@@ -56,7 +56,8 @@ def is_targeted(config: Mapping[str, Any], module: str) -> bool | None:
         return False
     if not isinstance(targets, list):
         return _names(targets, module)
-    layers, number = config.get("layers_to_transform"), LAYER.search(module)
+    layers = config.get("layers_to_transform")
+    number = LAYER.search(module)
     if module in targets or layers in (None, []) or not _names(targets, module):
         return _names(targets, module)
     if number is None or len(LAYER.findall(module)) > 1:
@@ -78,7 +79,8 @@ def _names(modules: object, module: str) -> bool | None:
 
 def before_replication(config: Mapping[str, Any], name: str) -> str:
     """`layer_replication` builds a longer model from ranges of the base's layers. This is the name in the base."""
-    ranges, number = config.get("layer_replication"), LAYER.search(name)
+    ranges = config.get("layer_replication")
+    number = LAYER.search(name)
     if not isinstance(ranges, list) or number is None:
         return name
     index = int(number[0])

@@ -14,7 +14,7 @@ from .model import NATIVE_NAMES, native_modules, refusal, require_a_native_twin,
 
 BY_OUTPUT = ("lora_B", "lora_B.bias", "lora_magnitude_vector")
 LEAVES = {module.rpartition(".")[2] for module in NATIVE_NAMES}
-DROPPED = ("auto_mapping", "revision", "exclude_modules", "enable_lora", "merge_weights")
+DROPPED_SETTINGS = ("auto_mapping", "revision", "exclude_modules", "enable_lora", "merge_weights")
 
 
 def native_adapter(adapter: Adapter, base_config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Weight]]:
@@ -44,7 +44,7 @@ def native_adapter(adapter: Adapter, base_config: Mapping[str, Any]) -> tuple[di
 
 def _native_config(adapter: Adapter, adapted: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
     """`adapted` has the rank and alpha of each native module."""
-    config = {name: value for name, value in adapter.config.items() if name not in DROPPED}
+    config = {name: value for name, value in adapter.config.items() if name not in DROPPED_SETTINGS}
     targets = config.get("target_modules")
     are_leaves = isinstance(targets, list) and all(str(target) in LEAVES for target in targets)
     if are_leaves and not adapter.config.get("exclude_modules"):

@@ -18,7 +18,7 @@ from ..files.stored_config import has_scaled_positions
 from ..files.tensors import LAYER
 from ..files.weight import Weight, in_floats, some_rows
 from ..quantizing.model import with_dtype
-from .rotation import BASE, rotation
+from .rotation import ROPE_BASE, rotation
 from .tokenizer import fast_tokenizer
 
 NATIVE_NAMES = {own: native for family in CONVERTIBLE for own, native in family.native_names.items()}
@@ -52,7 +52,8 @@ def require_a_native_twin(folder: Path, config: Mapping[str, Any], names: Collec
 
 def native_modules(module: str) -> list[str]:
     """The native modules that hold a remote module's rows, in order; none if it has no counterpart."""
-    pattern, number = layer_pattern(module), LAYER.search(module)
+    pattern = layer_pattern(module)
+    number = LAYER.search(module)
     natives = NATIVE_NAMES.get(pattern) or NATIVE_NAMES.get(f"transformer.{pattern}", ())
     return [name.replace("*", number[0]) if number else name for name in natives]
 
@@ -142,7 +143,7 @@ def _native_config(model: Checkpoint) -> dict[str, Any]:
     return config | {
         "attention_dim": config["head_dim"],
         "layernorm_epsilon": config["rms_norm_eps"],
-        "rope_ratio": config["rope_theta"] / BASE,
+        "rope_ratio": config["rope_theta"] / ROPE_BASE,
         "seq_length": config["max_position_embeddings"],
     }
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-BASE = 10000.0
+ROPE_BASE = 10000.0
 IS_BASE = re.compile(r"(self\.)?base|10000(\.0)?")
 IS_POSITIONS = re.compile(r"torch\.arange\(.*|seq_idx|position(s|_ids)|t")
 
@@ -18,18 +18,18 @@ def rotation(ratio: float, sources: Iterable[bytes]) -> dict[str, Any] | None:
     ChatGLM2-6B-32K divides positions by `rope_ratio`, and later models multiply the base by it.
     """
     if ratio == 1:
-        return {"rope_theta": BASE}
+        return {"rope_theta": ROPE_BASE}
     try:
         nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     except (SyntaxError, ValueError):
         return None
     if any(isinstance(node, ast.stmt) for node in nodes) and not any(map(_is_ratio, nodes)):
-        return {"rope_theta": BASE}
+        return {"rope_theta": ROPE_BASE}
     uses = {_use(node) for node in nodes if isinstance(node, (ast.BinOp, ast.AugAssign))} - {None}
     if uses == {"base"}:
-        return {"rope_theta": BASE * ratio}
+        return {"rope_theta": ROPE_BASE * ratio}
     if uses == {"positions"}:
-        return {"rope_theta": BASE, "rope_scaling": {"rope_type": "linear", "factor": ratio}}
+        return {"rope_theta": ROPE_BASE, "rope_scaling": {"rope_type": "linear", "factor": ratio}}
     return None
 
 

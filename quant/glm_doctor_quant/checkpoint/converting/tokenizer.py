@@ -29,15 +29,18 @@ class FastTokenizer(NamedTuple):
 
 
 def fast_tokenizer(folder: Path, longest: int) -> FastTokenizer:
-    path, settings = folder / "tokenizer.model", read_settings(folder / "tokenizer_config.json")
+    path = folder / "tokenizer.model"
+    settings = read_settings(folder / "tokenizer_config.json")
     if not path.is_file():
         raise DoctorError(f"{path} is missing; copy it from the original model", f"缺少 {path}，请从原模型复制")
-    jinja, data = folder / "chat_template.jinja", path.read_bytes()
+    jinja = folder / "chat_template.jinja"
+    data = path.read_bytes()
     try:
         template = decode(jinja.read_bytes()) if jinja.is_file() else settings.get("chat_template")
         added = _added_tokens(settings, read_settings(folder / "added_tokens.json"))
         family = _family(folder, data, settings)
-        prompt, end = family.prompt, family.prompt.stops[0]
+        prompt = family.prompt
+        end = family.prompt.stops[0]
         if family.word_pattern:
             parts = _from_tiktoken(data, family.word_pattern)
             names = {"eos_token": end, "pad_token": end}

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from ...common.text import DoctorError, Text
-from .tensors import DTYPES, ITEM_BYTES, DamagedError, TensorInfo, counts, span
+from .tensors import ITEM_BYTES, STORED_DTYPES, DamagedError, TensorInfo, counts, span
 
 __all__ = ["DamagedError", "TensorInfo", "is_lfs_pointer", "read_bytes", "read_header", "write_safetensors"]
 
 LFS_POINTER = b"version https://git-lfs"
 POINTER = Text("a Git LFS pointer, not the file itself", "只是 Git LFS 指针，不是文件本身")
 LARGEST_SAFETENSORS_HEADER = 100_000_000  # the format's own limit
-SAFETENSORS_NAMES = {name: alias for name, _, alias, _ in DTYPES}
+SAFETENSORS_NAMES = {name: alias for name, _, alias, _ in STORED_DTYPES}
 TORCH_NAMES = {alias: name for name, alias in SAFETENSORS_NAMES.items()}
 
 
@@ -65,9 +65,11 @@ def _safetensors(file: IO[bytes], size: int) -> dict[str, TensorInfo]:
         raise ValueError("header too large")
     header = json.loads(file.read(length))
     header.pop("__metadata__", None)
-    tensors, extents = {}, []
+    tensors = {}
+    extents = []
     for name, entry in header.items():
-        (start, end), shape = counts(entry["data_offsets"]), counts(entry["shape"])
+        start, end = counts(entry["data_offsets"])
+        shape = counts(entry["shape"])
         dtype = TORCH_NAMES.get(entry["dtype"]) or entry["dtype"].lower()
         if end < start or (dtype in ITEM_BYTES and end - start != ITEM_BYTES[dtype] * math.prod(shape)):
             raise ValueError("a tensor's shape and size disagree")

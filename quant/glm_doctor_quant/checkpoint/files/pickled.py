@@ -10,12 +10,12 @@ import zipfile
 from collections import OrderedDict
 from typing import IO, Any, NamedTuple
 
-from .tensors import DTYPES, ITEM_BYTES, DamagedError, TensorInfo, counts, span
+from .tensors import ITEM_BYTES, STORED_DTYPES, DamagedError, TensorInfo, counts, span
 
 ZIP = b"PK\x03\x04"
 LEGACY = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"  # the start of the magic number, pickled
 LARGEST_PICKLE = 100_000_000
-STORAGE_DTYPES = {storage: name for name, _, _, storage in DTYPES if storage} | {"UntypedStorage": "uint8"}
+STORAGE_DTYPES = {storage: name for name, _, _, storage in STORED_DTYPES if storage} | {"UntypedStorage": "uint8"}
 
 Extents = dict[str, tuple["int | None", int]]  # each storage's offset in the file, and its size
 
@@ -83,8 +83,10 @@ def _legacy(file: IO[bytes], size: int) -> tuple[Any, Extents]:
 
 
 def _located(view: _View, extents: Extents) -> TensorInfo:
-    (offset, length), item = extents[view.key], ITEM_BYTES[view.dtype]
-    elements, shape = math.prod(view.shape), view.shape
+    offset, length = extents[view.key]
+    item = ITEM_BYTES[view.dtype]
+    elements = math.prod(view.shape)
+    shape = view.shape
     if len(view.strides) != len(shape) or (elements and (view.start + span(shape, view.strides)) * item > length):
         raise ValueError("a tensor lies outside its storage")
     contiguous = not elements or all(

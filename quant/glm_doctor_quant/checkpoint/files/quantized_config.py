@@ -14,7 +14,8 @@ from ...common.families import families_by_code
 from ...common.text import DoctorError
 from .tensors import LAYER
 
-METHOD, FORMAT = "glm_doctor", 2  # format 2 added the lock of stored_config.py
+METHOD = "glm_doctor"
+FORMAT = 2  # format 2 added the lock of stored_config.py
 KEYS = ("quantization_bit", "quantization_config", "float_layers")
 
 
@@ -32,7 +33,8 @@ def layer_pattern(name: str) -> str:
 
 
 def quantized_bits(config: dict[str, Any], folder: Path) -> int:
-    bits, settings = config.get("quantization_bit") or 0, config.get("quantization_config")
+    bits = config.get("quantization_bit") or 0
+    settings = config.get("quantization_config")
     if settings:
         method = settings.get("quant_method", "bitsandbytes") if isinstance(settings, dict) else settings
         if method != METHOD:

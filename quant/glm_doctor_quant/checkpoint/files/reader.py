@@ -95,7 +95,8 @@ def read_weights(folder: Path, checkpoints: tuple[str, ...]) -> dict[str, Weight
         found = read_file(folder / shard)
         weights |= {name: weight for name, weight in found.items() if index.get(name) == shard or name not in weights}
     if missing := sorted(index.keys() - weights.keys()):
-        name, path = missing[0], folder / index[missing[0]]
+        name = missing[0]
+        path = folder / index[missing[0]]
         raise DoctorError(f"{path} lacks {name}, which the index lists", f"{path} 缺少索引中列出的 {name}")
     if not weights:
         raise DoctorError(f"{folder / kind} holds no tensors", f"{folder / kind} 中没有任何张量")
@@ -116,7 +117,9 @@ def _on_disk(path: Path, name: str, info: TensorInfo) -> Weight:
         raise DoctorError(
             f"{path}: {name} is {info.dtype}, which cannot be read here", f"{path}：无法读取 {name} 的类型 {info.dtype}"
         )
-    offset, dtype, item = data_offset(path, info), getattr(torch, info.dtype), ITEM_BYTES[info.dtype]
+    offset = data_offset(path, info)
+    dtype = getattr(torch, info.dtype)
+    item = ITEM_BYTES[info.dtype]
 
     def plain(shape: tuple[int, ...]) -> Weight:
         row_bytes = item * math.prod(shape[1:])

@@ -85,7 +85,8 @@ def loads_codes_as_weights(config: dict[str, Any]) -> bool:
     """Whether nothing stops a transformers that lacks our quantizer. int4 codes do not fit a layer, and so stop it."""
     if not is_ours(config) or config["quantization_config"].get("bits") != 8:
         return False
-    labels, inner = config.get("id2label"), config.get("text_config")
+    labels = config.get("id2label")
+    inner = config.get("text_config")
     part = inner if isinstance(inner, dict) else config
     # A model with two such settings, as Gemma has, may read only the one that is not marked.
     marks = [str(part[key]).endswith(ACTIVATION_MARK) for key in ACTIVATIONS if key in part]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...common.text import DoctorError
 
-DTYPES = (  # torch's name, bytes, in safetensors, in a pickle
+STORED_DTYPES = (  # torch's name, bytes, in safetensors, in a pickle
     ("float64", 8, "F64", "DoubleStorage"),
     ("float32", 4, "F32", "FloatStorage"),
     ("float16", 2, "F16", "HalfStorage"),
@@ -27,7 +27,7 @@ DTYPES = (  # torch's name, bytes, in safetensors, in a pickle
 )
 LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # the number of a block, or of an expert, in a tensor's name
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
-ITEM_BYTES = {name: size for name, size, _, _ in DTYPES}
+ITEM_BYTES = {name: size for name, size, _, _ in STORED_DTYPES}
 
 
 class TensorInfo(NamedTuple):

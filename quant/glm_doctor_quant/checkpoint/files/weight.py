@@ -139,7 +139,8 @@ def are_equal(one: Weight, other: Weight) -> bool:
 def require_finite(name: str, values: Tensor) -> None:
     if values.dtype in INFINITY and values.numel():
         # Comparing the bit patterns is many times faster than arithmetic in these dtypes.
-        patterns, limit = values.contiguous().view(torch.int16).numpy(), INFINITY[values.dtype]
+        patterns = values.contiguous().view(torch.int16).numpy()
+        limit = INFINITY[values.dtype]
         finite = patterns.max() < limit and patterns.view("uint16").max() < limit + 0x8000
     else:
         finite = values.dtype not in (torch.float32, torch.float64) or bool(values.sum().isfinite())

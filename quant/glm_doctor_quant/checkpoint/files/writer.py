@@ -61,7 +61,8 @@ def _write_shards(folder: Path, weights: Mapping[str, Weight], progress: Progres
 
 
 def write_files(files: Mapping[Path, Mapping[str, Weight]], progress: Progress) -> None:
-    headers, tasks = {}, []
+    headers = {}
+    tasks = []
     for path, weights in files.items():
         layout = {key: form for name, weight in weights.items() for key, form in weight.layout(name).items()}
         headers[path], offsets = safetensors_header(layout)
@@ -79,7 +80,8 @@ def write_files(files: Mapping[Path, Mapping[str, Weight]], progress: Progress) 
 
 def _in_parallel(tasks: list[tuple[Path, dict[str, int], str, Weight]]) -> Generator[int, None, None]:
     """A weight a thread. Neighbouring tasks go to different files, because writes to one file wait for each other."""
-    stop, tasks = Event(), sorted(tasks, key=lambda task: task[1][task[2]])
+    stop = Event()
+    tasks = sorted(tasks, key=lambda task: task[1][task[2]])
     with in_tiles() as threads:
         pool = ThreadPoolExecutor(min(threads, MOST_THREADS), initializer=torch.set_num_threads, initargs=(1,))
         try:

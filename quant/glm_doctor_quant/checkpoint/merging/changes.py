@@ -57,7 +57,8 @@ def plus_vector(base: Weight, vector: Weight, scale: float) -> Weight:
 
 def with_rows(base: Weight, indices: list[int], new_rows: Weight) -> Weight:
     def read(rows: slice) -> Tensor:
-        values, places = base.read(rows).float(), torch.tensor(indices)
+        values = base.read(rows).float()
+        places = torch.tensor(indices)
         inside = (places >= rows.start) & (places < rows.stop)
         values[places[inside] - rows.start] = small(new_rows)[inside]
         return values

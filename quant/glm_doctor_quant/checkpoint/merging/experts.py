@@ -23,7 +23,8 @@ def merged_experts(
         return
     up_gives_rows = _up_gives_rows(stacks, adapter)
     for layer, stack in stacks:
-        experts, scale = stack.shape[0], adapter.scale(f"{layer.module}.{stack.parameter}")
+        experts = stack.shape[0]
+        scale = adapter.scale(f"{layer.module}.{stack.parameter}")
         down, up = layer.parts["lora_A"], layer.parts["lora_B"]
         if len(layer.parts) != 2:
             raise adapter.refusal(

@@ -18,7 +18,7 @@ from .weights import Merge
 
 ENOUGH = 0.8  # of the adapter's change
 MUCH_NOISE = 5  # times that change
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+BESIDE_THE_VOCABULARY = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
 KEPT_IN_FLOATS = Text(
     "The {count} adapted layers stay in floats ({size:,.0f} MiB), because int{bits} would round the fine-tune away. "
@@ -50,7 +50,8 @@ def merged_model(
     base: Checkpoint, adapter: Adapter, bits: int | None, dtype: str | None
 ) -> tuple[Checkpoint, Survival | None]:
     """A quantized base gives a quantized result, even without `bits`."""
-    merge, asked_bits = Merge(base, adapter), bits
+    merge = Merge(base, adapter)
+    asked_bits = bits
     model = with_dtype(_with_its_tokenizer(merge.result, adapter.folder), dtype)
     if bits := base.bits if bits is None else bits:
         require_quantizable(model, bits)
@@ -110,7 +111,7 @@ def _with_its_tokenizer(model: Checkpoint, folder: Path) -> Checkpoint:
     theirs = {
         name: file
         for name, file in other_files(folder).items()
-        if name in (*VOCABULARY_FILES, *TOKENIZER_SETTINGS) or name.startswith("additional_chat_templates/")
+        if name in (*VOCABULARY_FILES, *BESIDE_THE_VOCABULARY) or name.startswith("additional_chat_templates/")
     }
     if not (settings := read_settings(folder / "tokenizer_config.json")):
         return model

@@ -34,7 +34,9 @@ class Merge:
         shapes = {name: weight.shape for name, weight in base.weights.items()}
         packed = (name for name, weight in base.weights.items() if weight.bits)
         outline = BaseModel(str(base.folder), base.folder, base.config, shapes, packed)
-        self.base, self.adapter, self.match = base, adapter, adapter.match(outline)
+        self.base = base
+        self.adapter = adapter
+        self.match = adapter.match(outline)
         self.tie = find_tie(base, outline, adapter)
         self.conv1d = outline.transposed
         self.original = {self.tie.head: base.weights[self.tie.embedding], **base.weights} if self.tie else base.weights
@@ -59,7 +61,8 @@ class Merge:
     def _take_saved_tensors(self) -> None:
         # Copies come last: they win over what a tie passes on.
         for key in sorted(self.adapter.saved, key=lambda key: self.adapter.trains_a_copy_of(key.rpartition(".")[0])):
-            saved, name = self.adapter.saved[key], self.match.saved.get(key)
+            saved = self.adapter.saved[key]
+            name = self.match.saved.get(key)
             if is_task_head(key):
                 dtype = next(weight.dtype for weight in self.original.values() if weight.is_float)
                 self.weights[name or key] = replace(saved, dtype=dtype)
@@ -100,7 +103,8 @@ class Merge:
         self.weights[name] = weight
 
     def _with_lora(self, layer: Layer, name: str) -> Weight:
-        parts, scale = layer.parts, self.adapter.scale(layer.module)
+        parts = layer.parts
+        scale = self.adapter.scale(layer.module)
         down, up = (parts[part] for part in factor_names(parts))
         enabled = [bool(part) for part in listed(self.adapter.config, "enable_lora")]
         if any(enabled) and len(up.shape) == 3:
@@ -123,7 +127,8 @@ class Merge:
 
     def _replace_tokens(self, layer: Layer, name: str) -> None:
         indices = self.adapter.config.get("trainable_token_indices")
-        base, rows = self.weights[name], layer.parts["trainable_tokens_delta"]
+        base = self.weights[name]
+        rows = layer.parts["trainable_tokens_delta"]
         if isinstance(indices, dict):
             own = (value for module, value in indices.items() if layer.module.endswith(module))
             indices = next(own, next(iter(indices.values()), None))  # a tied head goes by the embeddings' entry

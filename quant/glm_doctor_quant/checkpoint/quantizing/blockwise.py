@@ -28,7 +28,8 @@ class Blockwise:
     """The model's own `forward` does all that is not a block, over stand-ins for the blocks."""
 
     def __init__(self, code: Path, weights: Mapping[str, Weight], trust_remote_code: bool) -> None:
-        self.model, self.weights = _skeleton(code, trust_remote_code), weights
+        self.model = _skeleton(code, trust_remote_code)
+        self.weights = weights
         if any(".experts.0.gate_proj." in name for name in weights):
             unstack_experts(self.model)
         lists = [(name, module) for name, module in self.model.named_modules() if isinstance(module, nn.ModuleList)]
@@ -37,7 +38,8 @@ class Blockwise:
         for layer in blocks.modules():
             if type(layer) is nn.Linear or type(layer).__name__ == "Conv1D":
                 layer.forward = partial(_linear, layer)
-        names, found = Names(weights), {}
+        names = Names(weights)
+        found = {}
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         for name, parameter in parameters.items():
             if stored := names.find(name):

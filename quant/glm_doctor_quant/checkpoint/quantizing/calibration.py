@@ -21,7 +21,9 @@ from .blockwise import Blockwise
 from .gptq import Inputs, gptq
 from .model import conv1d_weights
 
-WINDOW, MOST_WINDOWS, FEWEST_TOKENS = 512, 36, 256
+WINDOW = 512
+MOST_WINDOWS = 36
+FEWEST_TOKENS = 256
 HELD_OUT = slice(2, None, 9)  # of the windows
 LARGEST_TEXT = 64 << 20
 CHARACTERS_A_WINDOW = 8 * WINDOW  # more than enough in any language
@@ -64,7 +66,8 @@ def calibrate(
     held_out = used[HELD_OUT]
     del used[HELD_OUT]
     runner = Blockwise(scratch, floats.weights, trust_remote_code)
-    weights, conv1d = dict(target.weights), conv1d_weights(floats.weights)
+    weights = dict(target.weights)
+    conv1d = conv1d_weights(floats.weights)
     with runner.ends(), runner.block(0):
         states, calls = map(list, zip(*map(runner.enter, used + held_out)))
     exact = states[len(used) :]
@@ -79,7 +82,8 @@ def calibrate(
             }
             inputs = _inputs_of(layers, conv1d, runner, index, list(zip(states, calls))[: len(used)])
             for name, layer in layers.items():
-                matrix, old = layer.weight.T if name in conv1d else layer.weight, weights[name]
+                matrix = layer.weight.T if name in conv1d else layer.weight
+                old = weights[name]
                 codes, scales = gptq(matrix, inputs.pop(name), old.bits, old.torch_dtype)
                 matrix.copy_(dequantize_weight(codes, scales.float(), old.bits))
                 weights[name] = _set_aside(old, codes, scales, scratch / f"{name}.safetensors")

@@ -9,7 +9,9 @@ from ...matmul import dense_multiplier
 from ...packing import pack
 
 DAMPING = 0.01
-ROWS_AT_ONCE, COLUMNS_AT_ONCE, STRIP = 64, 128, 256
+ROWS_AT_ONCE = 64
+COLUMNS_AT_ONCE = 128
+STRIP = 256
 SHRINKAGES = [1 - step / 25 for step in range(16)]
 
 

@@ -14,8 +14,8 @@ from ..files.reader import Checkpoint
 from ..files.tensors import FLOAT_DTYPES
 from ..files.weight import Weight, in_floats, quantized, transposed
 
-BLOCK_LISTS = "|".join(of_all(lambda family: [family.layers.blocks], FAMILIES))
-IN_A_TEXT_BLOCK = re.compile(rf"(?!.*(?:vision|visual|audio))(?:.*\.)?(?:{BLOCK_LISTS})\.\d+\.")
+ANY_BLOCKS = "|".join(of_all(lambda family: [family.layers.blocks], FAMILIES))
+IN_A_TEXT_BLOCK = re.compile(rf"(?!.*(?:vision|visual|audio))(?:.*\.)?(?:{ANY_BLOCKS})\.\d+\.")
 
 
 def block_linears(weights: Mapping[str, Weight]) -> list[str]:
@@ -49,7 +49,9 @@ def require_quantizable(model: Checkpoint, bits: int) -> None:
 def quantize_checkpoint(model: Checkpoint, bits: int, keep: Collection[str] = ()) -> Checkpoint:
     """`keep` names the weights that stay in floats."""
     require_quantizable(model, bits)
-    weights, conv1d, names = dict(model.weights), conv1d_weights(model.weights), block_linears(model.weights)
+    weights = dict(model.weights)
+    conv1d = conv1d_weights(model.weights)
+    names = block_linears(model.weights)
     for name in {*names, *(name for name, weight in weights.items() if weight.bits)}:
         weight = transposed(weights[name]) if name in conv1d else weights[name]
         weights[name] = in_floats(weights[name]) if name in keep else quantized(name, weight, bits)
