@@ -14,10 +14,12 @@ from .plan import reported_defects, stale_files
 from .recognition import subclasses
 from .repair import Defect
 from .repairs import quantization
+from .repairs.adapters import FIRST_RELEASES
 from .repairs.scripts.arguments import FICKLE_WORD
 from .repairs.scripts.flow import certain_bits, is_conditional, model_loads
 from .repairs.scripts.paths import loaded_paths, model_names
-from .repairs.settings import write_merges_as_text
+from .repairs.settings import WITHOUT_PAIRS, write_merges_as_text
+from .wiring import BLOCK
 
 READERS = {"sentencepiece": "SentencePieceProcessor", "tiktoken": "tiktoken"}  # of each format of vocabulary
 
@@ -47,6 +49,16 @@ class Survey(Folder):
     @property
     def stale(self) -> list[str]:
         return stale_files(self)
+
+    @property
+    def wants(self) -> tuple[str, ...]:
+        """The releases of peft that know the adapter's settings."""
+        settings = self.settings("adapter_config.json")
+        return tuple(f"peft>={release}" for key, release in FIRST_RELEASES.items() if settings.get(key))
+
+    @property
+    def needs_merges_as_text(self) -> bool:
+        return self.has("tokenizers", WITHOUT_PAIRS)
 
     @property
     def can_rewrite_merges(self) -> bool:
@@ -185,6 +197,10 @@ class Survey(Folder):
                     document.tables  # noqa: B018
             except UnparsableError as error:
                 yield document.name, error.cause
+
+
+def is_repaired(code: bytes) -> bool:
+    return BLOCK.search(code) is not None
 
 
 def _top_imports(sources: list[Source]) -> set[str]:

@@ -8,31 +8,21 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_quant.common.decoding import decode
-from glm_doctor_quant.common.families import ALL_SIZES, VOCABULARY_FILES, family_of
+from glm_doctor_quant.checkpoint.reading import read_settings
+from glm_doctor_quant.common.families import ALL_SIZES, TWIN_SIZES, VOCABULARY_FILES, family_of
 from glm_doctor_quant.common.text import DoctorError
 
 COPIED = (".py", ".json", ".model", ".txt", ".tiktoken", ".jinja", ".c")
 LARGEST_FILE = 64 << 20
-# The most that a twin has of each setting. The vocabulary stays, so that the real tokenizer fits.
-TWIN_SIZES = {
-    **dict.fromkeys(ALL_SIZES.layers, 2),
-    **dict.fromkeys(ALL_SIZES.hidden, 64),
-    **dict.fromkeys(ALL_SIZES.heads, 4),
-    **dict.fromkeys((*ALL_SIZES.key_heads, "num_experts_per_tok"), 2),
-    **dict.fromkeys(ALL_SIZES.mlp, 128),
-    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
-    **dict.fromkeys(("n_routed_experts", "num_experts", "num_local_experts"), 4),
-    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
-    "kv_channels": 16,
-    "seq_length": 2048,
-    "num_nextn_predict_layers": 0,
-}
 
 
 def lay_out_twin(model: Path, twin: Path, trust_remote_code: bool) -> None:
-    config = _settings(model / "config.json")
-    tokenizer = _settings(model / "tokenizer_config.json") if (model / "tokenizer_config.json").is_file() else {}
+    if not (model / "config.json").is_file():
+        raise DoctorError(
+            f"{model} has no config.json to build a twin from", f"{model} 中没有 config.json，无法构建副本"
+        )
+    config = read_settings(model / "config.json")
+    tokenizer = read_settings(model / "tokenizer_config.json")
     if not trust_remote_code and ("auto_map" in config or "auto_map" in tokenizer):
         raise DoctorError(
             f"{model} has its own code, and a rehearsal runs it; add --trust-remote-code if you trust it",
@@ -65,14 +55,3 @@ def shrunk(config: dict[str, Any]) -> dict[str, Any]:
         if keys in config and heads in config and config[keys] == config[heads]:
             twin[keys] = twin[heads]
     return twin
-
-
-def _settings(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise DoctorError(
-            f"{path.parent} has no config.json to build a twin from", f"{path.parent} 中没有 config.json，无法构建副本"
-        )
-    try:
-        return dict(json.loads(decode(path.read_bytes())).items())
-    except (ValueError, AttributeError) as error:
-        raise DoctorError(f"{path} is not a JSON object: {error}", f"{path} 不是 JSON 对象：{error}") from None

@@ -1,1 +1,1 @@
-"""The repairs, by the part of the work that they mend. `registry` collects every `Repair` that these define."""
+"""The repairs, by the part of the work that they repair. Each module lists its own in `REPAIRS`."""

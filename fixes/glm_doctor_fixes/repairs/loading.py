@@ -20,10 +20,16 @@ NPU_CHECK = "is_torch_npu_available"
 def keep_config_attributes(folder: Folder) -> Iterator[Defect]:
     for config in folder.configs:
         constructor = config.method("__init__")
-        if constructor and not mentions(constructor, "use_cache"):
+        if not constructor:
+            continue
+        if not mentions(constructor, "use_cache"):
             wire = call("config.keep_generation_settings", config.name)
             yield defect("config-attribute-missing", config.source, constructor, wire)
-        if constructor and not (declared_model_type(config.node) and mentions(constructor, "vocab_size")):
+        if mentions(constructor, "vocab_size"):
+            lacks_a_name = not declared_model_type(config.node)
+        else:
+            lacks_a_name = bool(config.family_with("only_padded_size"))
+        if lacks_a_name:
             wire = call("config.supply_standard_names", config.name, repr(config.families[0].model_type))
             yield defect("config-names-missing", config.source, config.node, wire)
 

@@ -21,6 +21,7 @@ Quirk = Literal[
     "tokens_only_in_settings",  # its special tokens and chat template stand in tokenizer_config.json alone
     "tied_head",  # its head shares the embeddings, which lie directly under `transformer`
     "hidden_head",  # its head lies inside the body, where transformers does not look
+    "only_padded_size",  # its config may have `padded_vocab_size` and no `vocab_size`
     "own_classifier",  # its task head is one that neither transformers nor peft knows
     "own_bitsandbytes",  # its code builds the layers of bitsandbytes itself
 ]
@@ -223,7 +224,7 @@ FAMILIES = (
             helpers=("get_command",),
         ),
         pieces={65024: 64789},
-        quirks=("rows_without_pieces", "chat_encodes_batches", "hidden_head", "own_classifier"),
+        quirks=("rows_without_pieces", "chat_encodes_batches", "hidden_head", "only_padded_size", "own_classifier"),
     ),
     _CHATGLM._replace(
         name="ChatGLM3",
@@ -239,7 +240,7 @@ FAMILIES = (
             helpers=("get_command", "build_single_message"),
         ),
         pieces={65024: 64789},
-        quirks=("rows_without_pieces", "hidden_head", "own_classifier"),
+        quirks=("rows_without_pieces", "hidden_head", "only_padded_size", "own_classifier"),
     ),
     _CHATGLM._replace(
         name="GLM-4",
@@ -252,7 +253,7 @@ FAMILIES = (
             r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
         ),
         pieces={151552: 151329},
-        quirks=("tokens_only_in_settings", "hidden_head", "own_classifier"),
+        quirks=("tokens_only_in_settings", "hidden_head", "only_padded_size", "own_classifier"),
     ),
     Family(
         "Baichuan",
@@ -330,6 +331,20 @@ NEW_MODULES = (*TASK_HEADS, "v_head", "pooler")  # what training may add to a ba
 VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
 LINEAGE = "|".join(of_all(lambda family: [family.lineage]))
 ALL_SIZES = Sizes(*(tuple(dict.fromkeys(chain(*names))) for names in zip(*(family.sizes for family in FAMILIES))))
+# The most that a twin has of each setting. The vocabulary stays, so that the real tokenizer fits.
+TWIN_SIZES = {
+    **dict.fromkeys(ALL_SIZES.layers, 2),
+    **dict.fromkeys(ALL_SIZES.hidden, 64),
+    **dict.fromkeys(ALL_SIZES.heads, 4),
+    **dict.fromkeys((*ALL_SIZES.key_heads, "num_experts_per_tok"), 2),
+    **dict.fromkeys(ALL_SIZES.mlp, 128),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
+    **dict.fromkeys(("n_routed_experts", "num_experts", "num_local_experts"), 4),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+    "kv_channels": 16,
+    "seq_length": 2048,
+    "num_nextn_predict_layers": 0,
+}
 
 
 def families_of(config: Mapping[str, Any]) -> list[Family]:

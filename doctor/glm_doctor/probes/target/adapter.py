@@ -24,7 +24,8 @@ NOT_LORA = Text("only LoRA's tensors are compared with the base model", "只有 
 
 def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> AdapterFacts:
     """`named` is the model that the user named beside it."""
-    adapter, config = place.checkpoint, place.adapter_config
+    adapter = place.checkpoint
+    config = place.adapter_config
     folder = named or _recorded_base(place)
     base = _base_model(folder) if folder and folder.checkpoint.is_whole else None
     facts = AdapterFacts(
@@ -44,9 +45,10 @@ def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> AdapterFacts
     named_keys = [key for key in lora if key.replace(f".{split_key(key).adapter}", "") == renames[key]]
     can_rename = lora and len({*match.peft_keys.values()}) == len(match.peft_keys)
     undecided = next((fault.text for fault in match.faults if fault.kind == "undecided"), None)
+    no_base = BASE_NOT_WHOLE if folder else NO_BASE
     return replace(
         facts,
-        not_compared=undecided if base else BASE_NOT_WHOLE if folder else NO_BASE,
+        not_compared=undecided if base else no_base,
         faults=tuple(dict.fromkeys(match.faults)),
         resized=tuple(match.resized),
         misnamed=tuple(sorted({*lora} - {*named_keys})),
@@ -65,10 +67,10 @@ def _recorded_base(place: ModelFolder) -> ModelFolder | None:
 
 
 def _base_model(folder: ModelFolder) -> BaseModel:
-    tensors, bits = folder.checkpoint.tensors, folder.checkpoint.code_bits
+    bits = folder.checkpoint.code_bits
     shapes: dict[str, Shape] = {}
     packed = []
-    for name, info in tensors.items():
+    for name, info in folder.checkpoint.tensors.items():
         module, _, part = name.rpartition(".")
         if part in PACKED_WEIGHTS or (part == "weight" and info.dtype in ("uint8", "int32", "uint32")):
             shapes[f"{module}.weight"] = ()

@@ -25,7 +25,8 @@ class ModelFolder:
     def find(cls, name: str, *beside: Path) -> ModelFolder | None:
         """The model that a script or an adapter in one of these folders means by `name`."""
         directory = existing_path(name, *beside) or find_cached(name)
-        return folder if directory and (folder := cls(name, directory)).is_model else None
+        folder = cls(name, directory) if directory else None
+        return folder if folder and folder.is_model else None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -46,7 +47,7 @@ class ModelFolder:
     @property
     def bitsandbytes_bits(self) -> int:
         quantization = self.setting("quantization_config", dict) or {}
-        return 4 if quantization.get("load_in_4bit") else 8 if quantization.get("load_in_8bit") else 0
+        return next((bits for bits in (4, 8) if quantization.get(f"load_in_{bits}bit")), 0)
 
     def setting(self, name: str, kind: type) -> Any:
         return setting(self.config, name, kind, self.directory / "config.json")

@@ -11,9 +11,7 @@ from glm_doctor_fixes.context import Context
 from glm_doctor_fixes.editing.document import SUFFIXES
 from glm_doctor_fixes.folder import SETTINGS_FILES, read_files
 from glm_doctor_fixes.repair import Defect
-from glm_doctor_fixes.repairs.adapters import FIRST_RELEASES
 from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
-from glm_doctor_fixes.repairs.settings import WITHOUT_PAIRS
 from glm_doctor_fixes.survey import Survey
 from glm_doctor_quant.checkpoint.files.settings import read_settings, setting
 from glm_doctor_quant.common.families import ALL_SIZES
@@ -176,7 +174,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         # Not every script of a project need be run, so only the libraries whose absence is a warning.
         imports=tuple(outside_imports(code, directory) & {*COMPANIONS}) if kind == "scripts" else (),
         carried_code=carried_code(directory, model) if kind == "scripts" else (),
-        wants=tuple(f"peft>={release}" for key, release in FIRST_RELEASES.items() if place.adapter_config.get(key)),
+        wants=code.wants,
         weights=weights,
         linked_weights={} if is_in_a_cache(directory) or not weights else linked_weights(directory),
         is_compared_with_config=checkpoint.is_comparable and bool(stated_size),
@@ -217,6 +215,6 @@ def _kind(place: ModelFolder, code: Survey, weights: Weights | None) -> TargetKi
 
 
 def _can_rewrite_merges(directory: Path, context: Context) -> bool:
-    if not Survey({}, context).has("tokenizers", WITHOUT_PAIRS):  # which spares the parsing of a large file
+    if not Survey({}, context).needs_merges_as_text:  # which spares the parsing of a large file
         return False
     return Survey({"tokenizer.json": (directory / "tokenizer.json").read_bytes()}, context).can_rewrite_merges

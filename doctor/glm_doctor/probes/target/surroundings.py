@@ -9,8 +9,7 @@ from pathlib import Path
 
 from glm_doctor_fixes.context import Context, KnownModel
 from glm_doctor_fixes.repairs.scripts.launch import launched_scripts
-from glm_doctor_fixes.survey import Loads, Survey
-from glm_doctor_fixes.wiring import BLOCK
+from glm_doctor_fixes.survey import Loads, Survey, is_repaired
 from glm_doctor_quant.common.decoding import decode
 from glm_doctor_quant.common.families import FAMILIES, WITH_CODE
 from glm_doctor_quant.common.text import DoctorError
@@ -56,7 +55,7 @@ def _launched(directory: Path) -> set[str]:
 def carried_code(directory: Path, model: ModelFolder | None) -> tuple[str, ...]:
     names = {f"modeling_{family.model_type}.py" for family in WITH_CODE}
     files = [path for depth in ("*", "*/*") for name in names for path in directory.glob(f"{depth}/{name}")]
-    unrepaired = (path.parent for path in files if path.is_file() and not BLOCK.search(path.read_bytes()))
+    unrepaired = (path.parent for path in files if path.is_file() and not is_repaired(path.read_bytes()))
     others = (folder for folder in unrepaired if not (model and folder.samefile(model.directory)))
     return tuple(sorted(str(folder.relative_to(directory)) for folder in others))
 

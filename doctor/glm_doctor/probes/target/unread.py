@@ -37,10 +37,9 @@ def unread_parts(target: Target, read: Collection[str], other_targets: Collectio
         weights = target.weights.files if target.weights else ()
         directory = Path(target.directory).resolve()
         for path in sorted(directory.iterdir()):
-            if path.name not in read and path.name not in weights and path not in other_targets:
-                kind = _kind(path, target, other_targets)
-                if kind:
-                    parts.append((kind, f"{path.name}/" if kind == "subfolder" else path.name))
+            is_examined = path.name in read or path.name in weights or path in other_targets
+            if not is_examined and (kind := _kind(path, target, other_targets)):
+                parts.append((kind, f"{path.name}/" if kind == "subfolder" else path.name))
     return tuple(Unread(kind, name, target.name) for kind, name in parts)
 
 

@@ -216,7 +216,9 @@ def _size(checkpoint: WeightHeaders) -> Size | None:
         return None
     quantization = setting(checkpoint.config, "quantization_config", dict, checkpoint.directory / "config.json") or {}
     stated = 4 if quantization.get("load_in_4bit") else quantization.get("bits")
-    bits = checkpoint.packed_bits or (stated if type(stated) is int and 0 < stated <= 8 else 8 if quantization else 0)
+    bits = checkpoint.packed_bits
+    if quantization and not bits:
+        bits = stated if type(stated) is int and 0 < stated <= 8 else 8
     matrices = [
         info
         for pattern, info in zip(checkpoint.patterns, checkpoint.tensors.values())

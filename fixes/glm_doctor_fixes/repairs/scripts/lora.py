@@ -15,7 +15,7 @@ from ...editing.scopes import index
 from ...editing.source import Source, calls, constant, keyword, nodes
 from ...folder import Folder
 from ...libraries.interfaces import source_text
-from ...repair import Defect, repair
+from ...repair import Defect, Severity, repair
 from .edits import BY_HAND, Rewrite, add_keywords, remove_statement, report
 from .flow import is_conditional, library_class, only_value, running, trains
 from .paths import scripts_of_the_model
@@ -123,6 +123,7 @@ def save_the_adapter(folder: Folder) -> Iterator[Defect]:
         saves_it = any(_is_state_dict(node) for node in {*nodes(script.tree, ast.Attribute)} - own)
         trainer_saves_it = trains(script) and folder.has("transformers", "<4.31")
         is_harmless = folder.has("peft", ">=0.20")
+        harm: Severity = "warning" if saves_it else "error"
         for override, keeper in keepers.items():
             removals = (remove_statement(script, statement) for statement in (keeper, override) if statement)
             rewrite = Rewrite.of(*removals, safe=not (saves_it or trainer_saves_it or is_harmless))
@@ -132,7 +133,7 @@ def save_the_adapter(folder: Folder) -> Iterator[Defect]:
                 override,
                 rewrite if len(override.targets) == 1 else BY_HAND,
                 None,
-                "info" if is_harmless else "warning" if saves_it else "error",
+                "info" if is_harmless else harm,
             )
 
 

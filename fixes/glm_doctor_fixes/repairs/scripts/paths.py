@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from glm_doctor_quant.common.text import Text
@@ -25,7 +25,8 @@ NO_ADAPTER = Text("{path} has no adapter_config.json.", "{path} 中没有 adapte
     "查找脚本中指向不存在的模型或适配器的路径",
 )
 def report_absent_paths(folder: Folder) -> Iterator[Defect]:
-    absent, without_adapter = {*folder.context.absent_paths}, {*folder.context.without_adapter}
+    absent = {*folder.context.absent_paths}
+    without_adapter = {*folder.context.without_adapter}
     for script in folder.scripts:
         for path, node, is_adapter in loaded_paths(script):
             id = "adapter-config-missing" if is_adapter else "model-path-or-hub-unreachable"
@@ -77,10 +78,12 @@ def scripts_of_the_model(folder: Folder) -> Iterator[tuple[Source, KnownModel]]:
 
 @lru_cache(maxsize=MOST_FILES)  # four finders ask, in each pass
 def _means_the_model(script: Source, is_named: bool) -> bool:
-    loaded, saved = (
-        {ast.unparse(value) for value in {only_value(script, place) for use in uses for place in use.args[:1]}}
-        for uses in (model_loads(script), calls(script.tree, "save_pretrained"))
-    )
+    def places(uses: Iterable[ast.Call]) -> set[str]:
+        values = {only_value(script, use.args[0]) for use in uses if use.args}
+        return {ast.unparse(value) for value in values}
+
+    loaded = places(model_loads(script))
+    saved = places(calls(script.tree, "save_pretrained"))
     return len(loaded - saved) <= 1 and (is_named or not loaded or bool(model_names(script)))
 
 
