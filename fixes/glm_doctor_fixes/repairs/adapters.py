@@ -65,8 +65,12 @@ def drop_idle_settings(folder: Folder) -> Iterator[Defect]:
     source = source_text(folder.installed, *modules)
     known = fields(source, "LoraConfig", "PeftConfig", "PeftConfigMixin")
     is_refused = folder.has("peft", ">=0.6,<0.14")  # other releases pass over them
-    for key in (key for key in settings if key not in known and "lora_alpha" in known):
-        document = folder.documents[ADAPTER_CONFIG]
+    if "lora_alpha" not in known:  # peft is absent, or its code is not as we know it
+        return
+    document = folder.documents[ADAPTER_CONFIG]
+    for key in settings:
+        if key in known:
+            continue
         entry = document.tables[0][key]
         if settings[key] and key not in INERT:
             advice = FUSED if key == "enable_lora" else NEEDS_IT.format(key=key)
