@@ -198,3 +198,11 @@ def test_the_walk_throughs(tmp_path):
     assert b"2 passed" in python("-m", "pytest", "-k", "numpy_alias", *(f for f in files if f.startswith("tests/")))
     (tmp_path / "old.py").write_text("x = np.float(1)\n")
     assert b"error numpy-alias-removed" in python("-m", "glm_doctor", "check", "old.py")
+
+
+def test_the_architecture_names_every_folder_and_loose_module():
+    packages = [*PROJECT.glob("*/glm_doctor*/__init__.py")]
+    folders = {f"{file.parent.name}/" for init in packages for file in init.parent.glob("*/**/*.py")}
+    modules = {file.name for init in packages for file in init.parent.glob("*.py")}
+    assert len(packages) == 3
+    assert [name for name in folders | modules if f"`{name}`" not in text_of("docs/architecture.md")] == []

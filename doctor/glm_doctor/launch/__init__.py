@@ -1,1 +1,1 @@
-"""Start the user's programs with our code on loan: for `run`, and for the rehearsal's child."""
+"""Start the user's programs so that they can import our code: for `run`, and for the rehearsal's child."""

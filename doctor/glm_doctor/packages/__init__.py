@@ -1,1 +1,1 @@
-"""Which releases go together, the one plan that gets an environment there, and running and undoing it."""
+"""Plan a change of packages, run it, and undo it."""

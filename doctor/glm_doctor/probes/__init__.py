@@ -1,1 +1,1 @@
-"""Probes do all of the I/O, and return facts. Only `live` imports an ML library, and none runs a model's code."""
+"""Probes look, and return facts. Only `live` imports an ML library, and none runs a model's code."""
