@@ -39,16 +39,18 @@ def build_wheel(folder, name, version, files=None, requires=()):
 
 
 class Venv:
-    """A real virtual environment, with a torch and a transformers that do nothing."""
+    """A real virtual environment, with a torch and a transformers that do nothing. None leaves one out."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, transformers="4.38.2", torch=TORCH):
         venv.create(folder, symlinks=os.name != "nt")
         self.python = next(
             path for name in ("bin/python", "Scripts/python.exe") if (path := Path(folder, name)).exists()
         )
         self.site = next(Path(folder).glob("[Ll]ib/**/site-packages"))
-        install(self.site, "torch", "2.1.2", TORCH)
-        install(self.site, "transformers", "4.38.2")
+        if torch:
+            install(self.site, "torch", "2.1.2", torch)
+        if transformers:
+            install(self.site, "transformers", transformers)
 
     def versions(self):
         return dict(path.stem.split("-") for path in self.site.glob("*.dist-info"))
