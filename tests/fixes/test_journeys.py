@@ -1,5 +1,6 @@
 """Repaired models do everything right on the installed libraries, and each repair is needed for that."""
 
+import re
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from support import journeys
 from support.models import NAMES, REAL, reference_logits, weights
+from support.outcomes import WRONG, outcome_of
 from support.using import assert_close, installed, load, logits, prompt
 
 
@@ -24,66 +26,49 @@ def test_logits_match_a_reference_that_uses_no_library(model_folder, bits):
     assert_close(logits(load(folder), ids)[0], reference_logits(weights("glm2", bits), ids[0], bits), 1e-4)
 
 
-# repair, model, journey, and the releases of transformers on which the journey fails without it
+NO_RELOAD = "tokenizer-special-token-no-setter|tokenizer-setting-passed-twice"
+# The defects that affect every release: repair, model, journey, and a pattern for how the journey ends without it.
+# Those that affect only some releases are in support/ranges.py.
 NEEDED = [
-    ("save-code", "glm2", "save", "<4.31"),
-    ("vocabulary-first", "glm1", "encode", ">=4.34"),
-    ("vocabulary-first", "baichuan", "encode", ">=4.34"),
-    ("accept-padding-side", "glm2", "encode", ">=4.45"),
-    ("reload-tokenizer", "glm2", "save_tokenizer", ""),
-    ("reload-tokenizer", "glm2", "assign_tokens", ""),
-    ("split-at-special-tokens", "baichuan", "end_a_text", ">=4.34,<5"),
-    ("list-every-id", "glm2", "add_token", ">=4.34"),
-    ("tokenizer-on-transformers-5", "glm2", "encode_chat", ">=5"),
-    ("tokenizer-on-transformers-5", "glm4", "chat_template", ">=5"),
-    ("tokenizer-on-transformers-5", "glm1", "encode", ">=5"),
-    ("save-tokenizer-whole", "glm1", "save_tokenizer", ""),
-    ("save-tokenizer-whole", "glm2-first", "save_tokenizer", ""),
-    ("save-tokenizer-whole", "baichuan", "save_tokenizer", ">=5"),
-    ("tokenizer-on-old-transformers", "glm4", "chat_template", "<4.38"),
-    ("own-quantization", "glm2-int4", "lora_then_generate", ""),
-    ("own-quantization", "glm4", "quantize", ""),
-    ("baichuan-with-bitsandbytes", "baichuan", "qlora", ">=4.57"),
-    ("keep-config-attributes", "glm2", "load_weights", ">=5"),
-    ("keep-config-attributes", "glm2-first", "feed_embeddings", ""),
-    ("load-on-transformers-5", "glm1", "generate", ">=5"),
-    ("declare-tied-head", "glm1", "save", ">=4.42,<5"),
-    ("parse-torch-dtype", "glm2", "load_weights", "==4.49.0"),
-    ("keep-loaded-weights", "baichuan", "load_weights", ">=5,<5.2"),
-    ("load-on-old-transformers", "glm4", "load_weights", "<4.36"),
-    ("read-cache-directly", "glm2", "generate", ">=4.42"),
-    ("read-cache-directly", "glm4", "generate", "<4.42|>=4.49"),
-    ("bridge-generate", "glm2", "generate_without_cache", ""),
-    ("bridge-generate", "baichuan", "generate", ">=4.54,<5"),
-    ("bridge-generate", "glm1", "generate_batch", ">=4.54"),
-    ("bridge-generate", "glm4", "beam_search", ">=4.54,<5|>=5.24"),
-    ("stream-through-generate", "glm2", "stream", ">=4.42"),
-    ("read-tool-calls-as-data", "glm2", "call_tool", ""),
-    ("checkpointing-switch", "glm2", "lora_with_checkpointing", "==4.35.*"),
-    ("checkpointing-switch", "glm4", "lora_with_checkpointing", ""),
-    ("keep-gradient-path", "baichuan", "lora_with_checkpointing", "<5"),
-    ("average-accumulated-loss", "baichuan", "accumulate_gradients", ">=4.46"),
-    ("average-accumulated-loss", "glm2", "accumulate_gradients", ">=4.46,<4.48"),
-    ("mend-p-tuning", "glm2", "p_tuning", ">=4.36"),
-    ("mend-classifier", "glm2", "classify", ""),
-    ("mask-the-prefix", "glm2-early", "p_tuning_on_a_padded_batch", ""),
-    ("decode-padding-rows", "glm1", "decode_a_padding_row", ""),
-    ("decode-padding-rows", "glm2-early", "decode_a_padding_row", ""),
-    ("accept-inputs-embeds", "glm1", "feed_embeddings", ""),
-    ("accept-inputs-embeds", "glm2", "feed_embeddings", ""),
-    ("resize-embeddings", "glm2", "resize", ""),
-    ("resize-embeddings", "baichuan", "resize", ""),
+    ("reload-tokenizer", "glm2", "save_tokenizer", NO_RELOAD),
+    ("reload-tokenizer", "glm2", "assign_tokens", NO_RELOAD),
+    ("save-tokenizer-whole", "glm1", "save_tokenizer", WRONG),
+    ("save-tokenizer-whole", "glm2-first", "save_tokenizer", "tokenizer-cannot-save|AttributeError: .* vocab_file"),
+    ("own-quantization", "glm2-int4", "lora_then_generate", "integer-tensor-requires-grad|target-module-unsupported"),
+    ("own-quantization", "glm4", "quantize", "quantize-method-unusable"),
+    ("baichuan-with-bitsandbytes", "baichuan", "qlora", "baichuan-refuses-bnb-config|baichuan-quantized-loader"),
+    ("keep-config-attributes", "glm2-first", "feed_embeddings", "config-names-missing|config-attribute-missing"),
+    # From transformers 4.54, another defect of this repair comes first.
+    (
+        "bridge-generate",
+        "glm2",
+        "generate_without_cache",
+        "RuntimeError: (Expected|The) size|dynamic-cache-into-legacy-code|config-attribute-missing",
+    ),
+    ("read-tool-calls-as-data", "glm2", "call_tool", WRONG),
+    ("checkpointing-switch", "glm4", "lora_with_checkpointing", WRONG),
+    ("mend-classifier", "glm2", "classify", f"{WRONG}|classifier-refuses-peft|TypeError: .*'output_attentions'"),
+    ("mask-the-prefix", "glm2-early", "p_tuning_on_a_padded_batch", "prefix-tuning-mask-mismatch"),
+    ("decode-padding-rows", "glm1", "decode_a_padding_row", "IndexError: list index out of range"),
+    ("decode-padding-rows", "glm2-early", "decode_a_padding_row", "decode-id-out-of-range"),
+    ("accept-inputs-embeds", "glm1", "feed_embeddings", "AttributeError: 'NoneType' .* 'device'"),
+    (
+        "accept-inputs-embeds",
+        "glm2",
+        "feed_embeddings",
+        "inputs-embeds-unsupported|AttributeError: 'NoneType' .* 'shape'",
+    ),
+    ("resize-embeddings", "glm2", "resize", "embedding-accessor-or-resize"),
+    ("resize-embeddings", "baichuan", "resize", "embedding-accessor-or-resize|TypeError: Old language model head"),
 ]
 
 
-@pytest.mark.parametrize(("repair", "name", "journey", "releases"), NEEDED)
-def test_repair_is_needed(model_folder, repair, name, journey, releases):
-    if not installed("transformers", releases):
-        pytest.skip("this defect does not affect the installed transformers")
+@pytest.mark.parametrize(("repair", "name", "journey", "failure"), NEEDED)
+def test_repair_is_needed(model_folder, repair, name, journey, failure):
     walk = getattr(journeys, journey)
     walk(model_folder(name))
-    with pytest.raises(Exception):  # noqa: B017 - each release fails in its own words
-        walk(model_folder(name, without=(repair,)))
+    outcome = outcome_of(walk, model_folder(name, without=(repair,)))
+    assert re.match(failure, outcome), outcome
 
 
 def test_a_reply_of_one_line(model_folder):

@@ -1,6 +1,7 @@
 """The things that people do with a model's folder. Each checks its result against a slower or plainer way to get it."""
 
 import json
+import shutil
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from .caches import cache_on_hub
 from .using import (
     TEXTS,
     add_lora,
@@ -24,6 +26,7 @@ from .using import (
     logits,
     prompt,
     randomise_lora,
+    run_python,
     train,
 )
 
@@ -403,6 +406,77 @@ def save(folder):
     model, ids = load(folder), prompt(folder)
     with saved(model) as copy:
         assert_close(logits(load(copy), ids), logits(model, ids))
+
+
+# The rest each show one defect, in the one test model that has it.
+
+
+def save_alone(folder):
+    """Whether it was loaded from a folder or by its name on the Hub, what is saved has its own code and points at it."""
+    with tempfile.TemporaryDirectory() as home:
+        files = shutil.copytree(folder, Path(home, "files"), ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        cache_on_hub(files, Path(home), f"maker/{folder.name}")
+        options = {"trust_remote_code": True, "cache_dir": f"{home}/hub"}
+        for name in (str(folder), f"maker/{folder.name}"):
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+            with saved(model, transformers.AutoTokenizer.from_pretrained(name, **options)) as copy:
+                for settings in ("config.json", "tokenizer_config.json"):
+                    assert "--" not in json.dumps(json.loads((copy / settings).read_bytes())["auto_map"])
+                for kind in ("configuration", "modeling", "tokenization"):
+                    assert list(copy.glob(f"{kind}_*.py"))
+
+
+def compute_as_built(folder):
+    """A table that no checkpoint holds is what the constructor computes."""
+    model, ids = load(folder), prompt(folder)
+    built = type(model)(model.config)
+    built.load_state_dict(model.state_dict())
+    assert_close(logits(model, ids), logits(built, ids))
+
+
+def offer_generate_at_each_load(folder):
+    for _ in range(2):
+        assert callable(load(folder).generate)
+
+
+def encode_a_marker(folder):
+    """The end token of this model is "ox"."""
+    assert load_tokenizer(folder).encode("box") == [2, 15, 24, 121, 122]
+
+
+def save_with_tied_head(folder):
+    model = load(folder)
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    save(folder)
+
+
+def load_adapter_onto_disk(folder):
+    """It may refuse, but it may not run without the adapter."""
+    needs(hasattr(transformers.PreTrainedModel, "load_adapter") and installed("peft", ">=0.5"))
+    adapted, ids = randomise_lora(add_lora(load(folder))), prompt(folder)
+    leaves = [name for name, module in load(folder).named_modules() if not list(module.children())]
+    device_map = {name: "disk" if "layers.1" in name else "cpu" for name in leaves}
+    with saved(adapted) as adapter:
+        model = load_as_saved(folder, device_map=device_map, offload_folder=adapter / "offload")
+        try:
+            model.load_adapter(str(adapter))
+            result = logits(model, ids)
+        except (KeyError, RuntimeError, ValueError):
+            return
+    assert_close(result, logits(adapted, ids))
+
+
+def checkpoint_in_new_process(folder):
+    """Without peft, which imports much that the model's code may have forgotten."""
+    code = """
+        import torch, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True).train()
+        model.gradient_checkpointing_enable()
+        ids = torch.tensor([[5, 6, 7]])
+        model(input_ids=ids, labels=ids).loss.backward()
+        assert model.layers[0].W_pack.weight.grad.any()
+    """
+    run_python(code, folder)
 
 
 ALL = (
