@@ -434,6 +434,11 @@ def compute_as_built(folder):
     assert_close(logits(model, ids), logits(built, ids))
 
 
+def generate_with_cache(folder):
+    model, ids = load(folder), prompt(folder)
+    assert model.generate(ids, use_cache=True, **GREEDY).tolist() == step_by_step(model, ids)
+
+
 def offer_generate_at_each_load(folder):
     for _ in range(2):
         assert callable(load(folder).generate)

@@ -75,6 +75,10 @@ def insist_on_import(folder):
     path.write_text(code, "utf-8")
 
 
+def call_without_cache_format(folder):
+    edit(folder / "modeling_chatglm.py", "(outputs, standardize_cache_format=False)", "(outputs)")
+
+
 def add_to_model(folder, statement):
     [path] = folder.glob("modeling_*.py")
     code = path.read_text("utf-8")
@@ -86,6 +90,12 @@ def supply_generate(folder):
     """One helper repairs several defects of `generate`. This takes away the one that hides the rest."""
     add_to_model(folder, "from transformers import GenerationMixin")
     add_to_model(folder, "if GenerationMixin not in {model}.__bases__: {model}.__bases__ += (GenerationMixin,)")
+
+
+def trust_any_cache(folder):
+    """As Baichuan2 does. The test model passes over an empty one."""
+    supply_generate(folder)
+    edit(folder / "modeling_baichuan.py", "if past_key_values else 0", "if past_key_values is not None else 0")
 
 
 def keep_cache_under_old_name(folder):
@@ -158,16 +168,25 @@ CASES = [
     Case(EXTRACT, "glm2", journeys.generate, "read-cache-directly", or_else=TUPLE),
     Case(EXTRACT, "glm4", journeys.generate, "read-cache-directly", or_else=CACHE_OF_ONE_LAYER),
     Case(TUPLE, "glm2", journeys.generate, "read-cache-directly", or_else=EXTRACT),
+    Case(
+        TUPLE, "glm2-early", journeys.generate, "read-cache-directly", change=call_without_cache_format, or_else=EXTRACT
+    ),
     Case(TUPLE, "glm4", journeys.generate, "read-cache-directly", fails_as=CACHE_OF_ONE_LAYER, or_else=EXTRACT),
     Case(
         "dynamic-cache-into-legacy-code",
-        "glm2",
-        journeys.generate,
+        "glm1",
+        journeys.generate_with_cache,
         "bridge-generate",
         change=supply_generate,
-        fails_as="dynamic-cache-into-legacy-code|config-attribute-missing",
+        fails_as=f"{WRONG}|dynamic-cache-into-legacy-code|config-attribute-missing",
     ),
-    Case("dynamic-cache-into-legacy-code", "baichuan", journeys.generate, "bridge-generate", change=supply_generate),
+    Case(
+        "dynamic-cache-into-legacy-code",
+        "baichuan",
+        journeys.generate_with_cache,
+        "bridge-generate",
+        change=trust_any_cache,
+    ),
     Case("beam-cache-not-reordered", "glm4", journeys.beam_search, change=keep_cache_under_old_name, fails_as=WRONG),
     Case("stream-generate-private-api", "glm2", journeys.stream, "stream-through-generate"),
     Case("gradient-checkpointing-old-signature", "glm2", journeys.lora_with_checkpointing, "checkpointing-switch"),
