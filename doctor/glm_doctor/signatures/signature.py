@@ -116,17 +116,17 @@ class Signature:
             return self.remedy
         if self.in_code or not self.has_own_remedy:
             return ASK_ABOUT_CODE.format(remedy=self.remedy)
-        if self.has_package_plan:
+        if self.has_package_plan and self.in_environment:  # which `check` can tell without a target
             return ASK_ABOUT_PACKAGES.format(remedy=self.remedy)
         return self.remedy
 
 
-def signature_list() -> tuple[list[Signature], type[Signature]]:
-    """A file's own list, and a function that makes a `Signature` and appends it."""
+def signature_list(**usual: Any) -> tuple[list[Signature], type[Signature]]:
+    """A file's own list, and a function that makes a `Signature` and appends it. `usual` are its defaults."""
     signatures: list[Signature] = []
 
     def define(*args: Any, **fields: Any) -> Signature:
-        signatures.append(Signature(*args, **fields))
+        signatures.append(Signature(*args, **(usual | fields)))
         return signatures[-1]
 
     return signatures, cast("type[Signature]", define)  # so that mypy checks the fields

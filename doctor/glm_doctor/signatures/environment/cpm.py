@@ -12,9 +12,8 @@ from .. import needs
 from ..signature import Clue, Sighting, clues, signature_list
 from .evidence import stated
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="kernels", leads_to=("cpm-kernels-not-loaded", "remote-code-import-masked"))
 
-NOT_LOADED = ("cpm-kernels-not-loaded", "remote-code-import-masked")
 NEEDS_NONE = Text(
     "A repaired model needs no cpm_kernels: `glm-doctor check FOLDER` tells whether a repair exists for yours.",
     "修复后的模型不再需要 cpm_kernels：运行 `glm-doctor check 目录` 可以知道你的模型是否有自动修复。",
@@ -63,13 +62,11 @@ define(
         "Reinstalling cpm_kernels, `empty_cache()`, or shorter prompts.",
         "重装 cpm_kernels、调用 `empty_cache()` 或缩短输入。",
     ),
-    area="kernels",
     log=(
         *(Clue(f"Library {name} is not initialized") for name in ("cudart", "cuda", "cublasLt", "nvrtc")),
         Clue("cudart64_65.dll: undefined symbol"),
         Clue("Symbol cudaLaunchKernel not found in", fatal=False),
     ),
-    leads_to=NOT_LOADED,
     in_target=_libraries_not_found,
     target_needs=(*needs.CPM_KERNELS, needs.CUDA),
 )
@@ -92,7 +89,6 @@ define(
         "Reinstalling torch, or moving the unrepaired int4 model to MPS.",
         "重装 torch，或把未修复的 int4 模型移到 MPS。",
     ),
-    area="kernels",
     log=(
         Clue("Unknown platform: darwin", unless=("Failed to load cpm_kernels",)),
         Clue(
@@ -102,7 +98,6 @@ define(
         ),
         Clue("Failed to load cpm_kernels:Unknown platform: darwin", fatal=False),
     ),
-    leads_to=NOT_LOADED,
     in_target=_on_macos,
     target_needs=needs.CPM_KERNELS,
 )
@@ -122,12 +117,10 @@ define(
     ),
     _by_hand("Take that entry off PATH and open a new terminal.", "把这一项从 PATH 中删掉，再打开新的终端。"),
     Text("Reinstalling cpm_kernels or CUDA.", "重装 cpm_kernels 或 CUDA。"),
-    area="kernels",
     log=(
         Clue("NotADirectoryError: [WinError 267]", also=("cpm_kernels", "lookup_dll")),
         *clues("Failed to load cpm_kernels:[WinError 267]", fatal=False),
     ),
-    leads_to=NOT_LOADED,
     in_target=_file_on_path,
     target_needs=needs.CPM_KERNELS,
 )

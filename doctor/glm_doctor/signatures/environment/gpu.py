@@ -13,7 +13,7 @@ from .. import needs
 from ..signature import Clue, Sighting, UnknownError, clues, signature_list
 from .evidence import stated
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="gpu")
 
 NO_CPU_BACKEND = Text(
     "{versions}: 4-bit and 8-bit loading needs a GPU, and torch has none here",
@@ -86,7 +86,6 @@ define(
         "先让 `nvidia-smi` 正常运行，再安装该驱动支持的 CUDA 版 torch。没有 NVIDIA 显卡时请改用 CPU。",
     ),
     Text("Installing the CUDA toolkit: torch brings its own.", "安装 CUDA Toolkit：torch 自带所需的 CUDA 库。"),
-    area="gpu",
     log=(
         *clues(
             "Torch not compiled with CUDA enabled",
@@ -152,7 +151,6 @@ define(
         "安装支持该显卡的 torch。RTX 50 系列需要 CUDA 12.8 或更新的构建。",
     ),
     Text("A new driver or toolkit, or CUDA_LAUNCH_BLOCKING.", "更新驱动或 Toolkit，或设置 CUDA_LAUNCH_BLOCKING。"),
-    area="gpu",
     log=(
         Clue("no kernel image is available for execution on the device"),
         Clue("is not compatible with the current PyTorch installation", fatal=False),
@@ -180,7 +178,6 @@ define(
         "升级 torch 和 macOS，或在 `.to('mps')` 之前调用 `.float()`。",
     ),
     Text("Catching the error: there is no exception to catch.", "捕获异常：这里没有异常可以捕获。"),
-    area="gpu",
     log=(
         Clue("f16>' and 'tensor<{shape}f32>' are not broadcast compatible"),
         Clue("f32>' and 'tensor<{shape}f16>' are not broadcast compatible"),

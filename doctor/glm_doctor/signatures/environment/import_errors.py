@@ -12,7 +12,7 @@ from ...facts.target import Target
 from .. import needs
 from ..signature import Clue, Sighting, clues, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="libraries")
 
 DEEP = Text(
     "Run `glm-doctor check --deep`, which imports each library by itself and shows the real error.",
@@ -36,7 +36,6 @@ define(
         "Reinstalling transformers or peft, or looking at the model that the message names.",
         "重装 transformers 或 peft，或去排查报错中提到的那个模型。",
     ),
-    area="libraries",
     log=clues(
         "Are this object's requirements defined correctly",
         "Failed to import transformers.{module} because of the following error",
@@ -82,7 +81,6 @@ define(
         "Reinstalling the named package, or installing one named after a file of the model.",
         "重装报错中提到的包，或安装与模型文件同名的包。",
     ),
-    area="libraries",
     log=(
         Clue(
             "This modeling file requires the following packages that were not found in your environment: {names}",
@@ -112,7 +110,6 @@ define(
         "修复该文件所属的包，或用 `--force-reinstall --no-deps` 重装同一个版本。",
     ),
     Text("A plain `pip install`, as if it were absent.", "当作没有安装而直接 `pip install`。"),
-    area="libraries",
 )
 
 define(
@@ -127,7 +124,6 @@ define(
         "重装依据中那个文件所属的包。如果是卡住，请确认 `nvidia-smi` 是否有响应；磁盘较慢时请调大 `--timeout`。",
     ),
     Text("`try` around the import: there is no exception to catch.", "用 `try` 包住导入语句：这里没有异常可以捕获。"),
-    area="libraries",
 )
 
 define(

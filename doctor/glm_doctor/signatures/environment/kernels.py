@@ -16,7 +16,7 @@ from .evidence import by_rules, not_installed, stated
 from .gpu import torch_and_gpu_facts
 from .packages import MASKS
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="kernels")
 
 
 def _wanted_binary(environment: Environment) -> str:
@@ -59,7 +59,6 @@ define(
         "安装覆盖 torch 所用 CUDA 版本的 bitsandbytes（Windows 需 0.43 及以上），并取消 BNB_CUDA_VERSION。",
     ),
     Text("Copying a CUDA library over the CPU one.", "用 CUDA 库覆盖 CPU 库。"),
-    area="kernels",
     log=(
         *clues(
             "CUDA Setup failed despite GPU being available",
@@ -127,7 +126,6 @@ define(
         "Repeating `pip install -U bitsandbytes`, or using the test index that old messages name.",
         "反复运行 `pip install -U bitsandbytes`，或使用旧报错中提到的测试源。",
     ),
-    area="kernels",
     log=clues(
         "quantization requires the latest version of bitsandbytes",
         "bit quantization requires bitsandbytes",
@@ -156,7 +154,6 @@ define(
         '安装 "bitsandbytes>=0.45.1" 并搭配 peft 0.14 及以上版本，或改用 4 位量化。',
     ),
     Text("Reinstalling CUDA.", "重装 CUDA。"),
-    area="kernels",
     log=clues("cublasLt ran into an error", "cuBLAS API failed with status 15"),
     in_environment=by_rules("bnb-int8-cublaslt"),
     has_package_plan=True,
@@ -193,7 +190,6 @@ define(
         "Switching it off by a flag, reinstalling from pip's cache, or rebuilding on a T4 or V100.",
         "用参数关闭它、从 pip 缓存重装，或在 T4、V100 上重新编译。",
     ),
-    area="kernels",
     log=(
         Clue("flash_attn_2_cuda{file}: undefined symbol"),
         Clue("flash_attn_cuda{file}: undefined symbol"),
@@ -240,7 +236,6 @@ define(
         "让 CUDA_HOME 指向与 torch 版本一致的 Toolkit，或从 DeepSpeed 配置中去掉 `optimizer` 和 `offload_optimizer`，改用 torch 自带的优化器。",
     ),
     Text("Commenting the check out, or DS_SKIP_CUDA_CHECK.", "注释掉这项检查，或设置 DS_SKIP_CUDA_CHECK。"),
-    area="kernels",
     log=(
         Clue(
             "Installed CUDA version {toolkit} does not match the version torch was compiled with {cuda}, unable to compile",

@@ -14,7 +14,7 @@ from .. import needs
 from ..signature import Clue, Sighting, clues, signature_list
 from .evidence import by_rules, if_used, not_installed
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="libraries")
 
 # The only modules that a model's code can make a plan install, and what they are installed as.
 DISTRIBUTIONS = {
@@ -65,7 +65,6 @@ define(
         "重命名这个本地文件或目录，或把它所在的目录从 PYTHONPATH 中去掉。",
     ),
     Text("Reinstalling the package: it is intact.", "重装这个包：它本身没有问题。"),
-    area="libraries",
     log=(
         Clue("cannot import name '{name}' from {rest}", when=_is_a_local_file),
         Clue("No module named '{name}' is not a package", when=_names_a_library),
@@ -102,7 +101,6 @@ define(
         "先确认磁盘空间充足，再用 `--force-reinstall --no-deps` 只重装这一个包。",
     ),
     Text("A plain `pip install`, which finds the requirement satisfied.", "直接 `pip install`：它会认为依赖已经满足。"),
-    area="libraries",
     log=(
         *clues(
             ".so{version}: file too short",
@@ -142,7 +140,6 @@ define(
         "把另一个环境从 PYTHONPATH 中去掉，或用当前的 Python 重装这个包。",
     ),
     Text("Renaming the compiled file.", "给编译好的文件改名。"),
-    area="libraries",
     leads_to=MASKS,
     in_environment=lambda environment: _damage(environment, "foreign"),
     has_package_plan=True,
@@ -169,7 +166,6 @@ define(
         "反复运行 `pip uninstall` 直到找不到这个包，再安装需要的版本。如果副本在 PYTHONPATH 中，请取消该变量。",
     ),
     Text("Installing over them once more.", "再覆盖安装一次。"),
-    area="libraries",
     log=(Clue("Unable to compare versions for {requirement}: need={need} found=None"),),
     leads_to=("dependency-pin-violated",),
     in_environment=_duplicates,
@@ -187,7 +183,6 @@ define(
         '升级 accelerate，或安装 "setuptools<81"。修复后的模型不再需要 cpm_kernels。',
     ),
     Text("Upgrading setuptools, or looking for a package of that name.", "升级 setuptools，或去找同名的包。"),
-    area="libraries",
     log=(Clue("No module named 'pkg_resources'"),),
     leads_to=(*MASKS, "cpm-kernels-not-loaded"),
     in_environment=by_rules("pkg-resources-missing"),
@@ -234,7 +229,6 @@ define(
         "A bare `pip install`, where that pip belongs to another Python.",
         "直接运行 `pip install`，而这个 pip 属于另一个 Python。",
     ),
-    area="libraries",
     log=(
         Clue(
             "No module named '{name}'",

@@ -15,7 +15,7 @@ from ..signature import Clue, Sighting, clues, signature_list
 from .evidence import by_rules, rule_evidence
 from .packages import MASKS
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="libraries", leads_to=MASKS, has_package_plan=True)
 
 IN_A_LIBRARY = ("packages/transformers/", "packages/peft/", "packages/accelerate/")
 
@@ -41,11 +41,8 @@ define(
         "`pip install transformers -U`, as the message says: it jumps to a release that old model code cannot run on.",
         "照报错提示运行 `pip install transformers -U`：这会升级到旧模型代码无法运行的版本。",
     ),
-    area="libraries",
     log=(Clue("is required for a normal functioning of this module, but found {found}", detail=_the_range_asked_for),),
-    leads_to=MASKS,
     in_environment=by_rules("dependency-pin-violated"),
-    has_package_plan=True,
 )
 
 define(
@@ -57,7 +54,6 @@ define(
     ),
     Text("Go back to releases of torch's time, or upgrade torch.", "退回到与 torch 同时期的版本，或升级 torch。"),
     Text("Reinstalling the same torch.", "重装同一个版本的 torch。"),
-    area="libraries",
     log=(
         Clue("module 'torch.utils._pytree' has no attribute 'register_pytree_node'"),
         Clue(
@@ -82,7 +78,6 @@ define(
     ),
     leads_to=(*MASKS, "library-missing"),
     in_environment=by_rules("torch-too-old"),
-    has_package_plan=True,
     environment_needs=(needs.TORCH, needs.TRANSFORMERS),
 )
 
@@ -95,7 +90,6 @@ define(
     ),
     Text('Install "numpy<2", or upgrade the library.', '安装 "numpy<2"，或升级这个库。'),
     Text("Upgrading numpy.", "升级 numpy。"),
-    area="libraries",
     log=(
         *clues("Numpy is not available", "numpy.dtype size changed, may indicate binary incompatibility"),
         Clue("Could not infer dtype of numpy"),
@@ -107,9 +101,7 @@ define(
         ),
         *clues("compiled using NumPy 1.x cannot be run in", "_ARRAY_API not found", fatal=False),
     ),
-    leads_to=MASKS,
     in_environment=by_rules("numpy2-abi"),
-    has_package_plan=True,
     environment_needs=(needs.TORCH, needs.installed("numpy")),
 )
 
@@ -128,7 +120,6 @@ define(
         "只调整不匹配的那个包，保持 transformers 不变。",
     ),
     Text("Upgrading everything, or editing trainer.py.", "把所有库都升级，或修改 trainer.py。"),
-    area="libraries",
     log=(
         Clue(
             "got an unexpected keyword argument 'dispatch_batches'",
@@ -155,9 +146,7 @@ define(
             also=IN_A_LIBRARY[:2],
         ),
     ),
-    leads_to=MASKS,
     in_environment=by_rules("accelerate-skew"),
-    has_package_plan=True,
     environment_needs=(needs.ACCELERATE, needs.TRANSFORMERS),
 )
 
@@ -182,7 +171,6 @@ define(
     Text(
         "Upgrading transformers under model code that was not repaired.", "在模型代码未修复的情况下升级 transformers。"
     ),
-    area="libraries",
     log=(
         Clue("cannot import name 'EncoderDecoderCache' from 'transformers'", detail=_install("peft<0.14")),
         Clue("cannot import name 'HybridCache' from 'transformers'"),
@@ -197,7 +185,6 @@ define(
     leads_to=("lazy-import-masked",),
     in_environment=by_rules("peft-transformers-skew"),
     in_target=_adapter_needs_newer_peft,
-    has_package_plan=True,
     environment_needs=(needs.PEFT, needs.TRANSFORMERS),
     target_needs=(needs.ADAPTER, needs.PEFT, needs.TRANSFORMERS),
 )
@@ -214,12 +201,11 @@ define(
         '使用 peft 0.14 及以上版本，或 "bitsandbytes>=0.39,<0.45"，或改用 4 位量化。',
     ),
     Text("Upgrading bitsandbytes to the latest.", "把 bitsandbytes 升级到最新版。"),
-    area="libraries",
+    leads_to=(),
     log=clues(
         "object has no attribute 'memory_efficient_backward'", "module 'bitsandbytes.nn' has no attribute 'Linear4bit'"
     ),
     in_environment=by_rules("peft-bnb-skew"),
-    has_package_plan=True,
     environment_needs=(needs.PEFT, needs.BITSANDBYTES),
 )
 
@@ -235,7 +221,6 @@ define(
         "用不到 torchao 就卸载它，否则换成匹配的版本。",
     ),
     Text("Upgrading to the latest torchao.", "把 torchao 升级到最新版。"),
-    area="libraries",
     log=(
         Clue("ImportError: Found an incompatible version of torchao"),
         Clue("Found an incompatible version of torchao", fatal=False),
@@ -244,9 +229,7 @@ define(
         Clue("No module named 'torchao.", also=IN_A_LIBRARY),
         Clue("cannot import name '{name}' from 'torch.", also=("packages/torchao/",)),
     ),
-    leads_to=MASKS,
     in_environment=by_rules("torchao-skew"),
-    has_package_plan=True,
     environment_needs=(needs.installed("torchao"), needs.TORCH),
 )
 
@@ -277,7 +260,6 @@ define(
         "从同一个源一起安装 torch 和 torchvision，或卸载 torchvision。",
     ),
     Text("Reinstalling transformers.", "重装 transformers。"),
-    area="libraries",
     log=clues(
         "operator torchvision::{name} does not exist",
         "Could not find the operator torchvision::",
@@ -287,9 +269,7 @@ define(
         "PyTorch and torchvision were compiled with different CUDA",
         "Couldn't load custom C++ ops. This can happen if your PyTorch and torchvision",
     ),
-    leads_to=MASKS,
     in_environment=_torchvision,
-    has_package_plan=True,
     environment_needs=(needs.installed("torchvision"), needs.TORCH),
 )
 
@@ -302,14 +282,11 @@ define(
     ),
     Text('Install "bitsandbytes>=0.45.1".', '安装 "bitsandbytes>=0.45.1"。'),
     Text("Downgrading Triton under torch.", "把 torch 依赖的 Triton 降级。"),
-    area="libraries",
     log=(
         Clue("No module named 'triton.ops'"),
         Clue("from triton.ops.matmul_perf_model import", also=("packages/bitsandbytes/",)),
     ),
-    leads_to=MASKS,
     in_environment=by_rules("bnb-triton-ops"),
-    has_package_plan=True,
     environment_needs=(needs.BITSANDBYTES, needs.installed("triton")),
 )
 
@@ -335,9 +312,7 @@ define(
         "安装 protobuf 3.20.3，或升级该文件所属的包。设置 PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION=python 可以应急，但速度较慢。",
     ),
     Text("Upgrading protobuf.", "升级 protobuf。"),
-    area="libraries",
     log=clues("Descriptors cannot not be created directly", "Descriptors cannot be created directly"),
-    leads_to=MASKS,
     in_target=_old_descriptors,
     target_needs=(needs.PYTHON, needs.installed("icetk"), needs.installed("protobuf")),
 )
@@ -351,8 +326,5 @@ define(
     ),
     Text("Move one of them to a release of the other's time.", "把其中一个换成与另一个同时期的版本。"),
     Text("Deleting the import from the installed source.", "从已安装的源码中删掉这条导入语句。"),
-    area="libraries",
-    leads_to=MASKS,
     in_environment=by_rules("library-skew"),
-    has_package_plan=True,
 )

@@ -11,7 +11,7 @@ from ...findings import Severity
 from ..listing import all_of, error_if, listed
 from ..signature import Clue, Sighting, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="run")
 
 
 def looked_up(lookup: Lookup, severity: Severity) -> list[Sighting]:
@@ -54,7 +54,6 @@ ID_OUT_OF_RANGE = define(
         "用该模型自己的分词器处理数据，并清除数据集缓存。添加词元后，如果 `len(tokenizer)` 大于词嵌入的行数，请调用 `model.resize_token_embeddings(len(tokenizer))`。",
     ),
     Text("Clamping the ids, which trains on the wrong tokens.", "把 id 截断到范围内：训练的会是错误的词元。"),
-    area="run",
     log=(Clue("index out of range in self", also=("in embedding", "torch.embedding")),),
     in_live_model=all_of(_ids_in_batch, _ids_in_tokenizer),
 )
@@ -85,7 +84,6 @@ LABELS_ALL_MASKED = define(
         "调大最大长度或改正该标记，并丢弃没有回答的样本。可以解码一个批次的标签，看看实际学习的内容。",
     ),
     Text("Changing the precision or the learning rate.", "调整精度或学习率。"),
-    area="run",
     log=(
         Clue("All labels in your dataset are -100"),
         Clue("Could not find response key", fatal=False),

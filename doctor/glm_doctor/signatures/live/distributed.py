@@ -11,7 +11,7 @@ from ...findings import Severity
 from ..listing import error_if
 from ..signature import Clue, Sighting, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="run")
 
 
 def ranks_named(ranks: Sequence[int]) -> str:
@@ -60,7 +60,6 @@ RANKS_DISAGREE = define(
         "让所指出的进程所在的机器使用与其他机器相同的版本和文件。",
     ),
     Text("A longer NCCL timeout.", "调大 NCCL 的超时时间。"),
-    area="run",
     log=(
         Clue("DDP expects same model across all ranks"),
         Clue("appears not to match sizes of the same param in process 0"),
@@ -91,7 +90,6 @@ define(
         "使用 `device_map={'': local_rank}`；ZeRO-3 下不要传入该参数。如果单卡放不下模型，请直接用 `python` 启动单个进程。",
     ),
     Text("Mapping every rank to GPU 0.", "把所有进程都映射到 GPU 0。"),
-    area="run",
     log=(
         Clue("loaded with `device_map='auto'` in any distributed mode"),
         Clue("precision on multiple devices"),
@@ -130,7 +128,6 @@ define(
         "`_set_static_graph()`, which the message suggests: it is right only if every step uses the same parameters.",
         "报错信息建议的 `_set_static_graph()`：只有每一步都用到相同的参数时它才正确。",
     ),
-    area="run",
     log=(Clue("Expected to mark a variable ready only once"), Clue("has been marked as ready twice")),
     in_live_model=_checkpoints_under_ddp,
 )
@@ -159,7 +156,6 @@ define(
         "`prepare_model_for_kbit_training`, which casts weights to fp32.",
         "`prepare_model_for_kbit_training`：它会把权重转成 fp32。",
     ),
-    area="run",
     log=(
         Clue("Cannot flatten integer dtype tensors"),
         Clue("Must flatten tensors with uniform dtype"),

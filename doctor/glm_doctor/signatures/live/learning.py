@@ -8,7 +8,7 @@ from ...facts.live import LiveModel
 from ..listing import error_if, listed
 from ..signature import Clue, Sighting, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="run")
 
 
 def _no_gradient(model: LiveModel) -> list[Sighting]:
@@ -52,6 +52,7 @@ NO_GRADIENT_PATH = define(
         "Setting `requires_grad` on the loss: it runs, and learns nothing.",
         "给 loss 设置 `requires_grad`：能运行，但什么也学不到。",
     ),
+    area="code",
     log=(
         Clue("element 0 of tensors does not require grad and does not have a grad_fn"),
         Clue("none of output has requires_grad=True"),
@@ -78,7 +79,6 @@ WEIGHTS_NOT_CHANGING = define(
         "在添加适配器之后再创建优化器，并让可训练权重保持 fp32。`glm_doctor.preflight(model, batch=batch)` 可以检查梯度是否到达。",
     ),
     Text("Training for longer.", "延长训练时间。"),
-    area="run",
 )
 
 STEP_FAILED = define(
@@ -90,7 +90,6 @@ STEP_FAILED = define(
         "请从上面指出的那一行查起；真正的任务也会在那里出错。",
     ),
     Text("Catching the exception.", "捕获并忽略该异常。"),
-    area="run",
 )
 
 WRONG_RESULT = define(
@@ -105,7 +104,6 @@ WRONG_RESULT = define(
         "对模型目录运行 `glm-doctor check` 可以查看已知缺陷。如果没有发现，请把它的代码与发布者的版本比对，或改用其 config.json 中注明的 transformers 版本。",
     ),
     Text("Downloading the weights again.", "重新下载权重。"),
-    area="run",
 )
 
 define(
@@ -120,5 +118,4 @@ define(
         "最后打印的 Python 调用栈显示了崩溃所在的库。`glm-doctor check --deep` 会在单独的进程中逐个测试这些库。",
     ),
     Text("`try` and `except`, which cannot catch a signal.", "`try` 和 `except`：它们捕获不到信号。"),
-    area="run",
 )

@@ -11,7 +11,7 @@ from .. import needs
 from ..listing import error_if, listed
 from ..signature import Clue, Sighting, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="run")
 
 # Vision code prints the same errors for other reasons.
 LANGUAGE_MODEL_MARKS = ("chatglm", "glm-4", "glm4", "baichuan", "peft", "transformers", "index_select", "nll_loss")
@@ -34,6 +34,7 @@ define(
         "Passing `offload_dir` or `offload_folder`, which leads on to meta-tensor-copy.",
         "传入 `offload_dir` 或 `offload_folder`：接着会遇到 meta-tensor-copy。",
     ),
+    area="code",
     log=(
         Clue("We need an `offload_dir` to dispatch this model"),
         Clue("The current `device_map` had weights offloaded to the disk"),
@@ -82,7 +83,6 @@ define(
         "`to_empty()`, which the message suggests: it leaves garbage weights.",
         "报错信息建议的 `to_empty()`：得到的权重是垃圾值。",
     ),
-    area="run",
     log=(
         Clue("Cannot copy out of meta tensor"),
         Clue("Tensor.item() cannot be called on meta tensors"),
@@ -118,7 +118,6 @@ define(
         "根据 `model.named_modules()` 生成映射，或使用 `device_map='auto'`。",
     ),
     Text("Forcing the number of GPUs to 1 in one place only.", "只在某一处把 GPU 数量强行改为 1。"),
-    area="run",
     log=(
         Clue("The device_map provided does not give any device for the following parameters"),
         Clue("doesn't have any device set"),
@@ -142,7 +141,6 @@ define(
         "Using the number that `nvidia-smi` shows after setting CUDA_VISIBLE_DEVICES.",
         "设置了 CUDA_VISIBLE_DEVICES 之后仍使用 `nvidia-smi` 显示的编号。",
     ),
-    area="run",
     log=(Clue("CUDA error: invalid device ordinal"),),
     in_live_model=lambda model: [Sighting("error", verbatim(device)) for device in model.placement.absent_devices],
 )
@@ -165,7 +163,6 @@ define(
         "放得下就把模型放在单个设备上；否则用 `device_map` 加载，并把标签放到最后一个设备。",
     ),
     Text("Calling `.cuda()` on a dispatched model.", "对已切分的模型调用 `.cuda()`。"),
-    area="run",
     log=(
         Clue("Expected all tensors to be on the same device", also=LANGUAGE_MODEL_MARKS),
         Clue("indices should be either on cpu or on the same device as the indexed tensor", also=LANGUAGE_MODEL_MARKS),

@@ -17,7 +17,7 @@ from .. import needs
 from ..listing import listed
 from ..signature import Clue, Sighting, UnknownError, clues, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="weights")
 
 TargetTest = Callable[[Environment, Target], Iterable[Sighting]]
 
@@ -112,7 +112,6 @@ define(
         "Borrowing another run's config: a wrong `lora_alpha` goes unnoticed.",
         "借用其他训练的配置：`lora_alpha` 不对也不会报错。",
     ),
-    area="weights",
     log=(
         *clues(
             "Can't find 'adapter_config.json' at '{path}'",
@@ -164,7 +163,6 @@ define(
         "Deleting an active `use_dora`, `use_rslora` or `rank_pattern`: the adapter then computes something else.",
         "删除正在使用的 `use_dora`、`use_rslora` 或 `rank_pattern`：适配器的计算结果会随之改变。",
     ),
-    area="weights",
     log=(
         *(
             Clue(f"{name}Config.__init__() got an unexpected keyword argument '{{key}}'", detail=_which_key)
@@ -237,7 +235,6 @@ define(
         "`ignore_mismatched_sizes=True`, which discards trained weights; or resizing to `len(tokenizer)`, as GLM pads its vocabulary.",
         "`ignore_mismatched_sizes=True`：训练好的权重会被丢弃；或调整为 `len(tokenizer)`：GLM 的词表是补齐过的。",
     ),
-    area="weights",
     log=(
         Clue(
             "size mismatch for base_model.model.{name}: copying a param with shape torch.Size([{saved}]) from checkpoint, the shape in current model is torch.Size([{built}])",
@@ -262,7 +259,6 @@ define(
     ),
     Text("Load it onto the model that it was trained on.", "把它加载到训练时所用的模型上。"),
     Text("Taking a load without errors for proof that it fits.", "把加载时没有报错当作二者匹配的证据。"),
-    area="weights",
     in_target=_against_its_base(lambda environment, adapter: _faults(adapter, "other base")),
     target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
 )
@@ -305,6 +301,7 @@ define(
         "Copying Llama's names: a partial match raises nothing, and trains less than you meant.",
         "照抄 Llama 的名称：部分匹配不会报错，但训练的层比预期少。",
     ),
+    area="code",
     log=(
         Clue("Target modules {names} not found in the base model", detail=_which_targets),
         *clues(
@@ -359,7 +356,6 @@ define(
         "先加载基座模型，并在其配置中设置训练时的 `pre_seq_len` 和 `prefix_projection`；再把 `transformer.prefix_encoder.` 开头的张量去掉该前缀，载入 `model.transformer.prefix_encoder`。",
     ),
     Text("`strict=False`, which leaves the prefix random.", "`strict=False`：前缀仍然是随机值。"),
-    area="weights",
     log=(
         Clue("Error(s) in loading state_dict for PrefixEncoder"),
         Clue(
@@ -393,4 +389,5 @@ define(
     ),
     Text("Passing `offload_folder` to get past the error.", "传入 `offload_folder` 来绕过报错。"),
     repairs=("merge-on-cpu",),
+    area="code",
 )

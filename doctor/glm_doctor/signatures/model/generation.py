@@ -5,7 +5,7 @@ from glm_doctor_quant.common.text import Text
 from .. import needs
 from ..signature import Clue, clues, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(in_code="warning")
 
 define(
     "extract-past-api-drift",
@@ -88,7 +88,6 @@ define(
         "从 transformers 5.24 起，`generate` 按另一个名字重排缓存，而模型并不用该名字保存。",
     ),
     wrong_remedy=Text("Tuning the beams or the length penalty.", "调整束宽或长度惩罚。"),
-    in_code="warning",
     affects=">=5.24",
     repairs=("bridge-generate",),
 )
@@ -101,7 +100,6 @@ define(
         "即使没有缓存，模型也只输入最后一个 token；训练时设置 `config.use_cache = False` 之后就会如此。",
     ),
     wrong_remedy=Text("Training again, as if the fine-tune had failed.", "以为微调失败而重新训练。"),
-    in_code="warning",
     repairs=("bridge-generate",),
 )
 
@@ -119,7 +117,6 @@ define(
         Clue("object has no attribute '_get_logits_warper'"),
         Clue("stopping_criteria() missing 1 required positional argument", also=("stream_generate",)),
     ),
-    in_code="warning",
     affects=">=4.42",
     repairs=("stream-through-generate",),
 )
@@ -134,7 +131,6 @@ define(
     wrong_remedy=Text(
         "Filtering the prompt: a reply can spell code in any way.", "过滤提示词：回复可以用任意方式拼出代码。"
     ),
-    in_code="warning",
     repairs=("read-tool-calls-as-data",),
 )
 
@@ -152,7 +148,6 @@ define(
             also=("process_response", "metadata, content = response.split"),
         ),
     ),
-    in_code="warning",
     repairs=("accept-one-line-replies",),
 )
 
@@ -169,7 +164,6 @@ define(
     ),
     Text("A repetition penalty, or downloading the model again.", "加重复惩罚，或重新下载模型。"),
     area="model",
-    in_code="warning",
     code_needs=(needs.MODEL, needs.TOKENIZER_SETTINGS, needs.VOCABULARY),
     repairs=("restore-stop-ids",),
 )

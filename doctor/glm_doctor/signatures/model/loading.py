@@ -4,7 +4,7 @@ from glm_doctor_quant.common.text import Text
 
 from ..signature import Clue, clues, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(in_code="error")
 
 MODEL_FRAMES = ("chatglm", "baichuan")
 
@@ -28,7 +28,6 @@ define(
         ),
         Clue("ChatGLMConfig' object has no attribute '_attn_implementation'"),
     ),
-    in_code="error",
     affects={
         "imports-npu-check": "<4.32",
         "relies-on-saved-tokens": "<4.34",
@@ -53,7 +52,6 @@ define(
         Clue(f"ChatGLMConfig' object has no attribute '{name}'")
         for name in ("max_length", "use_cache", "num_hidden_layers")
     ),
-    in_code="error",
     affects=">=5",
     repairs=("keep-config-attributes",),
 )
@@ -75,7 +73,6 @@ define(
         Clue("ChatGLMForConditionalGeneration' object has no attribute 'generate'"),
         Clue("BaichuanForCausalLM' object has no attribute 'generate'"),
     ),
-    in_code="error",
     affects={"no-post-init": ">=5", "computed-table": ">=5", "no-generation-mixin": ">=5.5"},
     repairs=("load-on-transformers-5", "bridge-generate"),
 )
@@ -89,7 +86,6 @@ define(
     ),
     wrong_remedy=Text("Changing torch.", "更换 torch。"),
     log=(Clue("dtype=str", also=("empty() received an invalid combination of arguments",)),),
-    in_code="error",
     affects="==4.49.0",
     repairs=("parse-torch-dtype",),
 )
@@ -102,7 +98,6 @@ define(
         "transformers 5.0 和 5.1 会对刚加载的权重再执行一遍模型的 `_init_weights`。",
     ),
     wrong_remedy=Text("Downloading the weights again: the files are sound.", "重新下载权重：文件本身没有问题。"),
-    in_code="error",
     affects=">=5,<5.2",
     repairs=("keep-loaded-weights",),
 )

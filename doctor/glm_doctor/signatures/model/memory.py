@@ -13,7 +13,7 @@ from ...fit import Fit, estimate_fit
 from .. import needs
 from ..signature import Clue, Sighting, UnknownError, clues, gibibytes, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="memory")
 
 UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 NEEDS = Text(
@@ -63,7 +63,6 @@ define(
         "A larger GPU, a smaller batch, or `.quantize(4)`, which runs after the full load.",
         "换更大的 GPU、调小批次，或使用 `.quantize(4)`（它在完整加载之后才执行）。",
     ),
-    area="memory",
     log=(
         *clues(
             "DefaultCPUAllocator: can't allocate memory",
@@ -174,7 +173,6 @@ define(
         "`empty_cache()`, or more cards under DDP, each of which holds a whole copy.",
         "`empty_cache()`，或在 DDP 下增加显卡：每张卡都要放一份完整的模型。",
     ),
-    area="memory",
     log=(
         *clues(
             "out of memory. Tried to allocate {numbers} reserved memory is",
@@ -223,7 +221,6 @@ define(
         "The offload flag that the message names, for training: offloaded layers do not train.",
         "为了训练而打开报错中提到的卸载选项：被卸载的层无法训练。",
     ),
-    area="memory",
     log=clues("Some modules are dispatched on the CPU or the disk", "precision with CPU or disk offload"),
     in_target=_too_big_even_quantized,
     target_needs=(needs.MODEL, needs.CUDA),

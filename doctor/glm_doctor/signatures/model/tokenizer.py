@@ -5,7 +5,7 @@ from glm_doctor_quant.common.text import Text
 from .. import needs
 from ..signature import Clue, clues, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(in_code="warning", code_needs=needs.TOKENIZER_CODE)
 
 define(
     "tokenizer-init-order",
@@ -31,7 +31,6 @@ define(
         ),
     ),
     in_code="error",
-    code_needs=needs.TOKENIZER_CODE,
     affects=">=4.34",
     repairs=("vocabulary-first",),
 )
@@ -46,7 +45,6 @@ define(
     wrong_remedy=Text("Going back to 4.44, where generation breaks instead.", "退回 4.44：生成又会出错。"),
     log=(Clue("_pad() got an unexpected keyword argument 'padding_side'"),),
     in_code="error",
-    code_needs=needs.TOKENIZER_CODE,
     affects=">=4.45",
     repairs=("accept-padding-side",),
 )
@@ -70,8 +68,6 @@ define(
             also=("tokenization_chatglm.py", "in add_special_tokens", "pad_token", "tokenization_utils_base.py"),
         ),
     ),
-    in_code="warning",
-    code_needs=needs.TOKENIZER_CODE,
     repairs=("reload-tokenizer",),
 )
 
@@ -83,8 +79,6 @@ define(
         "构造函数写死的某个设置也会被保存下来，于是被传入两次。",
     ),
     log=(Clue("got multiple values for keyword argument 'clean_up_tokenization_spaces'"),),
-    in_code="warning",
-    code_needs=needs.TOKENIZER_CODE,
     repairs=("reload-tokenizer",),
 )
 
@@ -99,8 +93,6 @@ define(
         "Resizing the embeddings to `len(tokenizer)`, which shrinks them and leaves the clash.",
         "把词嵌入调整为 `len(tokenizer)`：词嵌入会变小，冲突依然存在。",
     ),
-    in_code="warning",
-    code_needs=needs.TOKENIZER_CODE,
     affects=">=4.34",
     repairs=("list-every-id",),
 )
@@ -113,8 +105,6 @@ define(
         "它调用的 `batch_encode_plus` 已在 transformers 5 中移除。",
     ),
     log=(Clue("Tokenizer has no attribute batch_encode_plus", also=("chatglm",)),),
-    in_code="warning",
-    code_needs=needs.TOKENIZER_CODE,
     affects=">=5",
     repairs=("tokenizer-on-transformers-5",),
 )
@@ -127,8 +117,6 @@ define(
         "在 transformers 5 上，`decode` 会丢掉 GLM-4 的特殊 token，保存后的 Baichuan 分词器会多加 BOS，早期的 ChatGLM-6B 会重复添加标记。",
     ),
     wrong_remedy=Text("Patching the decoded text, while the ids stay wrong.", "修补解码后的文本：id 仍然是错的。"),
-    in_code="warning",
-    code_needs=needs.TOKENIZER_CODE,
     affects={
         "joins-bytes": ">=5",
         "changes-its-input": ">=5",
@@ -147,8 +135,6 @@ define(
         "Baichuan 的配置把特殊 token 标记为 `single_word`。在 transformers 4.34 至 4.57 上，紧贴文字的特殊 token 会被当作普通文本编码，用这样的数据训练出的模型学不会停止。",
     ),
     wrong_remedy=Text("Cutting the reply at the text `</s>`.", "在文本 `</s>` 处截断回复。"),
-    in_code="warning",
-    code_needs=needs.TOKENIZER_CODE,
     affects=">=4.34,<5",
     repairs=("split-at-special-tokens",),
 )
@@ -161,8 +147,6 @@ define(
         "这个早期版本要复制 `self.vocab_file`，却从未给它赋值。",
     ),
     log=(Clue("ChatGLMTokenizer' object has no attribute 'vocab_file'"),),
-    in_code="warning",
-    code_needs=needs.TOKENIZER_CODE,
     repairs=("save-tokenizer-whole",),
 )
 
@@ -183,7 +167,6 @@ define(
         Clue('assert self.padding_side == "left"', also=("AssertionError",), alone=True),
     ),
     in_code="error",
-    code_needs=needs.TOKENIZER_CODE,
     repairs=("pad-on-the-left", "pad-scripts-on-the-left"),
 )
 
@@ -200,7 +183,5 @@ define(
     ),
     Text("Changing the ids in config.json.", "修改 config.json 中的 id。"),
     log=(Clue("piece id is out of range"), Clue("out of range integral type conversion attempted", also=("decode",))),
-    in_code="warning",
-    code_needs=needs.TOKENIZER_CODE,
     repairs=("decode-padding-rows",),
 )

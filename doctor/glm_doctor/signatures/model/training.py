@@ -13,7 +13,7 @@ from .. import needs
 from ..listing import error_if, listed
 from ..signature import Clue, Sighting, UnknownError, clues, signature_list
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(in_code="warning")
 
 TAKES_LABEL_COUNT = re.compile(rb"\*\*loss_kwargs|Unpack\[KwargsForCausalLM\]")
 SIZES_DIFFER = "The size of tensor a ({a}) must match the size of tensor b ({b}) at non-singleton dimension"
@@ -29,7 +29,6 @@ define(
         "Training without checkpointing, which needs far more memory.", "不用梯度检查点训练：显存占用会大得多。"
     ),
     log=(Clue("_set_gradient_checkpointing() got an unexpected keyword argument 'enable'"),),
-    in_code="warning",
     affects="==4.35.*",
     repairs=("checkpointing-switch",),
 )
@@ -42,7 +41,6 @@ define(
         "这个早期版本没有设置 `model_type` 或 `vocab_size`。",
     ),
     log=(Clue("ChatGLMConfig' object has no attribute 'vocab_size'"),),
-    in_code="warning",
     repairs=("keep-config-attributes",),
 )
 
@@ -53,7 +51,6 @@ define(
         "The model overrides `gradient_checkpointing_enable` with a method that does nothing.",
         "模型用一个什么也不做的方法覆盖了 `gradient_checkpointing_enable`。",
     ),
-    in_code="warning",
     repairs=("checkpointing-switch",),
 )
 
@@ -65,7 +62,6 @@ define(
         "模型调用了 `torch.utils.checkpoint`，自己却没有导入它。",
     ),
     log=(Clue("module 'torch.utils' has no attribute 'checkpoint'", also=("modeling_baichuan", "modeling_chatglm")),),
-    in_code="warning",
     affects="<4.35",
     repairs=("keep-gradient-path",),
 )
@@ -77,7 +73,6 @@ define(
         "Trainer leaves the averaging to the model, which does not do it. transformers 4.46 and 4.47 do so for every model, and later releases if `forward` takes `**kwargs`.",
         "Trainer 把求平均交给模型，而模型没有这样做。transformers 4.46 和 4.47 对所有模型都如此，之后的版本则只在 `forward` 接受 `**kwargs` 时如此。",
     ),
-    in_code="warning",
     affects={"any-forward": ">=4.46,<4.48", "forward-takes-kwargs": ">=4.48"},
     repairs=("average-accumulated-loss",),
 )
@@ -116,6 +111,7 @@ TRAINER_SUMS_GRADIENTS = define(
         "安装 transformers 4.49 或更高版本，或使用 `gradient_accumulation_steps=1` 训练。",
     ),
     area="libraries",
+    in_code=None,
     in_target=_trainer_sums_gradients,
     target_needs=(needs.BUILT_IN, needs.TRANSFORMERS),
 )
@@ -135,7 +131,6 @@ define(
         "改用 `peft.PeftModel.from_pretrained(model, adapter)` 加载适配器。",
     ),
     log=(Clue("load_adapter cannot fill {name} because its layer is offloaded to disk"),),
-    in_code="warning",
     affects=">=5",
     repairs=("refuse-lost-adapter",),
 )
@@ -165,7 +160,6 @@ define(
         'Trusting the log\'s "newly initialized", or lowering the learning rate.',
         "相信日志中的“newly initialized”，或调低学习率。",
     ),
-    in_code="warning",
     in_live_model=_unfilled_prefix,
     affects=">=4.36",
     repairs=("mend-p-tuning",),
@@ -183,7 +177,6 @@ define(
         "P-tuning：加载后冻结 `prefix_encoder` 之外的所有参数。LoRA：先冻结基座模型再添加适配器，并删掉之后对整个模型调用的 `requires_grad_()`。",
     ),
     wrong_remedy=Text("A larger GPU, for the memory that this takes.", "因为显存不够而换更大的 GPU。"),
-    in_code="warning",
     in_live_model=_unfrozen_base,
     affects=">=4.43,<4.49|>=5",
     repairs=("mend-p-tuning",),
@@ -197,7 +190,6 @@ define(
         "从 transformers 4.36 起，加载器把它的初始化交给 `_init_weights`，而该方法在这里什么也不做。loss 因此极大或为 NaN。",
     ),
     wrong_remedy=Text("Lowering the learning rate, or changing the dtype.", "降低学习率或更换 dtype。"),
-    in_code="warning",
     affects=">=4.36",
     repairs=("mend-classifier",),
 )
@@ -213,7 +205,6 @@ define(
         "Training for longer, when accuracy falls to chance after a reload.",
         "重新加载后准确率降到随机水平，却去延长训练。",
     ),
-    in_code="warning",
     repairs=("mend-classifier",),
 )
 
@@ -228,7 +219,6 @@ define(
         "Leaving out `task_type`, so that the head is not trained.", "去掉 `task_type`：分类头将得不到训练。"
     ),
     log=(Clue("ChatGLMForSequenceClassification.forward() got an unexpected keyword argument 'output_attentions'"),),
-    in_code="warning",
     repairs=("mend-classifier",),
 )
 
@@ -239,7 +229,6 @@ define(
         "They pass `inputs_embeds` alone, and the model reads `input_ids` regardless.",
         "它们只传入 `inputs_embeds`，而模型总是读取 `input_ids`。",
     ),
-    in_code="warning",
     repairs=("accept-inputs-embeds",),
 )
 
@@ -281,7 +270,6 @@ define(
         ),
     ),
     leads_to=("adapter-shape-mismatch",),
-    in_code="warning",
     repairs=("resize-embeddings",),
 )
 
@@ -323,6 +311,5 @@ define(
             unless=("get_masks",),
         ),
     ),
-    in_code="warning",
     repairs=("mask-the-prefix",),
 )

@@ -15,7 +15,7 @@ from ...knowledge.rules import TORCH_LOAD_GATE
 from .. import needs
 from ..signature import Clue, Sighting, UnknownError, clues, file_faults, signature_list, some
 
-SIGNATURES, define = signature_list()
+SIGNATURES, define = signature_list(area="weights")
 
 THE_FILE = Text("The file is {file}.", "出问题的文件是 {file}。")
 LINK = Text("{names}: a link to {original}", "{names}：链接到 {original}")
@@ -55,7 +55,6 @@ define(
         "重新下载这些文件；如果是 git 克隆的目录，运行 `git lfs pull`。",
     ),
     Text("`from_tf=True`, or other library versions.", "`from_tf=True`，或更换库的版本。"),
-    area="weights",
     log=(
         Clue("Unable to load weights from pytorch checkpoint file for '{file}'", wrapper=True, detail=THE_FILE),
         *clues(
@@ -116,7 +115,6 @@ define(
         "把 torch 升级到 2.6 及以上，或改用 safetensors 权重：`glm-doctor quantize` 无需执行 pickle 即可生成；ChatGLM2、ChatGLM3 和 GLM-4 也可以用 `glm-doctor convert`。",
     ),
     Text("Patching the check out.", "删掉这项安全检查。"),
-    area="weights",
     log=clues(
         "we now require users to upgrade torch to at least v2.6",
         "Due to a serious vulnerability issue in `torch.load`",
@@ -150,7 +148,6 @@ define(
         "Deleting `id2label` or `rope_scaling` from config.json.",
         "从 config.json 中删除 `id2label` 或 `rope_scaling`。",
     ),
-    area="weights",
     log=(Clue("because earlier releases ignore its rope_scaling"),),
     in_target=_scaling_ignored,
     target_needs=(needs.BUILT_IN, needs.WEIGHTS, needs.TRANSFORMERS),
@@ -172,7 +169,6 @@ define(
         "`ignore_mismatched_sizes=True`, which leaves random weights.",
         "`ignore_mismatched_sizes=True`：得到的是随机权重。",
     ),
-    area="weights",
     in_code="error",
     code_needs=(needs.MODEL, *needs.MODEL_CODE, needs.WEIGHTS),
     repairs=("declare-quantization",),
@@ -216,7 +212,6 @@ define(
         "`ignore_mismatched_sizes=True`, which leaves those weights random.",
         "`ignore_mismatched_sizes=True`：这些权重会变成随机值。",
     ),
-    area="weights",
     log=(
         *clues(
             "copying a param with shape torch.Size([{saved}]) from checkpoint, the shape in current model is torch.Size([{built}])",
@@ -265,7 +260,6 @@ define(
         "Making the folder read-only, which does not protect the files behind the links.",
         "把目录设为只读，这保护不了链接指向的文件。",
     ),
-    area="weights",
     in_target=_linked_weights,
     target_needs=(needs.CHECKPOINT, needs.WEIGHTS),
     repairs=(COPY_WEIGHTS.name,),
