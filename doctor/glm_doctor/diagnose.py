@@ -146,7 +146,7 @@ def _target_finding(
 ) -> Finding:
     repair = next((sighting.repair for sighting in sightings if sighting.repair), None)
     if repair is None:
-        remedy = signature.remedy
+        remedy = next((sighting.remedy for sighting in sightings if sighting.remedy), signature.remedy)
     elif (command := run_fix(target, facts.targets, facts.environment.python, safe)) is None:
         remedy = why_not_fix(target)
         repair = None

@@ -131,6 +131,14 @@ def test_faults_of_the_weights(base, tmp_path, change, id):
     assert found(tmp_path) == ({id: "error"} if id else {})
 
 
+def test_an_untrained_adapter_is_to_be_trained_again(base, tmp_path):
+    save_adapter(base, tmp_path)
+    change_tensors(tmp_path, lambda name, tensor: (name, torch.zeros_like(tensor) if "lora_B" in name else tensor))
+    [finding] = doctor_json("check", base, tmp_path)["findings"]
+    assert "train it again" in finding["remedy"]
+    assert "glm-doctor check" not in finding["remedy"]
+
+
 @pytest.mark.parametrize(
     ("config", "other_base", "words"),
     [

@@ -10,9 +10,12 @@ import torch
 import transformers
 
 from glm_doctor.facts.environment import Environment, Interpreter, Kernels, Nvidia
+from glm_doctor.facts.packages import Installation
 from glm_doctor.facts.target import Target
+from glm_doctor.probes.environment.packages import takes_label_count
 from glm_doctor.signatures.model.training import TRAINER_SUMS_GRADIENTS
 from glm_doctor.signatures.signature import UnknownError
+from glm_doctor_fixes.libraries.installed import Installed
 from support.journeys import assert_accumulation_changes_nothing, one_step
 from support.using import assert_close, installed, load, prompt
 
@@ -76,7 +79,8 @@ def sightings(site, release, model_type, **facts):
         (site / "transformers/models" / name).mkdir(parents=True, exist_ok=True)
         (site / f"transformers/models/{name}/modeling_{name}.py").write_text(f"def forward({parameters}): ...")
     python, kernels = Interpreter("python", "3.11.0", "linux", (str(site),)), Kernels(None, None, True, True)
-    environment = Environment(python, {"transformers": release}, None, Nvidia("absent"), None, kernels)
+    installation = Installation(takes_label_count=takes_label_count(Installed(python.path), [model_type]))
+    environment = Environment(python, {"transformers": release}, None, Nvidia("absent"), None, kernels, installation)
     return list(
         TRAINER_SUMS_GRADIENTS.in_target(environment, Target("m", "model", "m", model_type=model_type, **facts))
     )

@@ -100,6 +100,10 @@ class Environment:
         """Whether `package` is installed at one of these releases: specifiers joined by "|"."""
         return package in self.packages and is_among(self.packages[package], releases)
 
+    def stated(self, *names: str) -> str:
+        """Those of the packages that are installed, each with its version."""
+        return ", ".join(f"{name} {self.packages[name]}" for name in names if name in self.packages)
+
     @property
     def driver_is_too_old(self) -> bool:
         if not (self.torch and self.torch.cuda and self.nvidia.driver):

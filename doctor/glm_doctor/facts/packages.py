@@ -73,5 +73,6 @@ class Installation:
     duplicates: tuple[Duplicate, ...] = ()
     # Answers for the targets only.
     model_types: Mapping[str, bool] = field(default_factory=dict)
+    takes_label_count: Mapping[str, bool] = field(default_factory=dict)  # by model type, where that matters
     absent_modules: tuple[str, ...] = ()
     pure_python_protobuf: bool = False

@@ -13,10 +13,9 @@ from glm_doctor_quant.common.text import Text
 from ..probes.live.parts import Parts
 from ..probes.live.samples import IGNORED_LABEL
 from ..probes.live.values import spoiled
-from ..signatures.listing import error_if, listed
 from ..signatures.live.data import LABELS_ALL_MASKED
 from ..signatures.live.precision import NON_FINITE
-from ..signatures.signature import Sighting, Signature
+from ..signatures.signature import Sighting, Signature, error_if, listed
 
 Seen = tuple[Signature, Sighting]
 FEWEST_STEPS = 10  # of a pass over the data, since a small dataset's collator may mask at random

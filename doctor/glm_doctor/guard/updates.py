@@ -18,9 +18,8 @@ from ..findings import Severity
 from ..probes.live.parts import Parts, local_values
 from ..probes.live.tuning import probe_tuning
 from ..probes.live.values import is_finite
-from ..signatures.listing import error_if
 from ..signatures.live.learning import NO_GRADIENT_PATH, WEIGHTS_NOT_CHANGING
-from ..signatures.signature import Sighting, some
+from ..signatures.signature import Sighting, error_if, some
 from .losses import Seen
 
 IDLE_UPDATES = 5

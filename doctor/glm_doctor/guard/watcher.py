@@ -16,9 +16,8 @@ from glm_doctor_quant.common.text import Text
 from ..diagnose import finding
 from ..findings import Finding, Report
 from ..probes.live.parts import Parts
-from ..signatures.listing import error_if
 from ..signatures.live.adapters import WEIGHTS_EMPTY
-from ..signatures.signature import Sighting, Signature
+from ..signatures.signature import Sighting, Signature, error_if
 from .losses import Losses, Seen
 from .messages import PreflightError, faults_reported, ignored, language, say_findings, say_once_a_job
 from .ranks import StopOrder, job_store

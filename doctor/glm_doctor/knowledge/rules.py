@@ -25,6 +25,7 @@ FLOORS = {
         "5.24": "0.22",
     },
 }
+SUMS_GRADIENTS = ">=4.46,<4.48.1"  # the transformers whose Trainer does not average for some built-in models
 IMPORTS_TORCHAO: dict[str, Severity] = {">=4.51,<5": "error", "<4.51|>=5": "warning"}  # always, or for some jobs
 # What only some jobs use, and the words by which a script shows that it does.
 FEATURES = {

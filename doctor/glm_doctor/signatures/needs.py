@@ -31,9 +31,12 @@ def _fact(is_met: Callable[[Target], object], en: str, zh: str) -> Need:
     return Need(lambda environment, target: is_met(target), Text(en, zh))
 
 
+def _present(is_met: Callable[[Environment], object], en: str, zh: str) -> Need:
+    return Need(lambda environment, target: is_met(environment), Text(en, zh), leaves_a_gap=False)
+
+
 def installed(name: str) -> Need:
-    why_not = Text(f"{name} is not installed", f"未安装 {name}")
-    return Need(lambda environment, target: environment.has(name), why_not, leaves_a_gap=False)
+    return _present(lambda environment: environment.has(name), f"{name} is not installed", f"未安装 {name}")
 
 
 TORCH = installed("torch")
@@ -41,24 +44,20 @@ TRANSFORMERS = installed("transformers")
 PEFT = installed("peft")
 BITSANDBYTES = installed("bitsandbytes")
 ACCELERATE = installed("accelerate")
-CUDA = Need(
-    lambda environment, target: environment.can_use_cuda,
-    Text("torch has no NVIDIA GPU here", "这里的 torch 没有可用的 NVIDIA GPU"),
-    leaves_a_gap=False,
+CUDA = _present(
+    lambda environment: environment.can_use_cuda, "torch has no NVIDIA GPU here", "这里的 torch 没有可用的 NVIDIA GPU"
 )
 CAPABILITY = Need(
     lambda environment, target: environment.capabilities,
     Text("the GPU's generation is unknown", "无法确定 GPU 的架构"),
 )
-ANY_GPU = Need(
-    lambda environment, target: environment.nvidia.gpus or environment.amd_gpus or environment.can_use_mps,
-    Text("no GPU was found", "没有找到 GPU"),
-    leaves_a_gap=False,
+ANY_GPU = _present(
+    lambda environment: environment.nvidia.gpus or environment.amd_gpus or environment.can_use_mps,
+    "no GPU was found",
+    "没有找到 GPU",
 )
-MPS = Need(
-    lambda environment, target: environment.can_use_mps,
-    Text("torch has no Apple GPU here", "这里的 torch 没有可用的 Apple GPU"),
-    leaves_a_gap=False,
+MPS = _present(
+    lambda environment: environment.can_use_mps, "torch has no Apple GPU here", "这里的 torch 没有可用的 Apple GPU"
 )
 DEVICE = Need(
     lambda environment, target: environment.is_cpu_only or environment.can_use_cuda,
@@ -119,11 +118,6 @@ COMPARED_WEIGHTS = _fact(
     "无法把权重与配置进行比较",
 )
 LORA = _fact(lambda target: target.adapter, "the adapter's tensors were not read as LoRA", "适配器的张量未按 LoRA 读取")
-BASE = _fact(
-    lambda target: target.adapter and not target.adapter.not_compared,
-    "the adapter could not be compared with its base model; name that as another target",
-    "无法把适配器与其基座模型比较；请把基座模型作为另一个目标传入",
-)
 DTYPE = _fact(lambda target: target.dtype, "config.json states no dtype", "config.json 没有声明 dtype")
 VOCABULARY = _fact(lambda target: target.vocabulary_files, "there is no vocabulary file", "没有词表文件")
 COMPARED_VOCABULARY = _fact(

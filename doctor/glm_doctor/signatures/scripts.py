@@ -14,8 +14,7 @@ from ..facts.environment import Environment
 from ..facts.target import Target
 from ..shell import shell_word
 from . import needs
-from .listing import listed
-from .signature import Clue, Sighting, clues, file_faults, signature_list
+from .signature import Clue, Sighting, clues, file_faults, listed, signature_list
 
 SIGNATURES, define = signature_list()
 
@@ -323,10 +322,6 @@ define(
 )
 
 
-def _foreign_ids(environment: Environment, target: Target) -> Iterator[Sighting]:
-    return (Sighting("error", fault) for fault in target.foreign_ids)
-
-
 def _which_marker(values: Mapping[str, str]) -> Text:
     if values["id"].startswith("15000"):
         return Text(
@@ -358,7 +353,7 @@ define(
         Clue("None is not in list", also=("bos_token_id", "chatglm", "ptuning")),
         Clue("You have to add either [MASK] or [gMASK] in your input"),
     ),
-    in_target=_foreign_ids,
+    in_target=lambda environment, target: [Sighting("error", fault) for fault in target.foreign_ids],
     target_needs=(needs.MODEL, *needs.MODEL_CODE),
 )
 

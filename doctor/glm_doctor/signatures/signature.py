@@ -51,6 +51,7 @@ class Sighting:
     evidence: Text
     advice: Text | None = None  # for this case; it goes before the signature's remedy
     repair: str | None = None  # the name of the repair that `fix` has for it
+    remedy: Text | None = None  # where the signature's would not help
 
 
 @dataclass(frozen=True)
@@ -154,3 +155,31 @@ def file_faults(faults: Mapping[str, Text]) -> Iterator[Sighting]:
 
 def gibibytes(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 // 10 else f"{count / 2**20:.1f} MiB"
+
+
+def listed(severity: Severity, names: Sequence[str], en: str, zh: str) -> list[Sighting]:
+    """One sighting that says what is wrong with `names`, or none if there are none."""
+    return [Sighting(severity, Text(en + ": {names}", zh + "：{names}").format(names=some(names)))] if names else []
+
+
+def error_if(is_proof: bool) -> Severity:
+    """An error stops the job, so it takes proof that the job cannot succeed."""
+    return "error" if is_proof else "warning"
+
+
+def all_of(*tests: Callable[[LiveModel], Iterable[Sighting]]) -> Callable[[LiveModel], list[Sighting]]:
+    """One test from several that need different facts. It passes only if each had its facts."""
+
+    def test(model: LiveModel) -> list[Sighting]:
+        sightings: list[Sighting] = []
+        unknowns = []
+        for part in tests:
+            try:
+                sightings += part(model)
+            except UnknownError as unknown:
+                unknowns.append(unknown)
+        if unknowns and not sightings:
+            raise unknowns[0]
+        return sightings
+
+    return test

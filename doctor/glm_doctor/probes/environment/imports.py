@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from functools import cache
 
 from glm_doctor_fixes.libraries.installed import Installed
 from glm_doctor_fixes.libraries.outline import absolute
@@ -53,7 +54,8 @@ class Walk:
         self.visited: set[str] = {""}
         self.broken: list[BrokenImport] = []
         self.pairs: set[tuple[str, str]] = set()
-        self._answers: dict[tuple[str, str], bool | None] = {}
+        self.has_module = cache(installed.has_module)
+        self.has_name = cache(installed.has_name)
 
     def visit(self, module: str, entry_point: str) -> None:
         if module in self.visited:
@@ -69,7 +71,7 @@ class Walk:
             provider = imported.partition(".")[0]
             if provider not in MODULES_CHECKED:
                 continue
-            if self._has(imported, "") is False:
+            if self.has_module(imported) is False:
                 self.broken.append(BrokenImport(entry_point, module, imported, None))
             elif provider == library:
                 self.visit(imported, entry_point)
@@ -78,7 +80,7 @@ class Walk:
             else:
                 self.pairs.add((library, provider))
                 if provider in NAMES_CHECKED:
-                    lacking = [name for name in _split(names) if self._has(imported, name) is False]
+                    lacking = [name for name in _split(names) if self.has_name(imported, name) is False]
                     self.broken += [BrokenImport(entry_point, module, imported, name) for name in lacking]
 
     def _imports(self, file: str, library: str) -> Iterator[tuple[str, str]]:
@@ -98,12 +100,6 @@ class Walk:
             return []
         files = self.installed.listing(found.folders[0])
         return [f"{package}.{name}" for name in _split(names) if name in files or f"{name}.py" in files]
-
-    def _has(self, module: str, name: str) -> bool | None:
-        if (module, name) not in self._answers:
-            answer = self.installed.has_name(module, name) if name else self.installed.has_module(module)
-            self._answers[module, name] = answer
-        return self._answers[module, name]
 
 
 def _head(file: str) -> str:

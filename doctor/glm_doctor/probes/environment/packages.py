@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from glm_doctor_fixes.libraries.installed import Installed, canonical, read_if_possible, version_of
@@ -10,6 +11,8 @@ from glm_doctor_fixes.libraries.interfaces import assigned_texts, source_text
 
 from ...facts.environment import TorchBuild
 from ...knowledge.libraries import LIBRARIES, OTHERS, SUPPORTING, TOKENIZER_LIBRARIES
+
+TAKES_LABEL_COUNT = re.compile(r"\*\*loss_kwargs|Unpack\[KwargsForCausalLM\]")
 
 
 def probe_versions(installed: Installed) -> dict[str, str]:
@@ -59,3 +62,10 @@ def model_types(installed: Installed) -> set[str]:
     )
     # A pattern, because every `check` of a model comes here, and `ast` takes six times as long over these tables.
     return set(re.findall(r'"([\w.-]+)"[,:]\s+"\w+Config\w*"', text))
+
+
+def takes_label_count(installed: Installed, types: Iterable[str]) -> dict[str, bool]:
+    """Whether each built-in model's `forward` takes Trainer's count of labels."""
+    folders = {name: name.replace("-", "_") for name in types}
+    texts = {name: source_text(installed, f"transformers.models.{it}.modeling_{it}") for name, it in folders.items()}
+    return {name: bool(TAKES_LABEL_COUNT.search(text)) for name, text in texts.items() if text}

@@ -17,12 +17,12 @@ from ...facts.packages import Installation
 from ...facts.target import Target
 from ...knowledge.libraries import STANDARD, THIRD_PARTY
 from ...knowledge.releases import as_of
-from ...knowledge.rules import FEATURES, FLOORS
+from ...knowledge.rules import FEATURES, FLOORS, SUMS_GRADIENTS
 from .hardware import probe_amd_gpus, probe_memory, probe_nvidia
 from .imports import probe_imports
 from .integrity import probe_damage
 from .kernels import probe_kernels
-from .packages import model_types, probe_torch, probe_versions
+from .packages import model_types, probe_torch, probe_versions, takes_label_count
 from .requirements import probe_unmet
 from .shadows import probe_duplicates, probe_shadows
 
@@ -64,11 +64,13 @@ def _for_targets(targets: Sequence[Target], installation: Installation, installe
     folders = [target.directory for target in targets if target.kind in ("script", "scripts")] or [str(Path.cwd())]
     asked = {target.model_type for target in targets if target.model_type}
     known = model_types(installed) if asked else set()
+    may_sum = is_among(installed.version("transformers"), SUMS_GRADIENTS)
     imported = sorted({name for target in targets for name in target.imports})
     return replace(
         installation,
         shadows=probe_shadows(installed, folders, (*THIRD_PARTY, *STANDARD)),
         model_types={name: name in known for name in sorted(asked)} if known else {},
+        takes_label_count=takes_label_count(installed, sorted(asked)) if may_sum else {},
         absent_modules=tuple(name for name in imported if installed.has_module(name) is False),
     )
 

@@ -10,7 +10,6 @@ from ...facts.environment import Environment
 from ...facts.target import Target
 from .. import needs
 from ..signature import Clue, Sighting, clues, signature_list
-from .evidence import stated
 
 SIGNATURES, define = signature_list(area="kernels", leads_to=("cpm-kernels-not-loaded", "remote-code-import-masked"))
 
@@ -34,7 +33,7 @@ def cpm_kernels_cannot_load(environment: Environment) -> Iterator[Sighting]:
     """Only a note, as a repaired model does not import it."""
     if not environment.has("cpm_kernels"):
         return
-    version = stated(environment, ["cpm_kernels"])
+    version = environment.stated("cpm_kernels")
     if environment.nvidia.state == "absent":
         yield Sighting("info", Text(f"{version}, and no NVIDIA driver", f"{version}，但没有 NVIDIA 驱动"))
     if not environment.kernels.has_pkg_resources:
@@ -74,7 +73,7 @@ define(
 
 def _on_macos(environment: Environment, target: Target) -> Iterator[Sighting]:
     if environment.python.platform == "darwin":
-        yield from _if_it_is_used(environment, target, verbatim(f"{stated(environment, ['cpm_kernels'])}; macOS"))
+        yield from _if_it_is_used(environment, target, verbatim(f"{environment.stated('cpm_kernels')}; macOS"))
 
 
 define(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from glm_doctor_quant.common.text import Text, verbatim
 
@@ -36,12 +36,8 @@ IDS_BY_PROVIDER = {
 }
 
 
-def stated(environment: Environment, names: Iterable[str]) -> str:
-    return ", ".join(f"{name} {environment.packages[name]}" for name in names if name in environment.packages)
-
-
 def rule_evidence(environment: Environment, rule: Rule) -> Text:
-    return verbatim(f"{stated(environment, rule.releases)}: {rule.symptom}")
+    return verbatim(f"{environment.stated(*rule.releases)}: {rule.symptom}")
 
 
 def not_installed(environment: Environment, name: str) -> Text:
@@ -64,7 +60,7 @@ def by_rules(id: str) -> Callable[[Environment], Iterator[Sighting]]:
             yield _import_sighting(environment, broken)
         for unmet in unmet_requirements(environment, id):
             words = NEEDS.format(
-                library=stated(environment, [unmet.library]),
+                library=environment.stated(unmet.library),
                 needs=unmet.needs,
                 releases=unmet.releases,
                 found=unmet.found or NONE,
@@ -122,7 +118,7 @@ def _import_sighting(environment: Environment, broken: BrokenImport) -> Sighting
         version=environment.packages.get(broken.library, "?"),
         module=broken.module,
         name=broken.name,
-        provider=stated(environment, [broken.provider]),
+        provider=environment.stated(broken.provider),
     )
     only_trainer = broken.entry_point == "transformers.trainer"
     comes_with_transformers = ("transformers", broken.entry_point) in environment.installation.imports.followed

@@ -11,7 +11,6 @@ from ...facts.environment import DRIVER_FLOORS, Environment, TorchBuild
 from ...facts.target import Target
 from .. import needs
 from ..signature import Clue, Sighting, UnknownError, clues, signature_list
-from .evidence import stated
 
 SIGNATURES, define = signature_list(area="gpu")
 
@@ -64,7 +63,7 @@ def _unusable_gpu(environment: Environment) -> Iterator[Sighting]:
 
 def _bitsandbytes_without_gpu(environment: Environment, target: Target) -> Iterator[Sighting]:
     if target.bitsandbytes_bits and environment.is_cpu_only and environment.has("bitsandbytes", "<0.46"):
-        yield Sighting("error", NO_CPU_BACKEND.format(versions=stated(environment, ["bitsandbytes"])), ON_A_CPU)
+        yield Sighting("error", NO_CPU_BACKEND.format(versions=environment.stated("bitsandbytes")), ON_A_CPU)
 
 
 def _driver_in_the_log(values: Mapping[str, str]) -> Text | None:
@@ -163,7 +162,7 @@ define(
 
 def _half_on_old_mps(environment: Environment, target: Target) -> Iterator[Sighting]:
     if environment.can_use_mps and environment.has("torch", "<2.1") and target.dtype == "float16":
-        yield Sighting("warning", verbatim(f"float16; MPS; {stated(environment, ['torch'])}"))
+        yield Sighting("warning", verbatim(f"float16; MPS; {environment.stated('torch')}"))
 
 
 define(

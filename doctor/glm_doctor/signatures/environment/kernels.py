@@ -10,9 +10,8 @@ from glm_doctor_quant.common.text import Text, verbatim
 from ...facts.environment import FIRST_WITH, Environment
 from ...facts.target import Target
 from .. import needs
-from ..listing import listed
-from ..signature import Clue, Sighting, UnknownError, clues, signature_list
-from .evidence import by_rules, not_installed, stated
+from ..signature import Clue, Sighting, UnknownError, clues, listed, signature_list
+from .evidence import by_rules, not_installed
 from .gpu import torch_and_gpu_facts
 from .packages import MASKS
 
@@ -165,7 +164,7 @@ def _unusable_flash_attn(environment: Environment) -> Iterator[Sighting]:
     if not environment.has("flash_attn", ">=2"):
         return
     built_for = environment.kernels.flash_attn_torch
-    versions = stated(environment, ["flash_attn", "torch"])
+    versions = environment.stated("flash_attn", "torch")
     if built_for and environment.has("torch") and not environment.has("torch", f"=={built_for}.*"):
         words = Text("{versions}: it was built for torch {built_for}", "{versions}：它是为 torch {built_for} 构建的")
         yield Sighting("warning", words.format(versions=versions, built_for=built_for))

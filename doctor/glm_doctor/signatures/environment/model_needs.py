@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from glm_doctor_quant.common.families import NATIVE_TYPES, WITH_CODE, family_of
+from glm_doctor_quant.common.families import NATIVE_TYPES, family_of
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
@@ -13,11 +13,10 @@ from ...facts.target import Target
 from ...knowledge.releases import first_release_with, newest
 from .. import needs
 from ..signature import Clue, Sighting, UnknownError, clues, signature_list
-from .evidence import by_rules, stated
+from .evidence import by_rules
 
 SIGNATURES, define = signature_list()
 
-NEVER_BUILT_IN = {family.model_type for family in WITH_CODE}
 NEEDS_OWN_CODE = Text(
     "No transformers has {name} built in: it needs the model's own code and `trust_remote_code=True`.",
     "任何版本的 transformers 都没有内置 {name}：它需要模型自带的代码和 `trust_remote_code=True`。",
@@ -28,7 +27,7 @@ NOT_YET = Text("No transformers up to {last} has this type.", "直到 {last} 的
 
 def _when_it_came(values: Mapping[str, str]) -> Text | None:
     name = values["name"]
-    if name in NEVER_BUILT_IN:
+    if name in needs.NOT_BUILT_IN:
         return NEEDS_OWN_CODE.format(name=name)
     if first := first_release_with(name):
         return CAME_WITH.format(first=first, name=name)
@@ -36,14 +35,14 @@ def _when_it_came(values: Mapping[str, str]) -> Text | None:
 
 
 def _unknown_model_type(environment: Environment, target: Target) -> Iterator[Sighting]:
-    if not target.model_type or target.model_type in NEVER_BUILT_IN or target.has_own_code:
+    if not target.model_type or target.model_type in needs.NOT_BUILT_IN or target.has_own_code:
         return
     if (is_known := environment.installation.model_types.get(target.model_type)) is None:
         raise UnknownError("transformers' model types could not be read", "无法读取 transformers 支持的模型类型")
     if not is_known:  # another library may register a type that transformers never had
         is_ours = family_of({"model_type": target.model_type}).model_type in NATIVE_TYPES
         is_certain = is_ours or first_release_with(target.model_type)
-        evidence = verbatim(f"model_type: {target.model_type}; {stated(environment, ['transformers'])}")
+        evidence = verbatim(f"model_type: {target.model_type}; {environment.stated('transformers')}")
         yield Sighting("error" if is_certain else "warning", evidence, _when_it_came({"name": target.model_type}))
 
 

@@ -11,9 +11,8 @@ from ...facts.live import LiveModel
 from ...facts.target import Target
 from ...findings import Severity
 from .. import needs
-from ..listing import error_if, listed
 from ..model.adapters import empty_adapter, idle_adapter
-from ..signature import Clue, Sighting, signature_list
+from ..signature import Clue, Sighting, error_if, listed, signature_list
 
 SIGNATURES, define = signature_list()
 
@@ -84,16 +83,14 @@ LOADS_AS_NO_OP = define(
     ),
     in_target=idle_adapter,
     in_live_model=_adapters_of_zeros,
-    target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
+    target_needs=(needs.ADAPTER, needs.WEIGHTS),
     repairs=("rename-adapter-keys",),
 )
 
 
 def _has_fused_experts(environment: Environment, target: Target) -> Iterator[Sighting]:
     if "moe" in (target.model_type or "") and environment.has("transformers", ">=5"):
-        yield Sighting(
-            "info", verbatim(f"model_type {target.model_type}, transformers {environment.packages['transformers']}")
-        )
+        yield Sighting("info", verbatim(f"model_type {target.model_type}, {environment.stated('transformers')}"))
 
 
 def _experts_passed_over(model: LiveModel) -> Iterator[Sighting]:

@@ -8,8 +8,7 @@ from glm_doctor_quant.common.text import Text
 
 from ...facts.live import LiveModel, Lookup
 from ...findings import Severity
-from ..listing import all_of, error_if, listed
-from ..signature import Clue, Sighting, signature_list
+from ..signature import Clue, Sighting, all_of, error_if, listed, signature_list
 
 SIGNATURES, define = signature_list(area="run")
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from glm_doctor_quant.common.text import Text
 
 from ...facts.live import LiveModel
-from ..listing import error_if, listed
-from ..signature import Clue, Sighting, signature_list
+from ..signature import Clue, Sighting, error_if, listed, signature_list
 
 SIGNATURES, define = signature_list(area="run")
 

@@ -12,8 +12,7 @@ from ...facts.live import LiveModel
 from ...facts.target import Target
 from ...knowledge.rules import broken_rules
 from .. import needs
-from ..listing import error_if, listed
-from ..signature import Clue, Sighting, UnknownError, signature_list
+from ..signature import Clue, Sighting, UnknownError, error_if, listed, signature_list
 
 SIGNATURES, define = signature_list()
 
@@ -22,11 +21,8 @@ SMALLEST_PACKED = 2**16  # bytes
 
 def _accelerate_moves_4_bit(environment: Environment) -> Iterator[Sighting]:
     for rule in broken_rules(environment, "quantized-model-moved"):
-        versions = ", ".join(f"{name} {environment.packages[name]}" for name in rule.releases)
-        yield Sighting(
-            "warning",
-            Text("{versions}: loading in 4 bits fails", "{versions}：4 位加载会失败").format(versions=versions),
-        )
+        words = Text("{versions}: loading in 4 bits fails", "{versions}：4 位加载会失败")
+        yield Sighting("warning", words.format(versions=environment.stated(*rule.releases)))
 
 
 define(

@@ -8,8 +8,7 @@ from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.live import LiveModel
 from .. import needs
-from ..listing import error_if, listed
-from ..signature import Clue, Sighting, signature_list
+from ..signature import Clue, Sighting, error_if, listed, signature_list
 
 SIGNATURES, define = signature_list(area="run")
 

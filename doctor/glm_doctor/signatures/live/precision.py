@@ -10,9 +10,8 @@ from ...facts.environment import FIRST_WITH, Environment
 from ...facts.live import LiveModel
 from ...facts.target import Target
 from .. import needs
-from ..listing import all_of, error_if, listed
 from ..model.adapters import non_finite_adapter
-from ..signature import Clue, Sighting, UnknownError, signature_list
+from ..signature import Clue, Sighting, UnknownError, all_of, error_if, listed, signature_list
 
 SIGNATURES, define = signature_list()
 

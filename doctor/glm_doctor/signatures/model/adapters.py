@@ -14,12 +14,15 @@ from ...facts.target import Target
 from ...facts.weights import AdapterFacts
 from ...findings import Severity
 from .. import needs
-from ..listing import listed
-from ..signature import Clue, Sighting, UnknownError, clues, signature_list
+from ..signature import Clue, Sighting, UnknownError, clues, listed, signature_list
 
 SIGNATURES, define = signature_list(area="weights")
 
 TargetTest = Callable[[Environment, Target], Iterable[Sighting]]
+TRAIN_AGAIN = Text(
+    "It has learned nothing, so train it again. Call `glm_doctor.preflight(model)` before training, to look for the cause.",
+    "它没有学到任何东西。请重新训练，并在训练前调用 `glm_doctor.preflight(model)` 查找原因。",
+)
 
 
 def _faults(adapter: AdapterFacts, kind: Kind, severity: Severity = "error") -> list[Sighting]:
@@ -67,7 +70,11 @@ def idle_adapter(environment: Environment, adapter: AdapterFacts) -> Iterator[Si
     yield from (Sighting(sighting.severity, sighting.evidence, repair=repair) for sighting in names)
     yield from _faults(adapter, "unloaded")
     if adapter.is_untrained:
-        yield Sighting("error", Text("every lora_B is zero, as before training", "所有 lora_B 都为零，与训练前相同"))
+        yield Sighting(
+            "error",
+            Text("every lora_B is zero, as before training", "所有 lora_B 都为零，与训练前相同"),
+            remedy=TRAIN_AGAIN,
+        )
 
 
 def non_finite_adapter(environment: Environment, target: Target) -> Iterator[Sighting]:
@@ -247,7 +254,7 @@ define(
         ),
     ),
     in_target=_misshapen,
-    target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
+    target_needs=(needs.ADAPTER, needs.WEIGHTS),
 )
 
 define(
@@ -260,7 +267,7 @@ define(
     Text("Load it onto the model that it was trained on.", "把它加载到训练时所用的模型上。"),
     Text("Taking a load without errors for proof that it fits.", "把加载时没有报错当作二者匹配的证据。"),
     in_target=_against_its_base(lambda environment, adapter: _faults(adapter, "other base")),
-    target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
+    target_needs=(needs.ADAPTER, needs.WEIGHTS),
 )
 
 
@@ -312,7 +319,7 @@ define(
         ),
     ),
     in_target=_unmatched_targets,
-    target_needs=(needs.ADAPTER, needs.WEIGHTS, needs.LORA, needs.BASE),
+    target_needs=(needs.ADAPTER, needs.WEIGHTS),
     code_needs=(*needs.SCRIPT_CODE, needs.SCRIPTS_MODEL),
     repairs=("aim-lora",),
 )

@@ -153,7 +153,7 @@ def _names_a_folder(values: Mapping[str, str]) -> bool:
 def _dotted_name(environment: Environment, target: Target) -> Iterator[Sighting]:
     name = Path(target.directory).name
     if target.kind == "model" and target.code_files and "." in name and environment.has("transformers", "<4.57"):
-        yield Sighting("error", verbatim(f"{name}; transformers {environment.packages['transformers']}"))
+        yield Sighting("error", verbatim(f"{name}; {environment.stated('transformers')}"))
 
 
 define(
@@ -181,7 +181,7 @@ define(
 
 def _racy_cache(environment: Environment, target: Target) -> Iterator[Sighting]:
     if target.kind == "model" and target.code_files and environment.has("transformers", "<4.28"):
-        yield Sighting("warning", verbatim(f"transformers {environment.packages['transformers']}"))
+        yield Sighting("warning", verbatim(environment.stated("transformers")))
 
 
 define(

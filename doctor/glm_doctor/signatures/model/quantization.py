@@ -13,8 +13,7 @@ from ...knowledge.rules import broken_rules
 from .. import needs
 from ..environment.cpm import cpm_kernels_cannot_load
 from ..environment.evidence import by_rules
-from ..listing import listed
-from ..signature import Clue, Sighting, clues, signature_list
+from ..signature import Clue, Sighting, clues, listed, signature_list
 
 SIGNATURES, define = signature_list()
 
@@ -22,9 +21,7 @@ CHATGLM_FRAMES = ("quantization.py", "chatglm")
 
 
 def _gradients_switched_on(environment: Environment, target: Target) -> Severity:
-    if not broken_rules(environment, "integer-tensor-requires-grad"):
-        return "info"
-    return "error" if target.quantization_bit else "info"
+    return "error" if target.quantization_bit and broken_rules(environment, "integer-tensor-requires-grad") else "info"
 
 
 define(
@@ -367,9 +364,7 @@ define(
 
 def _served_by_sharding(environment: Environment, target: Target) -> Iterator[Sighting]:
     if target.is_bitsandbytes and environment.has("lmdeploy"):
-        yield Sighting(
-            "warning", verbatim(f"config.json: quantization_config; lmdeploy {environment.packages['lmdeploy']}")
-        )
+        yield Sighting("warning", verbatim(f"config.json: quantization_config; {environment.stated('lmdeploy')}"))
 
 
 define(

@@ -1,21 +1,18 @@
 """Failures of fine-tuning that lie in a model's code."""
 
-import re
 from collections.abc import Iterator, Mapping
 
-from glm_doctor_fixes.libraries.installed import Installed
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
 from ...facts.live import LiveModel
 from ...facts.target import Target
+from ...knowledge.rules import SUMS_GRADIENTS
 from .. import needs
-from ..listing import error_if, listed
-from ..signature import Clue, Sighting, UnknownError, clues, signature_list
+from ..signature import Clue, Sighting, UnknownError, clues, error_if, listed, signature_list
 
 SIGNATURES, define = signature_list(in_code="warning")
 
-TAKES_LABEL_COUNT = re.compile(rb"\*\*loss_kwargs|Unpack\[KwargsForCausalLM\]")
 SIZES_DIFFER = "The size of tensor a ({a}) must match the size of tensor b ({b}) at non-singleton dimension"
 
 define(
@@ -81,19 +78,17 @@ define(
 def _trainer_sums_gradients(environment: Environment, target: Target) -> Iterator[Sighting]:
     """For the models whose code `fix` does not change."""
     is_left_alone = target.kind == "model" and (target.unrecognised or not target.code_files)
-    if not is_left_alone or not environment.has("transformers", ">=4.46,<4.48.1"):
+    if not is_left_alone or not environment.has("transformers", SUMS_GRADIENTS):
         return
     if not environment.has("transformers", "==4.47.0"):  # which gives no model the count of labels
-        name = (target.model_type or "").replace("-", "_")
-        source = Installed(environment.python.path).source(f"transformers.models.{name}.modeling_{name}")
-        if source is None or target.unrecognised:
+        takes_count = environment.installation.takes_label_count.get(target.model_type or "")
+        if takes_count is None or target.unrecognised:
             raise UnknownError("the model's code was not examined", "没有检查该模型的代码")
-        takes_count = bool(TAKES_LABEL_COUNT.search(source.read_bytes()))
         # 4.48.0 averages for the models that do not take the count, and gives it to none of the others.
         is_affected = takes_count if environment.has("transformers", "==4.48.0") else not takes_count
         if not is_affected:
             return
-    yield Sighting("warning", verbatim(f"{target.model_type}, transformers {environment.packages['transformers']}"))
+    yield Sighting("warning", verbatim(f"{target.model_type}, {environment.stated('transformers')}"))
 
 
 TRAINER_SUMS_GRADIENTS = define(

@@ -99,8 +99,7 @@ define(
 def _refused_pickles(environment: Environment, target: Target) -> Iterator[Sighting]:
     pickled = target.kind == "model" and _weights(target).files[0].endswith(".bin")
     if pickled and TORCH_LOAD_GATE.holds(environment.packages):
-        versions = ", ".join(f"{name} {environment.packages[name]}" for name in ("transformers", "torch"))
-        yield Sighting("error", verbatim(f"{_weights(target).files[0]}; {versions}"))
+        yield Sighting("error", verbatim(f"{_weights(target).files[0]}; {environment.stated('transformers', 'torch')}"))
 
 
 define(
@@ -126,14 +125,8 @@ define(
 
 
 def _scaling_ignored(environment: Environment, target: Target) -> Iterator[Sighting]:
-    if not _weights(target).has_scaled_positions:
-        return
-    if not environment.has("transformers"):
-        raise UnknownError("transformers is not installed", "没有安装 transformers")
-    if environment.has("transformers", "<4.48"):
-        yield Sighting(
-            "error", verbatim(f"config.json: rope_scaling; transformers {environment.packages['transformers']}")
-        )
+    if _weights(target).has_scaled_positions and environment.has("transformers", "<4.48"):
+        yield Sighting("error", verbatim(f"config.json: rope_scaling; {environment.stated('transformers')}"))
 
 
 define(
