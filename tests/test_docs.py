@@ -187,8 +187,6 @@ def test_the_walk_throughs(tmp_path):
         name, code = block.removeprefix("# ").split("\n", 1)
         with (tmp_path / name).open("a", encoding="utf-8") as file:
             file.write(code)
-            if finder := re.search(r"def (\w+)\(folder", code):
-                file.write(f"REPAIRS += ({finder[1]},)\n")
         files.append(name)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(tmp_path / n) for n in ("doctor", "fixes", "quant"))}
 

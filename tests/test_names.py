@@ -22,7 +22,7 @@ from glm_doctor.signatures import SIGNATURES
 from glm_doctor.signatures.model.files import REFRESH
 from glm_doctor_fixes import repairs
 from glm_doctor_fixes.registry import SUMMARIES
-from glm_doctor_fixes.repair import Repair, WeightsRepair
+from glm_doctor_fixes.repair import Repair
 from glm_doctor_fixes.wiring import helper_file
 
 HYPHENATED = re.compile(r"[a-z][a-z0-9]*(?:-[a-z0-9]+)+")
@@ -102,7 +102,7 @@ def test_each_signature_is_registered_under_an_id_of_its_own():
 
 
 def test_each_repair_is_registered_under_a_name_of_its_own():
-    assert sorted(repair.name for repair in defined(repairs, (Repair, WeightsRepair))) == sorted(SUMMARIES)
+    assert sorted(repair.name for repair in defined(repairs, Repair)) == sorted(SUMMARIES)
 
 
 def test_signatures_lead_to_signatures_and_name_repairs():

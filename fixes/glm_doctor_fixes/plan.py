@@ -14,7 +14,7 @@ from .editing.document import Document
 from .editing.source import Edit, Source
 from .folder import Folder, relative_imports
 from .registry import REPAIRS
-from .repair import Defect, Repair, WeightsRepair, Wire
+from .repair import Defect, Repair, Wire
 from .wiring import block_edit, block_lines, helper_file, is_wired, with_dependencies
 
 MOST_PASSES = 10
@@ -30,7 +30,7 @@ class Change:
 @dataclass(frozen=True)
 class Plan:
     changes: tuple[Change, ...]
-    repairs: tuple[Repair | WeightsRepair, ...]
+    repairs: tuple[Repair, ...]
 
 
 def open_defects(folder: Folder) -> list[tuple[Repair, Defect]]:

@@ -13,6 +13,7 @@ from .editing.source import Edit, Located, Source
 from .folder import Folder
 
 Severity = Literal["error", "warning", "info"]
+Finder = Callable[[Folder], Iterable["Defect"]]
 
 
 @dataclass(frozen=True)
@@ -89,16 +90,15 @@ class Repair:
 
     name: str
     summary: Text
-    find: Callable[[Folder], Iterable[Defect]]
+    find: Finder = lambda folder: ()  # a repair of weights has none, since a `Folder` holds no weights
 
 
-@dataclass(frozen=True)
-class WeightsRepair:
-    """It has no finder, since a `Folder` holds no weights: a probe sees the need, and `apply` makes the change."""
+def repair_list() -> tuple[list[Repair], Callable[[str, str, str], Callable[[Finder], Repair]]]:
+    """A file's own list, and the decorator that makes a `Repair` of a finder and appends it."""
+    repairs: list[Repair] = []
 
-    name: str
-    summary: Text
+    def add(repair: Repair) -> Repair:
+        repairs.append(repair)
+        return repair
 
-
-def repair(name: str, en: str, zh: str) -> Callable[[Callable[[Folder], Iterable[Defect]]], Repair]:
-    return lambda find: Repair(name, Text(en, zh), find)
+    return repairs, lambda name, en, zh: lambda find: add(Repair(name, Text(en, zh), find))

@@ -12,7 +12,7 @@ from glm_doctor_fixes.apply.local_copy import Progress, write_repaired_copy
 from glm_doctor_fixes.libraries.installed import Installed
 from glm_doctor_fixes.libraries.versions import is_among
 from glm_doctor_fixes.plan import Plan, plan_repairs
-from glm_doctor_fixes.repair import WeightsRepair
+from glm_doctor_fixes.repair import Repair
 from glm_doctor_fixes.repairs.settings import WITHOUT_PAIRS
 from glm_doctor_fixes.repairs.weights import COPY_WEIGHTS, RENAME_KEYS
 from glm_doctor_quant.common.text import DoctorError
@@ -53,7 +53,7 @@ def plan_target(target: Target, unsafe: bool = False, ignore: frozenset[str] = f
     return replace(plan, repairs=(*plan.repairs, *of_weights))
 
 
-def _weights_repairs(target: Target) -> Iterator[WeightsRepair]:
+def _weights_repairs(target: Target) -> Iterator[Repair]:
     if target.adapter and target.adapter.renames:
         yield RENAME_KEYS
     if target.linked_weights:

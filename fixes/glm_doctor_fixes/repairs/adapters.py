@@ -11,7 +11,9 @@ from glm_doctor_quant.common.text import Text
 
 from ..folder import Folder
 from ..libraries.interfaces import fields, source_text
-from ..repair import Defect, repair, setting_defect
+from ..repair import Defect, repair_list, setting_defect
+
+REPAIRS, repair = repair_list()
 
 # Settings that do not change what a saved adapter computes, or only do when another one is switched on.
 INERT = (
@@ -97,6 +99,3 @@ def require_quantizer(folder: Folder) -> Iterator[Defect]:
         lock = document.insert_before(entry, "id2label", labels)
     settings = document.replace(entry, config["quantization_config"] | {"format": FORMAT})
     yield setting_defect("quantized-codes-load-as-weights", document, entry, lock, settings)
-
-
-REPAIRS = (drop_idle_settings, require_quantizer)

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 
 from ..folder import SETTINGS_FILES, Folder
-from ..repair import Defect, call, defect, repair
+from ..repair import Defect, call, defect, repair_list
 
+REPAIRS, repair = repair_list()
 CODING_LINE = re.compile(r"\A((?:.*\n)?[ \t\f]*#.*?coding[:=][ \t]*)[-\w.]+")
 HUB_REFERENCE = re.compile(rb'"[\w.-]+/[\w.-]+--(\w+)(\.\w+")')
 
@@ -46,6 +47,3 @@ def save_code(folder: Folder) -> Iterator[Defect]:
     for cls, settings in (*owners, *((tokenizer, "tokenizer_config.json") for tokenizer in folder.tokenizers)):
         wire = call("saving.save_code_too", cls.name, repr(settings))
         yield defect("remote-code-not-saved", cls.source, cls.node, wire)
-
-
-REPAIRS = (save_as_utf8, use_local_code, save_code)

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 from ..editing.source import calls, constant, keyword, last_name, mentions, nodes
 from ..folder import Folder
-from ..repair import Defect, Wire, call, defect, repair
+from ..repair import Defect, Wire, call, defect, repair_list
 from .scripts.edits import remove_item
 
+REPAIRS, repair = repair_list()
 PRIVATE_SAMPLING_HELPERS = ("_get_logits_warper", "_get_logits_processor", "_get_stopping_criteria")
 
 
@@ -134,13 +135,3 @@ def multiply_plainly(folder: Folder) -> Iterator[Defect]:
                 yield defect(
                     "attention-reads-stale-memory", source, use, source.replace(use.func, "torch.bmm"), *removals
                 )
-
-
-REPAIRS = (
-    read_cache_directly,
-    bridge_generate,
-    stream_through_generate,
-    read_tool_calls_as_data,
-    accept_one_line_replies,
-    multiply_plainly,
-)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from ..editing.source import calls, mentions, nodes
 from ..folder import Folder
 from ..recognition import declared_model_type
-from ..repair import Defect, call, defect, repair
+from ..repair import Defect, call, defect, repair_list
 
+REPAIRS, repair = repair_list()
 NEEDS_NEWER = "remote-code-needs-newer-transformers"
 NPU_CHECK = "is_torch_npu_available"
 
@@ -127,14 +128,3 @@ def refuse_lost_adapter(folder: Folder) -> Iterator[Defect]:
         if not code.base.method("load_adapter"):
             wire = call("loading.refuse_lost_adapter", code.base.name)
             yield defect("adapter-lost-in-offloaded-layer", code.source, code.base.node, wire)
-
-
-REPAIRS = (
-    keep_config_attributes,
-    load_on_transformers_5,
-    declare_tied_head,
-    parse_torch_dtype,
-    keep_loaded_weights,
-    load_on_old_transformers,
-    refuse_lost_adapter,
-)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from ..editing.source import Located, Source, calls, constant, last_name, mentions, nodes
 from ..folder import Folder, relative_imports
 from ..recognition import ModelCode
-from ..repair import Defect, Wire, call, defect, repair
+from ..repair import Defect, Wire, call, defect, repair_list
 
+REPAIRS, repair = repair_list()
 FILE = "quantization.py"
 UNUSABLE = "quantize-method-unusable"
 REPLACEMENT = b'"""The quantized layers of this model, supplied by glm-doctor: plain torch, on any device."""\n'
@@ -135,6 +136,3 @@ def _faults(source: Source) -> Iterator[tuple[str, Located]]:
     is_linear = layer.bases and last_name(layer.bases[0]) == "Linear"
     if not is_linear and (kernel := mentions(layer, "W8A16LinearCPU")):
         yield "quantized-cpu-scale-misread", kernel
-
-
-REPAIRS = (own_quantization, follow_bitsandbytes)

@@ -12,8 +12,9 @@ from glm_doctor_quant.common.text import Text
 
 from ..editing.document import Document, Entry
 from ..folder import Folder
-from ..repair import Defect, Severity, repair, setting_defect
+from ..repair import Defect, Severity, repair_list, setting_defect
 
+REPAIRS, repair = repair_list()
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer_config.json"
 WITHOUT_PAIRS = "<0.20"  # the releases of tokenizers that read merges only as text
 LACKS = Text("It should list {tokens}.", "其中应包含 {tokens}。")
@@ -111,6 +112,3 @@ def _set(id: str, document: Document, key: str, value: Any, severity: Severity, 
         )
     edit = document.insert_before(next(iter(table.values())), key, value)
     return Defect(id, document.name, 1, f'"{key}": ?', edits=(edit,), severity=severity, advice=advice)
-
-
-REPAIRS = (complete_auto_map, declare_quantization, pad_on_the_left, restore_stop_ids, write_merges_as_text)

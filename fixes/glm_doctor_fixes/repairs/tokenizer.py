@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from ..editing.source import Edit, calls, constant, defaults, last_name, mentions, methods, nodes, parameters
 from ..folder import Folder
 from ..recognition import Class
-from ..repair import Defect, call, defect, repair
+from ..repair import Defect, call, defect, repair_list
 
+REPAIRS, repair = repair_list()
 READ_BY_BASE_CONSTRUCTOR = ("get_vocab", "vocab_size", "_convert_token_to_id", "_convert_id_to_token")
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "mask_token", "sep_token", "cls_token")
 
@@ -259,17 +260,3 @@ def _writes(root: ast.AST) -> set[str]:
     ]
     targets += [node.value for node in targets if isinstance(node, (ast.Attribute, ast.Subscript))]
     return {name for node in targets if (name := _variable(node))}
-
-
-REPAIRS = (
-    vocabulary_first,
-    accept_padding_side,
-    reload_tokenizer,
-    list_every_id,
-    decode_padding_rows,
-    tokenizer_on_transformers_5,
-    split_at_special_tokens,
-    keep_own_markers_private,
-    save_tokenizer_whole,
-    tokenizer_on_old_transformers,
-)

@@ -11,7 +11,9 @@ from glm_doctor_quant.common.families import of_all
 from ..editing.source import Edit, assigned, calls, constant, keyword, last_name, mentions, method, nodes, parameters
 from ..folder import Folder
 from ..recognition import Class
-from ..repair import Defect, call, defect, repair
+from ..repair import Defect, call, defect, repair_list
+
+REPAIRS, repair = repair_list()
 
 
 @repair(
@@ -214,16 +216,3 @@ def resize_embeddings(folder: Folder) -> Iterator[Defect]:
             yield defect(id, code.source, head, *wires)
         for own_head in code.classes("NormHead"):
             yield defect(id, code.source, own_head, resizable)
-
-
-REPAIRS = (
-    cast_at_norms,
-    checkpointing_switch,
-    keep_gradient_path,
-    average_accumulated_loss,
-    repair_p_tuning,
-    mask_the_prefix,
-    repair_classifier,
-    accept_inputs_embeds,
-    resize_embeddings,
-)

@@ -16,7 +16,7 @@ from ...editing.scopes import Item, index
 from ...editing.source import Located, Source, constant, keyword, last_name, nodes
 from ...folder import Folder
 from ...libraries.interfaces import fields, source_text
-from ...repair import Defect, Severity, repair, setting_defect
+from ...repair import Defect, Severity, repair_list, setting_defect
 from .edits import (
     BY_HAND,
     RENAME,
@@ -37,6 +37,7 @@ from .edits import (
 from .flow import library_class, member_uses, only_value, owner_of, trace_values
 from .guards import allows_for_versions
 
+REPAIRS, repair = repair_list()
 ID = "trainer-api-changed"
 ARGUMENT_CLASSES = ("TrainingArguments", "Seq2SeqTrainingArguments")
 SYNONYMS = (
@@ -331,6 +332,3 @@ def _in_document(document: Document, release: ArgumentsOfRelease, is_read: set[o
             severity: Severity = "error" if is_plain else "warning"
             advice = release.advice(name, bool(edits) and document.can_take(edits))
             yield setting_defect(ID, document, entry, *edits, safe=safe, severity=severity, advice=advice)
-
-
-REPAIRS = (update_training_arguments,)

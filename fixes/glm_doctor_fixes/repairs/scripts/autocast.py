@@ -11,10 +11,11 @@ from ...editing.scopes import index
 from ...editing.source import Source, calls, constant, keyword, last_name, nodes
 from ...folder import Folder
 from ...libraries.interfaces import source_text
-from ...repair import Defect, repair
+from ...repair import Defect, repair_list
 from .edits import BY_HAND, Rewrite, add_keywords, report, writing
 from .flow import is_unbound, only_value, origin, owner_of, running
 
+REPAIRS, repair = repair_list()
 INSIDE_THE_LOOP = Text(
     "Move this autocast inside the loop, around the forward pass alone.",
     "请把这个 autocast 移到循环内部，只包住前向计算。",
@@ -92,6 +93,3 @@ def _without_cache(script: Source, autocast: ast.Call) -> Rewrite:
     if not _is_torchs(script, autocast) or len(autocast.args) > 2 or ast.Starred in map(type, autocast.args):
         return BY_HAND
     return writing(script, autocast, ["cache_enabled"], *add_keywords(script, autocast, "cache_enabled=False"))
-
-
-REPAIRS = (autocast_each_step,)

@@ -12,7 +12,7 @@ from ...editing.scopes import Variable, index
 from ...editing.source import Edit, Source, keyword, nodes
 from ...folder import Folder
 from ...libraries.installed import Installed
-from ...repair import Defect, repair
+from ...repair import Defect, repair_list
 from .edits import (
     BY_HAND,
     THEN,
@@ -28,6 +28,7 @@ from .edits import (
 from .flow import origin
 from .guards import allows_for_versions
 
+REPAIRS, repair = repair_list()
 CHECKED_LIBRARIES = ("transformers", "peft", "accelerate")
 MOVED_MODULES = {
     "transformers.deepspeed": "transformers.integrations.deepspeed",
@@ -203,6 +204,3 @@ def _import_text(script: Source, node: ast.ImportFrom, homes: dict[str, str]) ->
     kept = [text] if len(lines) < len(node.names) else re.findall(r"#[^\r\n]*", text)
     margin = script.margin(node)
     return ("; " if margin is None else f"\n{margin}").join([*kept, *lines])
-
-
-REPAIRS = (update_imports,)

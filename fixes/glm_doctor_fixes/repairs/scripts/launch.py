@@ -10,10 +10,11 @@ from glm_doctor_quant.common.text import Text
 from ...editing.scopes import OUTSIDE
 from ...editing.source import Edit, calls, constant, keyword
 from ...folder import Folder
-from ...repair import Defect, Severity, repair
+from ...repair import Defect, Severity, repair_list
 from .edits import BY_HAND, Rewrite, report, use
 from .flow import AUTOMATIC_MAPS, is_conditional, model_loads, trace_values, trains
 
+REPAIRS, repair = repair_list()
 LAUNCHER = re.compile(r"\b(?:torchrun|accelerate launch|deepspeed|torch\.distributed\.(?:launch|run))\s")
 SCRIPT_NAME = re.compile(r"(?<![\w.-])[\w.-]+\.py\b")
 ONE_PROCESS = re.compile(r"(?:nproc.per.node|num.processes|num.gpus)[ =]+1\b|(?:localhost:|VISIBLE_DEVICES=)\d\s")
@@ -64,6 +65,3 @@ def one_replica_a_process(folder: Folder) -> Iterator[Defect]:
             advice = None if rewrite.edits else NO_MAP
             severity: Severity = "error" if is_launched and device_map not in chosen else "warning"
             yield report("device-map-under-distributed", script, device_map, rewrite, advice, severity)
-
-
-REPAIRS = (one_replica_a_process,)

@@ -11,7 +11,7 @@ from ...editing.scopes import is_none
 from ...editing.source import Located, Source, constant, keyword
 from ...folder import Folder
 from ...libraries.interfaces import class_body, method_body, source_text
-from ...repair import Defect, repair
+from ...repair import Defect, repair_list
 from .edits import (
     BY_HAND,
     RENAME,
@@ -29,6 +29,7 @@ from .edits import (
 from .flow import BITSANDBYTES_SWITCHES, certain_bits, model_loads, only_value
 from .guards import allows_for_versions
 
+REPAIRS, repair = repair_list()
 NEW_KEYWORDS = {"use_auth_token": "token", "dtype": "torch_dtype"}
 FLASH = "use_flash_attention_2"
 CONFIG_OPTIONS = (
@@ -159,6 +160,3 @@ def _into_config(script: Source, load: ast.Call, switches: list[ast.keyword]) ->
 
 def _operand(script: Source, value: ast.expr) -> str:
     return f"({script.segment(value)})" if isinstance(value, ast.IfExp) else script.segment(value)
-
-
-REPAIRS = (update_load_keywords,)

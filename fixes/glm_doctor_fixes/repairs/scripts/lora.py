@@ -15,11 +15,12 @@ from ...editing.scopes import index
 from ...editing.source import Source, calls, constant, keyword, nodes
 from ...folder import Folder
 from ...libraries.interfaces import source_text
-from ...repair import Defect, Severity, repair
+from ...repair import Defect, Severity, repair_list
 from .edits import BY_HAND, Rewrite, add_keywords, remove_statement, report
 from .flow import is_conditional, library_class, only_value, running, trains
 from .paths import scripts_of_the_model
 
+REPAIRS, repair = repair_list()
 ID = "target-modules-not-found"
 # The names that families have for one job. Where several layers share it, all of them are meant.
 ROLES = [
@@ -148,6 +149,3 @@ def _keeper(script: Source, override: ast.Assign) -> ast.Assign | None:
         return None
     variable, inside = index(script).variables.get(keeper.targets[0]), {*nodes(override, ast.Name)}
     return keeper if variable and variable.scope and all(read in inside for read in variable.reads) else None
-
-
-REPAIRS = (aim_lora, save_the_adapter)

@@ -12,11 +12,12 @@ from glm_doctor_quant.common.text import Text
 from ...context import KnownModel
 from ...editing.source import Source, calls, constant, last_name, nodes
 from ...folder import Folder
-from ...repair import Defect, Severity, defect, repair
+from ...repair import Defect, Severity, defect, repair_list
 from .flow import is_conditional, library_class, model_loads, owner_of
 from .guards import allows_for_versions
 from .paths import scripts_of_the_model
 
+REPAIRS, repair = repair_list()
 CHAT_METHODS = ("chat", "stream_chat", "stream_generate")
 PROMPT_BUILDERS = of_all(lambda family: [family.prompt.builder, *family.prompt.helpers])
 MARKER_IDS = {id for family in FAMILIES for ids in family.prompt.marker_ids.values() for id in ids}
@@ -91,6 +92,3 @@ def pad_scripts_on_the_left(folder: Folder) -> Iterator[Defect]:
             if constant(side) == "right" and not is_conditional(script, side):
                 # A collator may count on labels that start at the left edge.
                 yield defect("tokenizer-right-padding-assert", script, side, script.replace(side, '"left"'), safe=False)
-
-
-REPAIRS = (report_other_generation, pad_scripts_on_the_left)

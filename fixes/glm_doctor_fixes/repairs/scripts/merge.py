@@ -12,7 +12,7 @@ from glm_doctor_quant.common.text import Text
 from ...editing.scopes import index
 from ...editing.source import Source, calls, constant, keyword, last_name, nodes
 from ...folder import Folder
-from ...repair import Defect, defect, repair
+from ...repair import Defect, defect, repair_list
 from .edits import BY_HAND, Rewrite, is_inert, report
 from .flow import (
     AUTOMATIC_MAPS,
@@ -26,6 +26,7 @@ from .flow import (
     trains,
 )
 
+REPAIRS, repair = repair_list()
 CPU = '{"": "cpu"}'
 SAVES = ("save_pretrained", "push_to_hub")
 SAME_ON_ANY_DEVICE = ("merge_and_unload", "quantize", "half", "float", "bfloat16", "cpu", "eval", *SAVES)
@@ -139,6 +140,3 @@ def _takes_plainly(script: Source, call: ast.Call) -> bool:
     function = next(iter(sources(script, call)), None)
     is_plain = isinstance(function, ast.FunctionDef) and not (function.args.vararg or function.args.kwarg)
     return is_plain and function in index(script).only_called
-
-
-REPAIRS = (merge_on_cpu, report_quantized_merge)

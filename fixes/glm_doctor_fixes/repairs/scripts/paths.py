@@ -11,9 +11,10 @@ from glm_doctor_quant.common.text import Text
 from ...context import KnownModel
 from ...editing.source import MOST_FILES, Source, calls, constant, last_name, nodes
 from ...folder import Folder
-from ...repair import Defect, defect, repair
+from ...repair import Defect, defect, repair_list
 from .flow import model_loads, only_value, owner_of, trace_values
 
+REPAIRS, repair = repair_list()
 LONGEST_PATH = 4096
 ABSENT = Text("{path} does not exist.", "{path} 不存在。")
 NO_ADAPTER = Text("{path} has no adapter_config.json.", "{path} 中没有 adapter_config.json。")
@@ -85,6 +86,3 @@ def _means_the_model(script: Source, is_named: bool) -> bool:
     loaded = places(model_loads(script))
     saved = places(calls(script.tree, "save_pretrained"))
     return len(loaded - saved) <= 1 and (is_named or not loaded or bool(model_names(script)))
-
-
-REPAIRS = (report_absent_paths,)

@@ -12,7 +12,7 @@ from ...editing.scopes import index, is_none
 from ...editing.source import Edit, Located, Source, calls, constant, keyword, last_name, mentions, nodes
 from ...folder import Folder
 from ...libraries.interfaces import class_body, method_body, source_text
-from ...repair import Defect, Severity, defect, repair
+from ...repair import Defect, Severity, defect, repair_list
 from .edits import BY_HAND, Rewrite, add_keywords, is_inert, remove_statement, report, together, use, writing
 from .flow import (
     BITSANDBYTES_SWITCHES,
@@ -28,6 +28,7 @@ from .flow import (
 from .guards import allows_for_versions
 from .paths import scripts_of_the_model
 
+REPAIRS, repair = repair_list()
 CASTS = {"half": "float16", "float": "float32", **{name: name for name in ("float16", "float32", "bfloat16")}}
 MOVES = ("half", "float", "cuda", "to")
 SAME_MODEL = (*MOVES, "bfloat16", "eval", "train")
@@ -194,6 +195,3 @@ def report_meta_move(folder: Folder) -> Iterator[Defect]:
         if mentions(script.tree, "Linear4bit", "Linear8bitLt") or any(constant(on) is not False for on in switches):
             on_models = (move for move in moves if last_name(owner_of(move)) not in ("weight", "data"))
             yield from (defect("params4bit-rewrapped", script, move) for move in on_models)
-
-
-REPAIRS = (place_while_loading, report_meta_move)

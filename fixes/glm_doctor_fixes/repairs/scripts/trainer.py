@@ -12,7 +12,7 @@ from ...editing.scopes import Binding, index
 from ...editing.source import Edit, Located, Source, calls, last_name, method, methods, nodes, parameters
 from ...folder import Folder
 from ...libraries.interfaces import class_body, method_parameters, source_text
-from ...repair import Defect, repair
+from ...repair import Defect, repair_list
 from .edits import (
     BY_HAND,
     RENAME,
@@ -27,6 +27,7 @@ from .edits import (
 from .flow import library_class, member_uses, only_value, owner_of, sure_binding, trace_values
 from .guards import allows_for_versions
 
+REPAIRS, repair = repair_list()
 ID = "trainer-api-changed"
 TRAINER_CLASSES = ("Trainer", "Seq2SeqTrainer")
 OTHER_NAME = {"tokenizer": "processing_class", "processing_class": "tokenizer"}
@@ -198,6 +199,3 @@ def _widen(script: Source, override: ast.FunctionDef, lacking: list[str]) -> Rew
         return BY_HAND
     note = "" if script.margin(body[0]) is None else "  # this loss is a mean over one batch"
     return Rewrite.of(added, insert_before(script, body[0], f"{signature.args[0].arg}.{DECLINE_COUNT}{note}"))
-
-
-REPAIRS = (update_trainer,)
