@@ -56,11 +56,14 @@ def assert_predicted(id, journey, folder):
     assert (found(folder).get(id) in ("error", "warning")) == (outcome == id)
 
 
+def load_with_and_without_a_map(folder):
+    load_as_saved(folder)
+    load_as_saved(folder, device_map={"": "cpu"})
+
+
 def test_packed_weights_are_given_gradients_where_check_says_so(model_folder):
     folder = model_folder("glm2-int4", without=("own-quantization",))
-    assert_predicted(
-        "integer-tensor-requires-grad", lambda folder: load_as_saved(folder, device_map={"": "cpu"}), folder
-    )
+    assert_predicted("integer-tensor-requires-grad", load_with_and_without_a_map, folder)
 
 
 def test_bin_weights_are_refused_where_check_says_so(model_folder):
