@@ -8,7 +8,6 @@ from functools import cache
 from importlib.metadata import version
 
 import pytest
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from glm_doctor.signatures import SIGNATURES
@@ -17,14 +16,6 @@ from support.ranges import CASES, recorded
 from support.sites import Venv
 from support.using import found
 
-# Where a signature's range is known to be wrong. Delete a row as its range is corrected.
-KNOWN_WRONG = {
-    ("remote-code-not-saved", "save_alone"): ">=4.53,<5",
-    ("remote-code-needs-newer-transformers", "chat_template"): ">=4.34,<4.38",
-    ("base-model-unfrozen", "p_tuning"): "==4.49.*",
-    ("tied-head-undeclared", "save_with_tied_head"): ">=4.40,<4.42",
-    ("dynamic-cache-into-legacy-code", "generate_with_cache"): ">=5,<5.24",
-}
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
@@ -44,9 +35,6 @@ def site_with(tmp_path_factory):
 
 
 def assert_agree(case, release, outcome, severity):
-    wrong_on = KNOWN_WRONG.get((case.id, case.journey.__name__))
-    if wrong_on and release in SpecifierSet(wrong_on):
-        pytest.xfail("the signature's range is wrong for this release")
     is_another_defect = case.or_else and re.match(case.or_else, outcome)
     assert outcome == WORKS or case.is_shown_by(outcome) or is_another_defect, f"on {release}: {outcome}"
     expected = ("error", "warning") if case.is_shown_by(outcome) else ("info",)

@@ -190,11 +190,12 @@ def tokenizer_on_old_transformers(folder: Folder) -> Iterator[Defect]:
         if not family or not tokenizer.has_marks:
             continue
         marks = (mentions(tokenizer.node, mark) for mark in family.tokenizer_marks)
-        wires = [call("backports.read_added_tokens", tokenizer.name)]
-        if not tokenizer.method("apply_chat_template"):
-            wires.append(call("backports.supply_chat_template", tokenizer.name))
         place = next(filter(None, marks), tokenizer.node)
-        yield defect(id, tokenizer.source, place, *wires, form="relies-on-saved-tokens")
+        wire = call("backports.read_added_tokens", tokenizer.name)
+        yield defect(id, tokenizer.source, place, wire, form="relies-on-saved-tokens")
+        if not tokenizer.method("apply_chat_template"):
+            wire = call("backports.supply_chat_template", tokenizer.name)
+            yield defect(id, tokenizer.source, place, wire, form="relies-on-chat-template")
 
 
 def _fixed_tokens(tokenizer: Class) -> dict[str, ast.FunctionDef]:

@@ -348,6 +348,6 @@ define(
         "部分 transformers 4 版本不保存 .py 文件，或让副本指向 Hub。",
     ),
     in_code="warning",
-    affects="<5",
+    affects="<4.53",
     repairs=("save-code",),
 )

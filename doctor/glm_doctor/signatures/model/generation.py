@@ -76,7 +76,7 @@ define(
         *clues("'DynamicCache' object is not subscriptable", "Cache only has 0 layers", also=("chatglm", "baichuan")),
     ),
     in_code="error",
-    affects={"own-cache-update": ">=4.54", "inherited-cache-update": ">=4.54,<5"},
+    affects={"own-cache-update": ">=4.54,<5|>=5.1", "inherited-cache-update": ">=4.54,<5|>=5.1,<5.24"},
     repairs=("bridge-generate",),
 )
 

@@ -31,6 +31,7 @@ define(
     affects={
         "imports-npu-check": "<4.32",
         "relies-on-saved-tokens": "<4.34",
+        "relies-on-chat-template": "<4.38",
         "no-checkpointing-switch": "<4.35",
         "reads-attn-implementation": "<4.36",
     },
@@ -110,6 +111,6 @@ define(
         "保存为 safetensors 时会拒绝共享的张量，transformers 5 则不再绑定它们。",
     ),
     in_code="warning",
-    affects=">=4.42",
+    affects=">=4.40",
     repairs=("declare-tied-head",),
 )

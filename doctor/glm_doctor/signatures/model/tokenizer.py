@@ -146,7 +146,7 @@ define(
         "This early revision copies `self.vocab_file`, which it never sets.",
         "这个早期版本要复制 `self.vocab_file`，却从未给它赋值。",
     ),
-    log=(Clue("ChatGLMTokenizer' object has no attribute 'vocab_file'"),),
+    log=clues("ChatGLMTokenizer' object has no attribute 'vocab_file'", "ChatGLMTokenizer has no attribute vocab_file"),
     repairs=("save-tokenizer-whole",),
 )
 

@@ -173,7 +173,7 @@ define(
     ),
     wrong_remedy=Text("A larger GPU, for the memory that this takes.", "因为显存不够而换更大的 GPU。"),
     in_live_model=_unfrozen_base,
-    affects=">=4.43,<4.49|>=5",
+    affects=">=4.43,<4.50|>=5",
     repairs=("mend-p-tuning",),
 )
 
