@@ -1,11 +1,13 @@
 import pytest
 
+from glm_doctor_fixes.context import Context
 from glm_doctor_fixes.folder import Folder
 from glm_doctor_fixes.plan import open_defects, plan_repairs
 from glm_doctor_fixes.repairs.scripts import autocast
 from glm_doctor_fixes.repairs.scripts.edits import Rewrite
 from glm_doctor_quant.common.text import DoctorError
 from support.scripts import AUTOCAST_TRAINER
+from support.stand_ins import lay_out_libraries
 from support.using import doctor, doctor_json
 
 REPAIRED = AUTOCAST_TRAINER.replace("dtype=", "cache_enabled=False, dtype=")
@@ -127,3 +129,75 @@ def test_a_merge_into_a_quantized_base_is_reported(tmp_path):
     script.write_text("m = Auto.from_pretrained(p, load_in_8bit=True)\nPeft.from_pretrained(m, a).merge_and_unload()\n")
     [finding] = doctor_json("check", script)["findings"]
     assert (finding["id"], finding["repair"]) == ("merge-into-quantized-base", None)
+
+
+ARGUMENTS = "from functools import partial\nfrom transformers import TrainingArguments\n"
+FILLED = "kw = dict(output_dir='o')\n{}\nTrainingArguments(**kw)"
+SUBCLASS = "class Mine(TrainingArguments):\n    "
+LOSS = "class Mine(Trainer):\n    def compute_loss(self, model, inputs, {}):\n        {}\n"
+EVENT = "class Show(TrainerCallback):\n    def on_save(self, args, state, control, {}):\n        {}\n"
+
+
+def advice_for(tmp_path, text):
+    folder = Folder({"a.py": text.encode()}, Context(lay_out_libraries(tmp_path)))
+    return " ".join(defect.advice.en for _, defect in open_defects(folder))
+
+
+@pytest.mark.parametrize(
+    ("text", "replacement"),
+    [
+        (FILLED.format("kw['evaluation_strategy'] = options.evaluation_strategy"), "`eval_strategy`"),
+        (FILLED.format("kw.update(no_cuda=True)"), "`use_cpu`"),
+        (FILLED.format("kw.setdefault('no_cuda', True)"), "`use_cpu`"),
+        (FILLED.format("kw |= {'warmup_ratio': 0.1}"), "`warmup_steps`"),
+        ("partial(TrainingArguments, evaluation_strategy='steps')('o')", "`eval_strategy`"),
+        ("import trl\ntrl.SFTConfig('o', evaluation_strategy='steps')", "`eval_strategy`"),
+        (SUBCLASS + "warmup_ratio: float = 0.1", "`warmup_steps`"),
+        (SUBCLASS + "optim: str = field(default='adamw_hf')", "adamw_torch"),
+        ("TrainingArguments('o', optim='adamw_hf')", "adamw_torch"),
+        ("from transformers import *\nAdamW([])", "torch.optim.AdamW"),
+        ("from peft import *\nprepare_model_for_int8_training(model)", "prepare_model_for_kbit_training"),
+        ("import transformers\ntransformers.trainer.AdamW([])", "transformers.trainer.AdamW"),
+        (FILLED.format("parser.add_argument('--no_cuda')\nkw['use_cpu'] = options.no_cuda"), None),
+        (FILLED.format("own = {'no_cuda': True}\nkw['use_cpu'] = own['no_cuda']"), None),
+        (FILLED.format("def fill(no_cuda): kw['use_cpu'] = no_cuda\nfill(no_cuda=True)"), None),
+        (FILLED.format("if version < 5:\n    kw['no_cuda'] = True"), None),
+        (FILLED.format("import wandb\nwandb.init(config=dict(warmup_ratio=0.1))"), None),
+        (FILLED.format("kw['accelerator_config'] = {'split_batches': True}"), None),
+        ("TrainingArguments('o')\nnotes = {'warmup_ratio': 0.1}", None),
+        (SUBCLASS + "warmup_ratio: float = 0.1\nschedule(Mine().warmup_ratio)", None),
+        (SUBCLASS + "overwrite_output_dir: bool = False", None),
+        ("TrainingArguments('o')\nassert name not in ('adamw_hf', 'sgd')", None),
+        ("from transformers import *\nfrom torch.optim import *\nAdamW([])", None),
+        ("import transformers\ntransformers.trainer.own = 1\ntransformers.trainer.own, transformers.Trainer.x", None),
+    ],
+)
+def test_a_removed_name_that_cannot_be_followed(tmp_path, text, replacement):
+    advice = advice_for(tmp_path, ARGUMENTS + text)
+    assert replacement in advice if replacement else not advice
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (EVENT.format("tokenizer=None, **kw", "tokenizer.save()"), "its callbacks"),
+        (EVENT.format("**kw", "kw['tokenizer'].save()"), "its callbacks"),
+        (EVENT.format("tokenizer, **kw", "pass"), "its callbacks"),
+        (EVENT.format("tokenizer=None, **kw", "pass"), None),
+        (EVENT.format("**kw", "kw.get('processing_class') or kw['tokenizer']"), None),
+        (EVENT.format("tokenizer=None, **kw", "(tokenizer or self.tokenizer).save()"), None),
+        (EVENT.format("**kw", "kw['model'].save(join(out, 'tokenizer'))"), None),
+        (LOSS.format("**kw", "return model(**inputs).loss"), "multiplies"),
+        (LOSS.format("num_items_in_batch=None", "return super().compute_loss(model, inputs)"), "multiplies"),
+        (LOSS.format("**kw", "return super().compute_loss(model, inputs, **kw)"), None),
+        (LOSS.format("num_items_in_batch=None", "return total / num_items_in_batch"), None),
+        (LOSS.format("**kw", "return mean / self.args.gradient_accumulation_steps"), None),
+        (LOSS.format("**kw", "self.model_accepts_loss_kwargs = False; return mean"), None),
+        (LOSS.format("**kw", "return mean") + "TrainingArguments('o')", None),
+        (LOSS.format("", "return mean").replace("(Trainer)", "") + "class Both(Mine, Trainer): ...", "must take"),
+        (LOSS.format("", "return mean").replace("(Trainer)", "") + "class Both(Trainer, Mine): ...", None),
+    ],
+)
+def test_what_trainer_hands_to_callbacks_and_overrides(tmp_path, text, words):
+    advice = advice_for(tmp_path, "from transformers import *\n" + text)
+    assert words in advice if words else not advice

@@ -30,6 +30,7 @@ class Trainer:
     def log(self, logs, start_time=None):
         pass
 """,
+    "transformers/trainer_callback.py": "def call_event(self): event(processing_class=self.processing_class)\n",
     "transformers/modeling_utils.py": """\
 class PreTrainedModel:
     def cuda(self):

@@ -36,6 +36,7 @@ from .edits import (
 )
 from .flow import library_class, member_uses, only_value, owner_of, trace_values
 from .guards import allows_for_versions
+from .leftovers import leftovers
 
 REPAIRS, repair = repair_list()
 ID = "trainer-api-changed"
@@ -85,6 +86,10 @@ INSTEAD = {
         "请改为设置环境变量 `TENSORBOARD_LOGGING_DIR`。",
     ),
 }
+NO_ADAMW_HF = Text(
+    'This transformers has no optimizer `adamw_hf`. Write `"adamw_torch"`.',
+    '当前的 transformers 没有 `adamw_hf` 优化器。请改为 `"adamw_torch"`。',
+)
 WHOLE_STEPS = Text(
     "In transformers {version}, `warmup_steps` counts whole steps, and a fraction is `warmup_ratio`.",
     "在 transformers {version} 中，`warmup_steps` 是整数步数，比例要用 `warmup_ratio`。",
@@ -154,7 +159,7 @@ def may_hold_arguments(data: bytes) -> bool:
 
 @repair("update-training-arguments", "give training arguments their current names", "把训练参数改成当前的名称")
 def update_training_arguments(folder: Folder) -> Iterator[Defect]:
-    scripts = [script for script in folder.scripts if "TrainingArguments" in script.text]
+    scripts = [script for script in folder.scripts if re.search(r"TrainingArguments|\btrl\b", script.text)]
     documents = [
         document
         for name, document in folder.documents.items()
@@ -174,8 +179,12 @@ def update_training_arguments(folder: Folder) -> Iterator[Defect]:
     uses = {script: _attributes(script) for script in folder.scripts}
     # A file that is handed the arguments would go on reading the old name.
     read_elsewhere = {name for script in uses.keys() - scripts for name, *_ in uses[script]} - declared
+    # A subclass's field makes a removed option legal again. It misleads if it has a successor, and nothing reads it.
+    dead_fields = INSTEAD.keys() - {name for own in uses.values() for name, *_ in own}
     for script in scripts:
-        yield from _in_script(script, uses[script], release, declared, read_elsewhere)
+        yield from _in_script(script, uses[script], release, declared, read_elsewhere, dead_fields)
+        if '= "adamw_hf"' not in source:
+            yield from _removed_optimizer(script)
     if documents:
         extended = replace(release, names=known | declared)
         is_read = _read_by_name(uses)
@@ -183,7 +192,12 @@ def update_training_arguments(folder: Folder) -> Iterator[Defect]:
 
 
 def _in_script(
-    script: Source, uses: Uses, release: ArgumentsOfRelease, declared: set[str], read_elsewhere: set[str]
+    script: Source,
+    uses: Uses,
+    release: ArgumentsOfRelease,
+    declared: set[str],
+    read_elsewhere: set[str],
+    dead_fields: set[str],
 ) -> Iterator[Defect]:
     makers = [call for call in nodes(script.tree, ast.Call) if _makes_arguments(script, call)]
     fickle = sorted(FICKLE - release.names)
@@ -211,6 +225,9 @@ def _in_script(
                 rewrites[name][node] = rename_attribute(script, node, name, str(same))
             elif is_certain is not None or name in rewrites:
                 rewrites[name][node] = BY_HAND
+    for name, left in leftovers(script, {*fickle} - rewrites.keys()):
+        if not isinstance(left, ast.Name) or name in dead_fields:
+            yield report(ID, script, left, BY_HAND, release.advice(name, False), "warning")
     reads_steps = any(name == "warmup_steps" and is_certain is not None for name, _, is_certain in uses)
     for name, parts in rewrites.items():
         # `warmup_steps` changes its value with either warm-up repair.
@@ -219,6 +236,15 @@ def _in_script(
             rewrite = rewrite.safe_only_if(name not in read_elsewhere)
             severity: Severity | None = None if isinstance(place, (ast.keyword, ast.Call)) else "warning"
             yield report(ID, script, place, rewrite, release.advice(name, bool(rewrite.edits)), severity)
+
+
+def _removed_optimizer(script: Source) -> Iterator[Defect]:
+    """As a keyword's value, a default or an entry; not as one of several choices, or in a comparison."""
+    for node in nodes(script.tree, ast.Constant):
+        if node.value == "adamw_hf" and not allows_for_versions(script, node):
+            parent = index(script).parents[node]
+            if node is getattr(parent, "value", None) or node in getattr(parent, "values", ()):
+                yield report(ID, script, node, BY_HAND, NO_ADAMW_HF, "warning")
 
 
 def _in_call(

@@ -25,7 +25,7 @@ from .edits import (
     use,
     without_comments,
 )
-from .flow import origin
+from .flow import is_unbound, origin
 from .guards import allows_for_versions
 
 REPAIRS, repair = repair_list()
@@ -44,6 +44,7 @@ RENAMED_IMPORTS = {
     "prepare_model_for_int8_training": "prepare_model_for_kbit_training",
     "AutoModelForVision2Seq": "AutoModelForImageTextToText",
 }
+ONCE_IN = {"AdamW": "transformers", "AutoModelForVision2Seq": "transformers", "prepare_model_for_int8_training": "peft"}
 ADAMW_DEFAULTS = {"eps": "1e-6", "weight_decay": "0.0"}  # transformers', where torch's differ
 NO_SUCH_NAME = Text("{library} {version} has no `{name}`.", "{library} {version} 中没有 `{name}`。")
 BY_HAND_INSTEAD = {
@@ -67,7 +68,7 @@ def update_imports(folder: Folder) -> Iterator[Defect]:
         if not any(library in script.text for library in CHECKED_LIBRARIES):
             continue
         adapted: dict[Variable, list[Edit] | None] = {}
-        for node, module, names in _uses(script):
+        for node, module, names in _uses(script, installed):
             library = module.partition(".")[0]
             if library not in CHECKED_LIBRARIES or not (version := installed.version(library)):
                 continue
@@ -84,21 +85,25 @@ def update_imports(folder: Folder) -> Iterator[Defect]:
                 yield report("removed-import", script, node, rewrite if name in moved else BY_HAND, advice)
 
 
-def _uses(script: Source) -> Iterator[tuple[ast.stmt | ast.expr, str, list[str]]]:
+def _uses(script: Source, installed: Installed) -> Iterator[tuple[ast.stmt | ast.expr, str, list[str]]]:
     for node in nodes(script.tree, ast.ImportFrom):
         if node.module and not node.level:
             yield node, node.module, [alias.name for alias in node.names]
-    modules = [alias.name for plain in nodes(script.tree, ast.Import) for alias in plain.names]
-    if not any(module.partition(".")[0] in CHECKED_LIBRARIES for module in modules):
-        return
     for plain in nodes(script.tree, ast.Import):
         paths = (alias.name.rpartition(".") for alias in plain.names)
         yield from ((plain, module, [name]) for module, _, name in paths if module)
-    for attribute in nodes(script.tree, ast.Attribute):
-        if isinstance(attribute.ctx, ast.Load) and (module := origin(script, attribute.value)) in CHECKED_LIBRARIES:
-            variable = index(script).variables.get(attribute)
-            if not (variable and variable.bindings):  # else the script puts it there itself
-                yield attribute, module, [attribute.attr]
+    members = {node: (origin(script, node.value), node.attr) for node in nodes(script.tree, ast.Attribute)}
+    put_there = {member for node, member in members.items() if not isinstance(node.ctx, ast.Load)}
+    modules = {module for module, _ in members.values() if module.startswith(CHECKED_LIBRARIES) and module.islower()}
+    modules = {*filter(installed.has_module, modules)}
+    for attribute, (module, name) in members.items():
+        if module in modules and (module, name) not in put_there:
+            yield attribute, module, [name]
+    stars = {star.partition(".")[0] for star in index(script).stars}
+    if stars <= {*CHECKED_LIBRARIES}:  # else another `import *` may bring the name
+        for bare in nodes(script.tree, ast.Name):
+            if ONCE_IN.get(bare.id) in stars and is_unbound(script, bare):
+                yield bare, ONCE_IN[bare.id], [bare.id]
 
 
 def _lacks(installed: Installed, module: str, name: str) -> bool:

@@ -3,13 +3,28 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from typing import Any, cast
 
+from glm_doctor_quant.common.families import WITH_CODE
 from glm_doctor_quant.common.text import Text
 
 from ...editing.scopes import Binding, index
-from ...editing.source import Edit, Located, Source, calls, last_name, method, methods, nodes, parameters
+from ...editing.source import (
+    Edit,
+    Located,
+    Source,
+    calls,
+    constant,
+    defaults,
+    last_name,
+    mentions,
+    method,
+    methods,
+    nodes,
+    parameters,
+)
 from ...folder import Folder
 from ...libraries.interfaces import class_body, method_parameters, source_text
 from ...repair import Defect, repair_list
@@ -26,6 +41,7 @@ from .edits import (
 )
 from .flow import library_class, member_uses, only_value, owner_of, sure_binding, trace_values
 from .guards import allows_for_versions
+from .paths import scripts_of_the_model
 
 REPAIRS, repair = repair_list()
 ID = "trainer-api-changed"
@@ -35,10 +51,21 @@ OTHER_NAME = {"tokenizer": "processing_class", "processing_class": "tokenizer"}
 HOOKS = ("compute_loss", "training_step", "log", "_get_train_sampler", "_maybe_log_save_evaluate")
 # Else Trainer expects a loss that is already divided over the accumulated batches.
 DECLINE_COUNT = "model_accepts_loss_kwargs = False"
+STEPS = "gradient_accumulation_steps"
 NO_KEYWORD = Text("This Trainer takes no `{name}`.", "当前的 Trainer 不接受 `{name}`。")
 PASSES = Text(
     "This Trainer calls `{method}` with {names}, so the override must take that too.",
     "当前的 Trainer 调用 `{method}` 时会传入 {names}，重写的方法也必须接受。",
+)
+NOT_FOR_CALLBACKS = Text(
+    "This Trainer gives its callbacks `{new}`, and no `{old}`. Write `{new}` here.",
+    "当前的 Trainer 传给回调的是 `{new}`，没有 `{old}`。请在这里改用 `{new}`。",
+)
+MULTIPLIED = Text(
+    "This `compute_loss` does not use `num_items_in_batch`. If it returns a mean, and the model's `forward` takes "
+    f"`**kwargs`, gradient accumulation multiplies the gradients. Begin it with `self.{DECLINE_COUNT}`.",
+    "这个 `compute_loss` 没有使用 `num_items_in_batch`。如果它返回的是均值，且模型的 `forward` 接受 `**kwargs`，"
+    f"梯度累积会使梯度成倍放大。请在它的开头加上 `self.{DECLINE_COUNT}`。",
 )
 
 
@@ -54,6 +81,10 @@ def update_trainer(folder: Folder) -> Iterator[Defect]:
     if 'deprecate_kwarg("tokenizer"' in body:
         accepted.append("tokenizer")
     passed = {hook: method_parameters(body, hook) or [] for hook in HOOKS}
+    handler = source_text(folder.installed, "transformers.trainer_callback")
+    # Only the models that are built into transformers take the count.
+    with_code = {family.model_type for family in WITH_CODE}
+    never_counted = {script for script, model in scripts_of_the_model(folder) if model.model_type in with_code}
     for script in scripts:
         subclasses = _subclasses(script)
         given = [*_keywords_for_trainer(script, subclasses)]
@@ -63,8 +94,15 @@ def update_trainer(folder: Folder) -> Iterator[Defect]:
         for old, new in OTHER_NAME.items():
             if old not in accepted:
                 yield from _rename(script, old, new, [pair for pair in given if pair[1].arg == old], subclasses)
-        for override in (function for cls in subclasses for function in methods(cls) if function.name in HOOKS):
-            yield from _narrow_override(script, override, passed[override.name])
+            if f"{new}=self.{new}" in handler and f"{old}=self." not in handler:
+                yield from _in_callbacks(script, old, new)
+        counts = "num_items_in_batch" in passed["compute_loss"] and script not in never_counted
+        may_multiply = counts and _may_accumulate(script)
+        for override in _overrides(script, subclasses):
+            if narrow := [*_narrow_override(script, override, passed[override.name])]:
+                yield from narrow
+            elif may_multiply and _ignores_the_count(override) and not allows_for_versions(script, override):
+                yield report(ID, script, override, BY_HAND, MULTIPLIED, "warning")
 
 
 def _own_class(script: Source, node: ast.expr) -> ast.AST | None:
@@ -83,6 +121,18 @@ def _subclasses(script: Source) -> dict[ast.ClassDef, bool]:
         if any(_is_trainer(script, base) or _own_class(script, base) in found for base in cls.bases):
             found[cls] = _base_hands_on(script, cls, found) and _adds_nothing(script, cls)
     return found
+
+
+def _overrides(script: Source, subclasses: dict[ast.ClassDef, bool]) -> Iterator[ast.FunctionDef]:
+    """Also those of mixins, which stand before the last base, and of subclasses of trl's SFTTrainer."""
+    found: set[object] = {*subclasses}
+    classes = sorted(nodes(script.tree, ast.ClassDef), key=lambda cls: cls.lineno)
+    for cls in reversed(classes):
+        if any(library_class(script, base, "trl") == "SFTTrainer" for base in cls.bases):
+            found.add(cls)
+        if cls in found:
+            found.update(_own_class(script, base) for base in cls.bases[:-1])
+    return (function for cls in classes if cls in found for function in methods(cls) if function.name in HOOKS)
 
 
 def _hands_on(script: Source, name: ast.expr, subclasses: dict[Any, bool]) -> bool:
@@ -164,6 +214,39 @@ def _rename(
         advice = advice if rewrite.edits else THEN.format(first=advice, second=RENAME.format(old=old, new=new))
         rewrite = rewrite.safe_only_if(not (given and (is_unseen or is_member)))
         yield report(ID, script, place, rewrite, advice, None if isinstance(place, ast.keyword) else "warning")
+
+
+def _in_callbacks(script: Source, old: str, new: str) -> Iterator[Defect]:
+    """The events that read `old` from their parameters, and have nothing to fall back on."""
+    for event in nodes(script.tree, ast.FunctionDef):
+        if not (event.name.startswith("on_") and "control" in parameters(event)):
+            continue
+        keys = {constant(item.slice) for item in nodes(event, ast.Subscript) if isinstance(item.ctx, ast.Load)}
+        keys.update(constant(key) for call in calls(event, "get", "pop") for key in call.args[:1])
+        members = {node.attr for node in nodes(event, ast.Attribute) if isinstance(node.ctx, ast.Load)}
+        is_read = any(node.id == old for node in nodes(event, ast.Name)) or old not in defaults(event)
+        wants_it = is_read if old in parameters(event) else old in keys and _reads_kwargs(event)
+        has_another = old in members or new in {*keys, *parameters(event)}
+        if wants_it and not has_another and not allows_for_versions(script, event):
+            yield report(ID, script, event, BY_HAND, NOT_FOR_CALLBACKS.format(old=old, new=new), "warning")
+
+
+def _reads_kwargs(function: ast.FunctionDef) -> bool:
+    return bool(function.args.kwarg and mentions(function, function.args.kwarg.arg))
+
+
+def _may_accumulate(script: Source) -> bool:
+    """Not if it makes all its arguments itself, without accumulation, or has seen to the scale of its loss."""
+    if re.search(r"accepts_loss_kwargs|loss_is_scaled_for_ga|/=? *[\w.]*accumulation_steps", script.text):
+        return False
+    makers = calls(script.tree, "TrainingArguments", "Seq2SeqTrainingArguments", "SFTConfig")
+    given = (argument for call in makers for argument in call.keywords if argument.arg in (None, STEPS))
+    return not makers or f".{STEPS} =" in script.text or any(constant(argument.value) != 1 for argument in given)
+
+
+def _ignores_the_count(override: ast.FunctionDef) -> bool:
+    is_used = mentions(override, "num_items_in_batch") or _reads_kwargs(override)
+    return override.name == "compute_loss" and bool(nodes(override, ast.Return)) and not is_used
 
 
 def _narrow_override(script: Source, override: ast.FunctionDef, passed: list[str]) -> Iterator[Defect]:
