@@ -70,6 +70,14 @@ class Folder:
         return [code for source in self.sources.values() if (code := find_model_code(source))]
 
     @cached_property
+    def models(self) -> list[Class]:
+        return [model for code in self.model_code for model in code.models]
+
+    @cached_property
+    def generators(self) -> list[Class]:
+        return [model for code in self.model_code for model in code.generators]
+
+    @cached_property
     def unrecognised(self) -> list[str]:
         """Files that define a transformers model of a shape that we do not know."""
         known = {code.source.name for code in self.model_code}
@@ -89,10 +97,6 @@ class Folder:
         """Those to repair. Another model's is left alone, as no repair makes it the right one."""
         foreign = {*self.other_models_tokenizers, *(file for file, _ in self.absent_tokenizer_classes)}
         return [tokenizer for tokenizer in self._known_tokenizers if tokenizer.source.name not in foreign]
-
-    @cached_property
-    def tokenizers_in_use(self) -> list[Class]:
-        return [tokenizer for tokenizer in self.tokenizers if self._is_in_use(tokenizer)]
 
     @cached_property
     def fitting_tokenizers(self) -> list[Family]:

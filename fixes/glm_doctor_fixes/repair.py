@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from glm_doctor_quant.common.text import Text
 
@@ -53,35 +53,17 @@ class Defect:
         return bool(self.edits or self.wires or self.files)
 
 
-def setting_defect(
-    id: str,
-    document: Document,
-    entry: Entry,
-    *edits: Edit,
-    safe: bool = True,
-    severity: Severity | None = None,
-    advice: Text | None = None,
-) -> Defect:
+def setting_defect(id: str, document: Document, entry: Entry, *edits: Edit, **fields: Any) -> Defect:
     edits = edits if document.can_take(edits) else ()
-    code = document.code(entry)
-    return Defect(id, document.name, entry.line, code, edits=edits, safe=safe, severity=severity, advice=advice)
+    return Defect(id, document.name, entry.line, document.code(entry), edits=edits, **fields)
 
 
-def defect(
-    id: str,
-    source: Source,
-    node: Located,
-    *changes: Edit | Wire,
-    form: str = "",
-    files: Mapping[str, bytes] | None = None,
-    safe: bool = True,
-    severity: Severity | None = None,
-    advice: Text | None = None,
-) -> Defect:
+def defect(id: str, source: Source, node: Located, *changes: Edit | Wire, **fields: Any) -> Defect:
+    """`fields` are the other fields of `Defect`."""
     code = source.lines[node.lineno - 1].decode().strip()[:100]
     edits = tuple(change for change in changes if isinstance(change, Edit))
     wires = tuple(change for change in changes if isinstance(change, Wire))
-    return Defect(id, source.name, node.lineno, code, form, edits, wires, files or {}, safe, severity, advice)
+    return Defect(id, source.name, node.lineno, code, edits=edits, wires=wires, **fields)
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,7 @@ class Survey(Folder):
     def tokenizer_code(self) -> list[TokenizerCode]:
         """Of the tokenizers in use."""
         found = []
-        for tokenizer in self.tokenizers_in_use:
+        for tokenizer in filter(self._is_in_use, self.tokenizers):
             source, constructor = tokenizer.source, tokenizer.method("__init__")
             formats = [name for name, reader in READERS.items() if mentions(source.tree, reader)]
             values = {name: constant(value) for name, value in defaults(constructor).items()} if constructor else {}

@@ -21,22 +21,19 @@ PRIVATE_SAMPLING_HELPERS = ("_get_logits_warper", "_get_logits_processor", "_get
     "直接从输出读取缓存，不再调用私有函数",
 )
 def read_cache_directly(folder: Folder) -> Iterator[Defect]:
-    for code in folder.model_code:
-        for model in code.generators:
-            if model.method("_extract_past_from_model_output"):
+    for model in folder.generators:
+        if model.method("_extract_past_from_model_output"):
+            continue
+        for use in calls(model.node, "_extract_past_from_model_output"):
+            outputs = use.args[0] if use.args else keyword(use, "outputs")
+            wants_pair = _wants_pair(model.node, use)
+            if outputs is None or wants_pair is None:
                 continue
-            for use in calls(model.node, "_extract_past_from_model_output"):
-                outputs = use.args[0] if use.args else keyword(use, "outputs")
-                wants_pair = _wants_pair(model.node, use)
-                if outputs is None or wants_pair is None:
-                    continue
-                cache = f"{code.source.segment(outputs)}.past_key_values"
-                edit = code.source.replace(use, f'("past_key_values", {cache})' if wants_pair else cache)
-                form = "passes-cache-format" if keyword(use, "standardize_cache_format") else "plain-call"
-                yield defect("extract-past-api-drift", code.source, use, edit, form=form)
-                yield defect(
-                    "kv-cache-tuple-drift", code.source, use, edit, form="expects-pair" if wants_pair else form
-                )
+            cache = f"{model.source.segment(outputs)}.past_key_values"
+            edit = model.source.replace(use, f'("past_key_values", {cache})' if wants_pair else cache)
+            form = "passes-cache-format" if keyword(use, "standardize_cache_format") else "plain-call"
+            yield defect("extract-past-api-drift", model.source, use, edit, form=form)
+            yield defect("kv-cache-tuple-drift", model.source, use, edit, form="expects-pair" if wants_pair else form)
 
 
 @repair(
@@ -45,26 +42,25 @@ def read_cache_directly(folder: Folder) -> Iterator[Defect]:
     "把 generate 的缓存、掩码和位置转换成模型需要的形式",
 )
 def bridge_generate(folder: Folder) -> Iterator[Defect]:
-    for code in folder.model_code:
-        source = code.source
-        for model in code.generators:
-            prepare = model.method("prepare_inputs_for_generation")
-            assert prepare is not None
-            takes_cache_objects = mentions(source.tree, "Cache", "DynamicCache")
-            helper = "generation.inherit_generation" if takes_cache_objects else "generation.bridge_generation"
-            wire = call(helper, model.name)
-            if not any(last_name(base) == "GenerationMixin" for base in model.node.bases):
-                yield defect("remote-code-transformers-5", source, model.node, wire, form="no-generation-mixin")
-            if takes_cache_objects:
-                continue
-            update = model.method("_update_model_kwargs_for_generation")
-            form = "own-cache-update" if update else "inherited-cache-update"
-            yield defect("dynamic-cache-into-legacy-code", source, prepare, wire, form=form)
-            if update and model.method("_reorder_cache"):
-                yield defect("beam-cache-not-reordered", source, update, wire)
-            for branch in nodes(prepare, ast.If):
-                if mentions(branch.test, "is_first_forward") and not mentions(branch, "past_key_values"):
-                    yield defect("generate-without-cache-wrong", source, branch, wire)
+    for model in folder.generators:
+        source = model.source
+        prepare = model.method("prepare_inputs_for_generation")
+        assert prepare is not None
+        takes_cache_objects = mentions(source.tree, "Cache", "DynamicCache")
+        helper = "generation.inherit_generation" if takes_cache_objects else "generation.bridge_generation"
+        wire = call(helper, model.name)
+        if not any(last_name(base) == "GenerationMixin" for base in model.node.bases):
+            yield defect("remote-code-transformers-5", source, model.node, wire, form="no-generation-mixin")
+        if takes_cache_objects:
+            continue
+        update = model.method("_update_model_kwargs_for_generation")
+        form = "own-cache-update" if update else "inherited-cache-update"
+        yield defect("dynamic-cache-into-legacy-code", source, prepare, wire, form=form)
+        if update and model.method("_reorder_cache"):
+            yield defect("beam-cache-not-reordered", source, update, wire)
+        for branch in nodes(prepare, ast.If):
+            if mentions(branch.test, "is_first_forward") and not mentions(branch, "past_key_values"):
+                yield defect("generate-without-cache-wrong", source, branch, wire)
 
 
 @repair(
@@ -73,14 +69,13 @@ def bridge_generate(folder: Folder) -> Iterator[Defect]:
     "由 generate 为 stream_generate 准备采样设置",
 )
 def stream_through_generate(folder: Folder) -> Iterator[Defect]:
-    for code in folder.model_code:
-        for model in code.generators:
-            stream = model.method("stream_generate")
-            if place := mentions(stream, *PRIVATE_SAMPLING_HELPERS):
-                last_yield = max((node.lineno for node in nodes(stream, ast.Yield)), default=0)
-                yields_last_token = all(node.lineno > last_yield for node in nodes(stream, ast.Break))
-                wire = call("streaming.stream_through_generate", model.name, f"{yields_last_token=}")
-                yield defect("stream-generate-private-api", code.source, place, wire)
+    for model in folder.generators:
+        stream = model.method("stream_generate")
+        if place := mentions(stream, *PRIVATE_SAMPLING_HELPERS):
+            last_yield = max((node.lineno for node in nodes(stream, ast.Yield)), default=0)
+            yields_last_token = all(node.lineno > last_yield for node in nodes(stream, ast.Break))
+            wire = call("streaming.stream_through_generate", model.name, f"{yields_last_token=}")
+            yield defect("stream-generate-private-api", model.source, place, wire)
 
 
 @repair(
@@ -90,29 +85,27 @@ def stream_through_generate(folder: Folder) -> Iterator[Defect]:
 )
 def read_tool_calls_as_data(folder: Folder) -> Iterator[Defect]:
     wire = Wire("tool_calls", "read_tool_call")
-    for code in folder.model_code:
-        for model in code.generators:
-            for use in calls(model.method("process_response"), "eval", wire.name):
-                if isinstance(use.func, ast.Name) and len(use.args) == 1:
-                    edits = [code.source.replace(use.func, wire.name)] if use.func.id == "eval" else []
-                    yield defect("eval-on-model-output", code.source, use, wire, *edits)
+    for model in folder.generators:
+        for use in calls(model.method("process_response"), "eval", wire.name):
+            if isinstance(use.func, ast.Name) and len(use.args) == 1:
+                edits = [model.source.replace(use.func, wire.name)] if use.func.id == "eval" else []
+                yield defect("eval-on-model-output", model.source, use, wire, *edits)
 
 
 @repair("accept-one-line-replies", "take a reply of one line as its content", "把只有一行的回复当作正文")
 def accept_one_line_replies(folder: Folder) -> Iterator[Defect]:
-    for code in folder.model_code:
-        for model in code.generators:
-            parse = model.method("process_response")
-            guards = [node for node in nodes(parse, ast.Compare) if constant(node.left) == "\n"]
-            tries = nodes(parse, ast.Try)
-            if guards or tries:
-                continue
-            for statement in nodes(parse, ast.Assign):
-                split = re.fullmatch(r"\(?\w+, \w+\)? = (\w+)\.split\('\\n', (?:maxsplit=)?1\)", ast.unparse(statement))
-                if split:
-                    guarded = f'{code.source.segment(statement.value)} if "\\n" in {split[1]} else ("", {split[1]})'
-                    edit = code.source.replace(statement.value, guarded)
-                    yield defect("process-response-unpack", code.source, statement, edit)
+    for model in folder.generators:
+        parse = model.method("process_response")
+        guards = [node for node in nodes(parse, ast.Compare) if constant(node.left) == "\n"]
+        tries = nodes(parse, ast.Try)
+        if guards or tries:
+            continue
+        for statement in nodes(parse, ast.Assign):
+            split = re.fullmatch(r"\(?\w+, \w+\)? = (\w+)\.split\('\\n', (?:maxsplit=)?1\)", ast.unparse(statement))
+            if split:
+                guarded = f'{model.source.segment(statement.value)} if "\\n" in {split[1]} else ("", {split[1]})'
+                edit = model.source.replace(statement.value, guarded)
+                yield defect("process-response-unpack", model.source, statement, edit)
 
 
 def _wants_pair(cls: ast.ClassDef, use: ast.Call) -> bool | None:

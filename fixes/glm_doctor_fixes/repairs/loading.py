@@ -71,11 +71,10 @@ def declare_tied_head(folder: Folder) -> Iterator[Defect]:
 
 @repair("parse-torch-dtype", "turn a torch_dtype string into a dtype", "把字符串形式的 torch_dtype 转成 dtype")
 def parse_torch_dtype(folder: Folder) -> Iterator[Defect]:
-    for code in folder.model_code:
-        for model in code.models:
-            if place := mentions(model.method("__init__"), "torch_dtype"):
-                wire = call("loading.parse_torch_dtype", model.name)
-                yield defect("torch-dtype-is-string", code.source, place, wire)
+    for model in folder.models:
+        if place := mentions(model.method("__init__"), "torch_dtype"):
+            wire = call("loading.parse_torch_dtype", model.name)
+            yield defect("torch-dtype-is-string", model.source, place, wire)
 
 
 @repair("keep-loaded-weights", "do not initialise weights that were loaded", "不再重新初始化已加载的权重")

@@ -37,7 +37,7 @@ def own_quantization(folder: Folder) -> Iterator[Defect]:
             for model in code.models
             if model in code.generators or mentions(model.method("__init__"), "quantization_bit")
         ]
-        if not _imports_quantization(code):
+        if not (imports := _imports_quantization(code)):
             for model in owners:
                 own = model.method("quantize")
                 if own is None:
@@ -50,9 +50,7 @@ def own_quantization(folder: Folder) -> Iterator[Defect]:
             continue
         replacement = {FILE: REPLACEMENT}
         if theirs is None:
-            yield defect(
-                "remote-code-file-missing-or-broken", source, _imports_quantization(code)[0], files=replacement
-            )
+            yield defect("remote-code-file-missing-or-broken", source, imports[0], files=replacement)
         elif _is_replacement(theirs):
             yield Defect(UNUSABLE, FILE, 1, "", wires=EXPORTS)
         else:
@@ -68,18 +66,17 @@ def own_quantization(folder: Folder) -> Iterator[Defect]:
     "在新版 bitsandbytes 上以 4-bit 加载 Baichuan2",
 )
 def follow_bitsandbytes(folder: Folder) -> Iterator[Defect]:
-    codes = [code for code in folder.model_code if code.base.family_with("own_bitsandbytes")]
-    if not codes:
+    if not any(code.base.family_with("own_bitsandbytes") for code in folder.model_code):
         return
-    for code in codes:
-        for constructor in (model.method("__init__") for model in code.generators):
-            if calls(constructor, "isinstance"):
-                continue
-            # At load time this is a BitsAndBytesConfig. Only the model's own 4-bit checkpoints have a dict here.
-            for use in nodes(constructor, ast.Subscript):
-                if last_name(use.value) == "quantization_config":
-                    guarded = f"(isinstance({code.source.segment(use.value)}, dict) and {code.source.segment(use)})"
-                    yield defect("baichuan-refuses-bnb-config", code.source, use, code.source.replace(use, guarded))
+    for model in folder.generators:
+        source, constructor = model.source, model.method("__init__")
+        if not model.family_with("own_bitsandbytes") or calls(constructor, "isinstance"):
+            continue
+        # At load time this is a BitsAndBytesConfig. Only the model's own 4-bit checkpoints have a dict here.
+        for use in nodes(constructor, ast.Subscript):
+            if last_name(use.value) == "quantization_config":
+                guarded = f"(isinstance({source.segment(use.value)}, dict) and {source.segment(use)})"
+                yield defect("baichuan-refuses-bnb-config", source, use, source.replace(use, guarded))
     for source in folder.sources.values():
         for function in nodes(source.tree, ast.FunctionDef):
             if function.name == "init_model_weight_int4" and not mentions(source.tree, "QuantState"):

@@ -23,7 +23,7 @@ LACKS = Text("It should list {tokens}.", "其中应包含 {tokens}。")
 @repair("complete-auto-map", "list the folder's own classes in auto_map", "在 auto_map 中列出目录内的类")
 def complete_auto_map(folder: Folder) -> Iterator[Defect]:
     id, auto_map = "auto-map-entry-missing", folder.settings(CONFIG).get("auto_map")
-    generators = {_reference(model.source.name, model.name) for code in folder.model_code for model in code.generators}
+    generators = {_reference(model.source.name, model.name) for model in folder.generators}
     if (
         isinstance(auto_map, dict)
         and "AutoModelForCausalLM" not in auto_map

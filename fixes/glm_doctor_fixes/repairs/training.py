@@ -20,12 +20,11 @@ REPAIRS, repair = repair_list()
     "cast-at-norms", "let layer norms keep fp32 weights in an fp16 model", "让 LayerNorm 在 fp16 模型中保持 fp32 权重"
 )
 def cast_at_norms(folder: Folder) -> Iterator[Defect]:
-    for code in folder.model_code:
-        for model in code.models:
-            # ChatGLM2 and later choose RMSNorm, which casts at its own boundary.
-            if norms := calls(model.method("__init__"), "LayerNorm"):
-                wire = call("norms.cast_at_layer_norms", model.name)
-                yield defect("half-float-mismatch", code.source, norms[0], wire)
+    for model in folder.models:
+        # ChatGLM2 and later choose RMSNorm, which casts at its own boundary.
+        if norms := calls(model.method("__init__"), "LayerNorm"):
+            wire = call("norms.cast_at_layer_norms", model.name)
+            yield defect("half-float-mismatch", model.source, norms[0], wire)
 
 
 @repair(
@@ -87,16 +86,15 @@ def keep_gradient_path(folder: Folder) -> Iterator[Defect]:
 )
 def average_accumulated_loss(folder: Folder) -> Iterator[Defect]:
     id = "accumulated-loss-not-averaged"
-    for code in folder.model_code:
-        for model in code.models:
-            forward = model.method("forward")
-            if not forward or "labels" not in parameters(forward) or _averages_itself(forward):
-                continue
-            wire = call("accumulation.average_over_batches", model.name)
-            yield defect(id, code.source, forward, wire, form="any-forward")
-            if forward.args.kwarg:
-                wire = call("training.decline_loss_arguments", model.name)
-                yield defect(id, code.source, forward, wire, form="forward-takes-kwargs")
+    for model in folder.models:
+        forward = model.method("forward")
+        if not forward or "labels" not in parameters(forward) or _averages_itself(forward):
+            continue
+        wire = call("accumulation.average_over_batches", model.name)
+        yield defect(id, model.source, forward, wire, form="any-forward")
+        if forward.args.kwarg:
+            wire = call("training.decline_loss_arguments", model.name)
+            yield defect(id, model.source, forward, wire, form="forward-takes-kwargs")
 
 
 def _averages_itself(forward: ast.FunctionDef) -> bool:
@@ -127,22 +125,21 @@ def repair_p_tuning(folder: Folder) -> Iterator[Defect]:
 
 @repair("mask-the-prefix", "extend the attention mask over a P-tuning prefix", "让注意力掩码覆盖 P-tuning 前缀")
 def mask_the_prefix(folder: Folder) -> Iterator[Defect]:
-    for code in folder.model_code:
-        for model in code.models:
-            forward = model.method("forward")
-            if not (forward and mentions(forward, "pre_seq_len") and "attention_mask" in parameters(forward)):
-                continue
-            is_extended = any(calls(value, "cat", "pad") for value in assigned(forward, ast.Name("attention_mask")))
-            masking = next((statement for statement in forward.body if calls(statement, "get_masks")), None)
-            if masking and not is_extended and code.source.has_own_lines(masking):
-                start, indent = code.source.span(masking)[0], code.source.indent(masking)
-                lines = (
-                    "if self.pre_seq_len is not None and attention_mask is not None:",
-                    "    attention_mask = torch.nn.functional.pad(attention_mask, (self.pre_seq_len, 0), value=1)",
-                )
-                edit = Edit(start, start, "".join(f"{line}\n{indent}" for line in lines))
-                if not _search_for_markers(model) and not mentions(forward, "use_gmasks"):  # their mask is not flat
-                    yield defect("prefix-tuning-mask-mismatch", code.source, masking, edit)
+    for model in folder.models:
+        forward = model.method("forward")
+        if not (forward and mentions(forward, "pre_seq_len") and "attention_mask" in parameters(forward)):
+            continue
+        is_extended = any(calls(value, "cat", "pad") for value in assigned(forward, ast.Name("attention_mask")))
+        masking = next((statement for statement in forward.body if calls(statement, "get_masks")), None)
+        if masking and not is_extended and model.source.has_own_lines(masking):
+            start, indent = model.source.span(masking)[0], model.source.indent(masking)
+            lines = (
+                "if self.pre_seq_len is not None and attention_mask is not None:",
+                "    attention_mask = torch.nn.functional.pad(attention_mask, (self.pre_seq_len, 0), value=1)",
+            )
+            edit = Edit(start, start, "".join(f"{line}\n{indent}" for line in lines))
+            if not _search_for_markers(model) and not mentions(forward, "use_gmasks"):  # their mask is not flat
+                yield defect("prefix-tuning-mask-mismatch", model.source, masking, edit)
 
 
 @repair(
