@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from glm_doctor_quant.common.families import PREFIX_ENCODER
 from glm_doctor_quant.common.text import Text
 
 from .checks import TOLERANCE, NotTestableError, difference, expect, expect_close
@@ -124,7 +125,7 @@ def p_tuning(twin: Twin) -> Text:
         config.pre_seq_len, config.prefix_projection = 4, False
         model = twin.load(config=config)
         trainable = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
-        is_frozen = all("prefix_encoder" in name for name in trainable)
+        is_frozen = all(PREFIX_ENCODER in name for name in trainable)
         expect(
             is_frozen,
             "the base model is trainable beside the prefix",

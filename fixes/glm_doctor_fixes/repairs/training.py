@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from glm_doctor_quant.common.families import of_all
+from glm_doctor_quant.common.families import PREFIX_ENCODER, of_all
 
 from ..editing.source import Edit, assigned, calls, constant, keyword, last_name, mentions, method, nodes, parameters
 from ..folder import Folder
@@ -114,7 +114,7 @@ def repair_p_tuning(folder: Folder) -> Iterator[Defect]:
         for model in code.models:
             constructor = model.method("__init__")
             builds = calls(constructor, *(node.name for node in code.classes("PrefixEncoder")))
-            if not (builds and mentions(constructor, "prefix_encoder") and mentions(constructor, "prefix_tokens")):
+            if not (builds and mentions(constructor, PREFIX_ENCODER) and mentions(constructor, "prefix_tokens")):
                 continue
             wire = call("prefix.initialise_new_prefix", code.base.name, last_name(builds[0]))
             yield defect("prefix-uninitialised", code.source, builds[0], wire)

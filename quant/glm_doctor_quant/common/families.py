@@ -50,12 +50,12 @@ class Layers(NamedTuple):
 class Sizes(NamedTuple):
     """The config's names for each size. The first that it has counts."""
 
-    layers: Strings = ("num_hidden_layers",)
+    vocabulary: Strings = ("vocab_size",)
     hidden: Strings = ("hidden_size",)
+    mlp: Strings = ("intermediate_size",)
+    layers: Strings = ("num_hidden_layers",)
     heads: Strings = ("num_attention_heads",)
     key_heads: Strings = ("num_key_value_heads",)
-    mlp: Strings = ("intermediate_size",)
-    vocabulary: Strings = ("vocab_size",)
     head_size: Strings = ("head_dim",)
     positions: Strings = ("max_position_embeddings",)
 
@@ -328,6 +328,7 @@ EMBEDDINGS = of_all(lambda family: family.layers.embeddings)
 HEADS = of_all(lambda family: [family.layers.head])
 TASK_HEADS = of_all(lambda family: family.layers.task_heads)
 NEW_MODULES = (*TASK_HEADS, "v_head", "pooler")  # what training may add to a base model
+PREFIX_ENCODER = "prefix_encoder"  # P-tuning v2's module, in any model whose code brings one
 VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
 LINEAGE = "|".join(of_all(lambda family: [family.lineage]))
 ALL_SIZES = Sizes(*(tuple(dict.fromkeys(chain(*names))) for names in zip(*(family.sizes for family in FAMILIES))))
@@ -364,6 +365,12 @@ def families_by_code(config: Mapping[str, Any]) -> list[Family]:
     """The rows whose own code a config names, by its model type or its `auto_map`."""
     names = f"{config.get('model_type')} {config.get('auto_map')}"
     return [family for family in WITH_CODE if family.model_type in names]
+
+
+def auto_class(config: Mapping[str, Any]) -> str:
+    """The class of transformers that loads the model with its head."""
+    own = config.get("auto_map") or {}
+    return "AutoModel" if "AutoModel" in own and "AutoModelForCausalLM" not in own else "AutoModelForCausalLM"
 
 
 def embedding_rows(config: Mapping[str, Any]) -> int | None:

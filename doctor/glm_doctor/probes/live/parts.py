@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glm_doctor_quant.common.families import PREFIX_ENCODER
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-OWN_PREFIX = "prefix_encoder"  # P-tuning v2's module, in any model whose code brings one
-PREFIXES = (OWN_PREFIX, "prompt_encoder")
+PREFIXES = (PREFIX_ENCODER, "prompt_encoder")
 # peft and ChatGLM cast around these themselves, so they may be fp32 in any model, and are in no device map.
 ADDED_PARTS = ("lora_", "modules_to_save", "ia3_", *PREFIXES)
 BITSANDBYTES_WEIGHTS = ("Params4bit", "Int8Params")

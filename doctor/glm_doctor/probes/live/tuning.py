@@ -10,8 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
+from glm_doctor_quant.common.families import PREFIX_ENCODER
+
 from ...facts.live import Tuning
-from .parts import OWN_PREFIX, PREFIXES, Parts
+from .parts import PREFIXES, Parts
 
 
 def probe_tuning(parts: Parts, args: Any) -> Tuning:
@@ -28,7 +30,7 @@ def probe_tuning(parts: Parts, args: Any) -> Tuning:
         in_train_mode=parts.model.training,
         saves_empty_adapter=saves_empty_adapter(parts.model),
         unfrozen_base=_unfrozen_base(parts) if has_prefix or lora else (),
-        has_own_prefix=any(OWN_PREFIX in name for name in parts.trainable),
+        has_own_prefix=any(PREFIX_ENCODER in name for name in parts.trainable),
         experts_without_adapter=tuple(_experts_without_adapter(parts)) if lora else (),
         checkpoints_reentrantly=any(name.startswith(reentrant) for name in parts.trainable),
         cut_off=tuple(name for name in lora if name.startswith(cutting)) if is_cut else (),

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from glm_doctor_fixes.patches.loaded_adapters import lost_adapters, zero_adapters
+from glm_doctor_quant.common.families import PREFIX_ENCODER
 
 from ...facts.live import Job, Values, unknown
-from .parts import FLOATS, OWN_PREFIX, Parts, is_packed, local_values
+from .parts import FLOATS, Parts, is_packed, local_values
 
 SCANNED_BYTES = 256 << 20  # of tensors in RAM; a GPU reads a whole model in less time than this takes
 SAMPLED_VALUES = 1 << 13  # at each end of the tensors that are left
@@ -29,7 +30,7 @@ def probe_values(parts: Parts, job: Job) -> Values:
     prefixes = {
         name: local_values(weight).float().abs()
         for name, weight in parts.parameters.items()
-        if name.endswith(f"{OWN_PREFIX}.embedding.weight") and not weight.is_meta and local_values(weight).numel()
+        if name.endswith(f"{PREFIX_ENCODER}.embedding.weight") and not weight.is_meta and local_values(weight).numel()
     }
     garbage = tuple(name for name, sizes in prefixes.items() if _is_garbage(sizes))
     blank = (name for name, sizes in prefixes.items() if sizes.median() < torch.finfo(torch.float16).tiny)

@@ -18,7 +18,7 @@ from glm_doctor_quant.checkpoint.files.settings import setting
 from glm_doctor_quant.checkpoint.files.shards import weight_files
 from glm_doctor_quant.checkpoint.files.stored_config import has_scaled_positions
 from glm_doctor_quant.checkpoint.files.tensors import ITEM_BYTES
-from glm_doctor_quant.common.families import ALL_SIZES, FAMILIES, UNKNOWN, WITH_CODE, family_of, of_all
+from glm_doctor_quant.common.families import ALL_SIZES, FAMILIES, PREFIX_ENCODER, UNKNOWN, WITH_CODE, family_of, of_all
 from glm_doctor_quant.common.text import Text
 
 from ...facts.weights import Prefix, Size, Weights
@@ -244,17 +244,18 @@ def _size(checkpoint: WeightHeaders) -> Size | None:
 
 
 def _prefix(checkpoint: WeightHeaders) -> Prefix | None:
-    tables = [sample for key, sample in checkpoint.samples.items() if key.endswith("prefix_encoder.embedding.weight")]
+    table_name = f"{PREFIX_ENCODER}.embedding.weight"
+    tables = [sample for key, sample in checkpoint.samples.items() if key.endswith(table_name)]
     if not tables or not tables[0][1].shape:
         return None
     name, table = tables[0]
     length = table.shape[0]
-    has_projection = any("prefix_encoder.trans." in pattern for pattern in checkpoint.samples)
+    has_projection = any(f"{PREFIX_ENCODER}.trans." in pattern for pattern in checkpoint.samples)
     stated = checkpoint.config.get("pre_seq_len"), bool(checkpoint.config.get("prefix_projection"))
     return Prefix(
         length,
         has_projection,
-        is_alone=all("prefix_encoder." in pattern for pattern in checkpoint.samples),
+        is_alone=all(f"{PREFIX_ENCODER}." in pattern for pattern in checkpoint.samples),
         contradicts_config=bool(checkpoint.config) and stated != (length, has_projection),
         is_finite=checkpoint.is_finite(name),
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from glm_doctor_fixes.repairs.weights import RENAME_KEYS
 from glm_doctor_quant.checkpoint.adapter.matching import Kind
+from glm_doctor_quant.common.families import PREFIX_ENCODER
 from glm_doctor_quant.common.text import Text
 
 from ...facts.environment import Environment
@@ -82,7 +83,7 @@ def non_finite_adapter(environment: Environment, target: Target) -> Iterator[Sig
     if target.adapter:
         names = target.adapter.not_finite
     elif target.weights and target.weights.prefix and not target.weights.prefix.is_finite:
-        names = ["prefix_encoder"]
+        names = [PREFIX_ENCODER]
     yield from listed("error", names, "NaN or infinite in", "含有 NaN 或无穷大")
 
 

@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from glm_doctor_quant.common.families import FAMILIES, UNKNOWN, of_all
+from glm_doctor_quant.common.families import FAMILIES, PREFIX_ENCODER, UNKNOWN, of_all
 from glm_doctor_quant.common.text import Text
 
 from ...context import KnownModel
@@ -47,7 +47,7 @@ def _members(script: Source, model: KnownModel) -> Iterator[Mismatch]:
     chat_methods = model.members or (() if model.auto_classes is None else CHAT_METHODS)
     builders = model.tokenizer_members or PROMPT_BUILDERS
     for node in nodes(script.tree, ast.Attribute):
-        if node.attr not in (HEAD, "prefix_encoder", *CHAT_METHODS, *PROMPT_BUILDERS):
+        if node.attr not in (HEAD, PREFIX_ENCODER, *CHAT_METHODS, *PROMPT_BUILDERS):
             continue
         owner, lacks = last_name(node.value).lower(), LACKS.format(model=model.name, name=node.attr)
         if node.attr == HEAD and "model" in owner and model.members and HEAD not in model.members:
@@ -59,9 +59,9 @@ def _members(script: Source, model: KnownModel) -> Iterator[Mismatch]:
             yield "model-chat-method-missing", node, lacks
         elif node.attr in PROMPT_BUILDERS and "tokenizer" in owner and node.attr not in builders:
             yield "script-model-generation-mismatch", node, lacks
-        elif node.attr == "prefix_encoder" and model.members and "prefix_encoder" not in model.members:
+        elif node.attr == PREFIX_ENCODER and model.members and PREFIX_ENCODER not in model.members:
             yield "prefix-encoder-missing", node, lacks
-        elif node.attr == "prefix_encoder" and model.members and not has_length:
+        elif node.attr == PREFIX_ENCODER and model.members and not has_length:
             yield "prefix-encoder-missing", node, NO_LENGTH
     for load in model_loads(script):
         auto = library_class(script, owner_of(load), "transformers")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...common.families import CONVERTIBLE, FAMILIES, Family, families_by_code
+from ...common.families import CONVERTIBLE, FAMILIES, Family, Sizes, families_by_code
 from ...common.text import DoctorError, Text
 from ..files.quantized_config import layer_pattern
 from ..files.reader import Checkpoint
@@ -110,16 +110,7 @@ def _native_config(model: Checkpoint) -> dict[str, Any]:
             f"它的类型是 {kind}，只有自带代码的 ChatGLM2、ChatGLM3 和 GLM-4 需要转换",
         )
     require_a_native_twin(folder, remote, model.weights)
-    sizes = {
-        "vocab_size": family.sizes.vocabulary[0],
-        "hidden_size": family.sizes.hidden[0],
-        "intermediate_size": family.sizes.mlp[0],
-        "num_hidden_layers": family.sizes.layers[0],
-        "num_attention_heads": family.sizes.heads[0],
-        "num_key_value_heads": family.sizes.key_heads[0],
-        "head_dim": family.sizes.head_size[0],
-        "max_position_embeddings": family.sizes.positions[0],
-    }
+    sizes = {native[0]: own[0] for native, own in zip(Sizes(), family.sizes)}  # the native GLM has Llama's names
     unfit = [name for name, (need, default) in family.native_needs.items() if bool(remote.get(name, default)) != need]
     unfit += [name for name in sizes.values() if type(remote.get(name)) is not int or remote[name] < 1]
     unfit += [name for name in ("rope_ratio", "layernorm_epsilon") if not _is_positive(remote.get(name, 1))]

@@ -40,7 +40,7 @@ def fast_tokenizer(folder: Path, longest: int) -> FastTokenizer:
         added = _added_tokens(settings, read_settings(folder / "added_tokens.json"))
         family = _family(folder, data, settings)
         prompt = family.prompt
-        end = family.prompt.stops[0]
+        end = prompt.stops[0]
         if family.word_pattern:
             parts = _from_tiktoken(data, family.word_pattern)
             names = {"eos_token": end, "pad_token": end}

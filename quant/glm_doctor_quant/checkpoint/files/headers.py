@@ -13,7 +13,7 @@ from typing import IO, Any
 from ...common.text import DoctorError, Text
 from .tensors import ITEM_BYTES, STORED_DTYPES, DamagedError, TensorInfo, counts, span
 
-__all__ = ["DamagedError", "TensorInfo", "is_lfs_pointer", "read_bytes", "read_header", "write_safetensors"]
+__all__ = ["DamagedError", "TensorInfo", "read_bytes", "read_header", "write_safetensors"]
 
 LFS_POINTER = b"version https://git-lfs"
 POINTER = Text("a Git LFS pointer, not the file itself", "只是 Git LFS 指针，不是文件本身")
@@ -22,15 +22,8 @@ SAFETENSORS_NAMES = {name: alias for name, _, alias, _ in STORED_DTYPES}
 TORCH_NAMES = {alias: name for name, alias in SAFETENSORS_NAMES.items()}
 
 
-def is_lfs_pointer(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(LFS_POINTER)) == LFS_POINTER
-
-
 def read_header(path: Path) -> dict[str, TensorInfo]:
     """Each tensor that the file holds. All of them lie inside it, or this raises DamagedError."""
-    if is_lfs_pointer(path):
-        raise DamagedError(POINTER.en, POINTER.zh)
     with path.open("rb") as file:
         try:
             return _tensors(file, path.stat().st_size, path.suffix == ".safetensors")
@@ -41,7 +34,9 @@ def read_header(path: Path) -> dict[str, TensorInfo]:
 
 
 def _tensors(file: IO[bytes], size: int, named_safetensors: bool) -> dict[str, TensorInfo]:
-    start = file.read(10)
+    start = file.read(len(LFS_POINTER))
+    if start == LFS_POINTER:
+        raise DamagedError(POINTER.en, POINTER.zh)
     file.seek(0)
     is_safetensors = start[4:9] == b"\0\0\0\0{"
     if named_safetensors and is_safetensors:

@@ -96,7 +96,7 @@ def read_weights(folder: Path, checkpoints: tuple[str, ...]) -> dict[str, Weight
         weights |= {name: weight for name, weight in found.items() if index.get(name) == shard or name not in weights}
     if missing := sorted(index.keys() - weights.keys()):
         name = missing[0]
-        path = folder / index[missing[0]]
+        path = folder / index[name]
         raise DoctorError(f"{path} lacks {name}, which the index lists", f"{path} 缺少索引中列出的 {name}")
     if not weights:
         raise DoctorError(f"{folder / kind} holds no tensors", f"{folder / kind} 中没有任何张量")
@@ -158,10 +158,10 @@ def _join_scales(weights: dict[str, Weight], bits: int, folder: Path) -> dict[st
             raise DoctorError(
                 f"{folder}: {name} is not in ChatGLM's quantized format", f"{folder}：{name} 不是 ChatGLM 的量化格式"
             )
-        weights[name] = _joined(codes, scales, bits)
+        weights[name] = joined(codes, scales, bits)
     return weights
 
 
-def _joined(codes: Weight, scales: Weight, bits: int) -> Weight:
+def joined(codes: Weight, scales: Weight, bits: int) -> Weight:
     shape = (codes.rows, codes.shape[1] * 8 // bits)
     return from_packed(scales.dtype, shape, bits, lambda rows: (codes.read(rows), scales.read(rows)))

@@ -17,13 +17,12 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 def weight_files(directory: Path, checkpoints: tuple[str, ...] = CHECKPOINTS) -> tuple[str, ...]:
     """The files that a loader would read, whether or not they are there."""
-    return next((names for checkpoint in checkpoints if (names := _files_of(directory, checkpoint))), ())
-
-
-def _files_of(directory: Path, checkpoint: str) -> tuple[str, ...]:
-    if (directory / checkpoint).is_file():
-        return (checkpoint,)
-    return tuple(sorted(set(weight_map(directory, checkpoint).values())))
+    for checkpoint in checkpoints:
+        if (directory / checkpoint).is_file():
+            return (checkpoint,)
+        if shards := weight_map(directory, checkpoint):
+            return tuple(sorted(set(shards.values())))
+    return ()
 
 
 def weight_map(directory: Path, checkpoint: str) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...common.families import auto_class
 from ...common.text import DoctorError
 from ...matmul import dense_multiplier
 from ...unstack import unstack_experts
@@ -142,9 +143,7 @@ def _skeleton(code: Path, trust_remote_code: bool) -> Any:
 
     config = transformers.AutoConfig.from_pretrained(str(code), trust_remote_code=trust_remote_code)
     config.torch_dtype = torch.float32
-    auto_map = getattr(config, "auto_map", None) or {}
-    is_auto_model = "AutoModel" in auto_map and "AutoModelForCausalLM" not in auto_map
-    auto = transformers.AutoModel if is_auto_model else transformers.AutoModelForCausalLM
+    auto = getattr(transformers, auto_class(config.to_dict()))
     with init_empty_weights(include_buffers=False):
         model = auto.from_config(config, trust_remote_code=trust_remote_code)
     model.tie_weights()

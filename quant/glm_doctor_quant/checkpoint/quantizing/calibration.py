@@ -14,7 +14,7 @@ from ...common.decoding import decode
 from ...common.families import ALL_SIZES
 from ...common.text import DoctorError
 from ...packing import dequantize_weight
-from ..files.reader import Checkpoint, read_file
+from ..files.reader import Checkpoint, joined, read_file
 from ..files.weight import Weight, from_packed
 from ..files.writer import Progress, write_files, write_other_files
 from .blockwise import Blockwise
@@ -143,9 +143,7 @@ def _set_aside(like: Weight, codes: Tensor, scales: Tensor, path: Path) -> Weigh
     in_memory = from_packed(like.dtype, like.shape, like.bits, lambda rows: (codes[rows], scales[rows]))
     write_files({path: {"weight": in_memory}}, lambda done, total: None)
     file = read_file(path)
-    return from_packed(
-        like.dtype, like.shape, like.bits, lambda rows: (file["weight"].read(rows), file["weight_scale"].read(rows))
-    )
+    return joined(file["weight"], file["weight_scale"], like.bits)
 
 
 def _divergence(exact: Tensor, approximate: Tensor) -> float:
