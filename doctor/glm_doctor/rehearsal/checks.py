@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from glm_doctor_quant.common.text import Text
+from glm_doctor_quant.common.text import DoctorError, Text
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,17 +12,16 @@ if TYPE_CHECKING:
 TOLERANCE = 2e-3  # of the largest value. Right code in fp32 differs by about 1e-6, and wrong code by about 1.
 
 
-class NotTestableError(Exception):
-    def __init__(self, en: str, zh: str) -> None:
-        self.text = Text(en, zh)
+class NotTestableError(DoctorError):
+    pass
 
 
 class WrongResultError(Exception):
-    def __init__(self, text: Text, id: str | None = None) -> None:
+    def __init__(self, text: Text, id: str) -> None:
         self.text, self.id = text, id
 
 
-def expect(is_right: object, en: str, zh: str, id: str | None = None) -> None:
+def expect(is_right: object, en: str, zh: str, id: str = "") -> None:
     if not is_right:
         raise WrongResultError(Text(en, zh), id)
 
@@ -33,6 +32,6 @@ def difference(actual: Tensor, expected: Tensor) -> float:
     return float((actual.float() - expected.float()).abs().max() / expected.float().abs().max().clamp(min=1e-9))
 
 
-def expect_close(actual: Tensor, expected: Tensor, en: str, zh: str, id: str | None = None) -> None:
+def expect_close(actual: Tensor, expected: Tensor, en: str, zh: str, id: str = "", limit: float = TOLERANCE) -> None:
     off = difference(actual, expected)
-    expect(off < TOLERANCE, f"{en} (by {off:.2g})", f"{zh}（相差 {off:.2g}）", id)
+    expect(off < limit, f"{en} (by {off:.2g})", f"{zh}（相差 {off:.2g}）", id)

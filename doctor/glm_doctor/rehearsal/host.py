@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from glm_doctor_quant.common.text import DoctorError, Language, Text, verbatim
 
@@ -21,7 +22,7 @@ from ..logs.exceptions import explain_exception
 from ..signatures import SIGNATURES
 from ..signatures.live.learning import STEP_FAILED, WRONG_RESULT
 from ..signatures.signature import Sighting
-from .outcome import STAGES, Outcome, Status
+from .child import STAGES
 from .twin_folder import lay_out_twin
 
 SECONDS = 300
@@ -33,8 +34,8 @@ NOT_REACHED = Text("the process had ended", "进程已经结束")
 @dataclass(frozen=True)
 class Stage:
     name: str
-    status: Status
-    note: str
+    status: Literal["passed", "failed", "not-testable"]
+    note: str  # what was compared, what differed, or why it cannot be tested
     findings: tuple[Finding, ...] = ()
 
 
@@ -51,8 +52,8 @@ def rehearse_model(model: Path, python: Interpreter, trust_remote_code: bool, la
         status = _run_child(python, scratch, trust_remote_code, language)
         if (scratch / "refusal").exists():
             raise DoctorError(*json.loads((scratch / "refusal").read_text()))
-        outcomes = [Outcome(**json.loads(line)) for line in (scratch / "outcomes").read_text().splitlines()]
-        stages = [_diagnosed(outcome, language) for outcome in outcomes]
+        outcomes = (scratch / "outcomes").read_text().splitlines()
+        stages = [_diagnosed(stage, json.loads(line), language) for stage, line in zip(STAGES, outcomes)]
         return [*stages, *_cut_short(STAGES[len(stages) :], status, (scratch / "log").read_bytes(), language)]
 
 
@@ -81,14 +82,14 @@ def _run_child(python: Interpreter, scratch: Path, trust_remote_code: bool, lang
             return None
 
 
-def _diagnosed(outcome: Outcome, language: Language) -> Stage:
+def _diagnosed(name: str, outcome: dict[str, Any], language: Language) -> Stage:
     findings: list[Finding] = []
-    if outcome.traceback:
-        findings = explain_exception(outcome.traceback, language)
-    elif outcome.status == "failed":
-        signature = SIGNATURES.get(outcome.id or "", WRONG_RESULT)
-        findings = [finding(signature, [Sighting("error", verbatim(outcome.note))], language, "confirmed")]
-    return Stage(outcome.stage, outcome.status, outcome.note, tuple(findings))
+    if "traceback" in outcome:
+        findings = explain_exception(outcome["traceback"], language)
+    elif outcome["status"] == "failed":
+        signature = SIGNATURES.get(outcome["id"], WRONG_RESULT)
+        findings = [finding(signature, [Sighting("error", verbatim(outcome["note"]))], language, "confirmed")]
+    return Stage(name, outcome["status"], outcome["note"], tuple(findings))
 
 
 def _cut_short(names: tuple[str, ...], status: int | None, log: bytes, language: Language) -> Iterator[Stage]:

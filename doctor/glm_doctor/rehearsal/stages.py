@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -192,10 +191,8 @@ def quantize(twin: Twin) -> Text:
         f"4 位模型与原模型 logits 的余弦相似度只有 {likeness:.2f}",
     )
     if has_own:
-        _reloads_alike(twin, model, "quantized", tolerance=0.05)  # the scales are saved in the config's dtype
-    return Text("4-bit logits have a cosine of {cosine:.2f}", "4 位 logits 的余弦相似度为 {cosine:.2f}").format(
-        cosine=likeness
-    )
+        _reloads_alike(twin, model, "quantized", limit=0.05)  # the scales are saved in the config's dtype
+    return Text(f"4-bit logits have a cosine of {likeness:.2f}", f"4 位 logits 的余弦相似度为 {likeness:.2f}")
 
 
 def save_reload(twin: Twin) -> Text:
@@ -203,16 +200,12 @@ def save_reload(twin: Twin) -> Text:
     return Text("the saved model gives the same logits", "保存后的模型给出相同的 logits")
 
 
-def _reloads_alike(twin: Twin, model: Any, name: str, tolerance: float) -> None:
+def _reloads_alike(twin: Twin, model: Any, name: str, limit: float) -> None:
     expected = twin.logits(model)
     folder = twin.folder.with_name(name)
     model.save_pretrained(str(folder))
-    off = difference(twin.logits(twin.load(folder)), expected)
-    expect(
-        off < tolerance,
-        f"the saved model gives other logits (by {off:.2g})",
-        f"保存后的模型给出了不同的 logits（相差 {off:.2g}）",
-    )
+    again = twin.logits(twin.load(folder))
+    expect_close(again, expected, "the saved model gives other logits", "保存后的模型给出了不同的 logits", limit=limit)
 
 
 def _padded(twin: Twin) -> Any:
@@ -239,9 +232,3 @@ def _with_bitsandbytes(twin: Twin) -> Any:
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     place = 0 if twin.device == "cuda" else "cpu"
     return twin.load_as_saved(quantization_config=settings, device_map={"": place}, torch_dtype=torch.float32)
-
-
-BY_NAME: dict[str, Callable[[Twin], Text]] = {
-    stage.__name__.replace("_", "-"): stage
-    for stage in (tokenize, load, generate, lora, p_tuning, merge, quantize, save_reload)
-}

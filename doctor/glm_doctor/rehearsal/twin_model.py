@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from glm_doctor_quant.common.families import HEADS, LORA_TARGETS, family_of
+from glm_doctor_quant.common.families import HEADS, LORA_TARGETS, auto_class, family_of
 from glm_doctor_quant.common.text import DoctorError
 
 from .checks import NotTestableError, expect
@@ -31,12 +31,7 @@ class Twin:
         self.trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         self.settings = json.loads((folder / "config.json").read_text())
         self.device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        own = self.settings.get("auto_map", {})
-        self.auto = (
-            transformers.AutoModel
-            if "AutoModel" in own and "AutoModelForCausalLM" not in own
-            else transformers.AutoModelForCausalLM
-        )
+        self.auto = getattr(transformers, auto_class(self.settings))
 
     @cached_property
     def tokenizer(self) -> Any:
