@@ -6,7 +6,9 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
+from .context import Context
 from .editing.document import UnparsableError
 from .editing.source import Source, calls, constant, defaults, last_name, mentions, nodes
 from .folder import HELPER_PREFIX, Folder, auto_map_references, file_and_class, relative_imports
@@ -55,14 +57,6 @@ class Survey(Folder):
         """The releases of peft that know the adapter's settings."""
         settings = self.settings("adapter_config.json")
         return tuple(f"peft>={release}" for key, release in FIRST_RELEASES.items() if settings.get(key))
-
-    @property
-    def needs_merges_as_text(self) -> bool:
-        return self.has("tokenizers", WITHOUT_PAIRS)
-
-    @property
-    def can_rewrite_merges(self) -> bool:
-        return any(write_merges_as_text.find(self))
 
     # The model's own code
 
@@ -197,6 +191,13 @@ class Survey(Folder):
                     document.tables  # noqa: B018
             except UnparsableError as error:
                 yield document.name, error.cause
+
+
+def can_rewrite_merges(path: Path, context: Context) -> bool:
+    """Whether the examined tokenizers cannot read this tokenizer.json, and could read it rewritten."""
+    if not Folder({}, context).has("tokenizers", WITHOUT_PAIRS):  # which spares the parsing of a large file
+        return False
+    return any(write_merges_as_text.find(Folder({path.name: path.read_bytes()}, context)))
 
 
 def is_repaired(code: bytes) -> bool:

@@ -12,7 +12,7 @@ from glm_doctor_fixes.editing.document import SUFFIXES
 from glm_doctor_fixes.folder import SETTINGS_FILES, read_files
 from glm_doctor_fixes.repair import Defect
 from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
-from glm_doctor_fixes.survey import Survey
+from glm_doctor_fixes.survey import Survey, can_rewrite_merges
 from glm_doctor_quant.checkpoint.files.settings import read_settings, setting
 from glm_doctor_quant.common.families import ALL_SIZES
 from glm_doctor_quant.common.text import DoctorError
@@ -184,7 +184,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         foreign_tokenizer=foreign_tokenizer(code, vocabularies, added_ids(directory, added_tokens)),
         has_tokenizer_settings=bool(tokenizer_settings),
         has_paired_merges=is_paired,
-        can_rewrite_merges=is_paired and _can_rewrite_merges(directory, context),
+        can_rewrite_merges=is_paired and can_rewrite_merges(directory / "tokenizer.json", context),
         foreign_ids=tuple(foreign_ids(place.config)),
         adapter=probe_adapter(place, model) if kind == "adapter" and weights and not weights.prefix else None,
         context=context,
@@ -212,9 +212,3 @@ def _kind(place: ModelFolder, code: Survey, weights: Weights | None) -> TargetKi
         f"{place.name} is not a model folder: it has no model config, adapter, model code or training script",
         f"{place.name} 不是模型目录：其中没有模型的 config.json、适配器、模型代码或训练脚本",
     )
-
-
-def _can_rewrite_merges(directory: Path, context: Context) -> bool:
-    if not Survey({}, context).needs_merges_as_text:  # which spares the parsing of a large file
-        return False
-    return Survey({"tokenizer.json": (directory / "tokenizer.json").read_bytes()}, context).can_rewrite_merges
