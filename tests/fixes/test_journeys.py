@@ -47,6 +47,7 @@ NEEDED = [
     ),
     ("read-tool-calls-as-data", "glm2", "call_tool", WRONG),
     ("checkpointing-switch", "glm4", "lora_with_checkpointing", WRONG),
+    ("shift-smoothed-labels", "glm2", "smooth_labels", WRONG),
     ("mend-classifier", "glm2", "classify", f"{WRONG}|classifier-refuses-peft|TypeError: .*'output_attentions'"),
     ("mask-the-prefix", "glm2-early", "p_tuning_on_a_padded_batch", "prefix-tuning-mask-mismatch"),
     ("decode-padding-rows", "glm1", "decode_a_padding_row", "IndexError: list index out of range"),

@@ -287,6 +287,13 @@ def accumulate_gradients(folder):
     assert_accumulation_changes_nothing(lambda: add_lora(load(folder)), {"input_ids": ids, "labels": ids})
 
 
+def smooth_labels(folder):
+    ids, model = prompt(folder), load(folder)
+    expected = torch.nn.functional.cross_entropy(logits(model, ids)[0, :-1], ids[0, 1:], label_smoothing=0.2)
+    _, loss = one_step(model, {"input_ids": ids[0], "labels": ids[0]}, 1, label_smoothing_factor=0.2)
+    assert loss == pytest.approx(expected.item(), rel=1e-4)
+
+
 def qlora(folder):
     needs(bitsandbytes_runs_on_cpu() and not is_quantized(folder))
     config = transformers.BitsAndBytesConfig(

@@ -104,6 +104,22 @@ def _averages_itself(forward: ast.FunctionDef) -> bool:
     return "num_items_in_batch" in ast.unparse(forward) or bool(rest and any(mentions(use, rest.arg) for use in losses))
 
 
+@repair("shift-smoothed-labels", "shift the labels under label smoothing too", "使用标签平滑时也将标签错开一位")
+def shift_smoothed_labels(folder: Folder) -> Iterator[Defect]:
+    for code in folder.model_code:
+        for model in code.generators:
+            forward = model.method("forward")
+            if forward and "labels" in parameters(forward) and not _takes_shifted_labels(forward):
+                wire = call("smoothing.shift_smoothed_labels", model.name)
+                yield defect("smoothed-labels-not-shifted", code.source, forward, wire)
+
+
+def _takes_shifted_labels(forward: ast.FunctionDef) -> bool:
+    """Whether it works out its loss with no shift, and so leaves that to the data."""
+    shifts = any(constant(part.lower) == 1 for part in nodes(forward, ast.Slice))
+    return bool(calls(forward, "CrossEntropyLoss", "cross_entropy")) and not shifts
+
+
 @repair(
     "mend-p-tuning",
     "initialise a new P-tuning prefix and keep the base frozen",

@@ -12,6 +12,7 @@ from typing import Any
 import transformers
 
 from .patching import Function, wrap
+from .smoothing import correct_smoother
 
 # By number, because Trainer is slow to import, and nothing short of training shows what it does.
 RELEASE = transformers.__version__
@@ -37,6 +38,8 @@ def average_over_batches(model_class: Any) -> None:
         calls = _trainer_calls(self)
         if not calls:
             return output
+        if "compute_loss" in calls and _smoother_averages(calls["compute_loss"]):
+            return output
         if "compute_loss" not in calls or kwargs.get("labels") is None:
             _warn_of_another_loss(calls.get("training_step"))
             return output
@@ -51,7 +54,21 @@ def average_over_batches(model_class: Any) -> None:
     model_class.forward.__signature__ = signature.replace(parameters=[*named, rest])
 
 
-def _trainer_calls(model: Any) -> dict[str, Any]:
+def _smoother_averages(trainer: Any) -> bool:
+    """Under label smoothing the loss is the smoother's. Make it average, and say whether it now does."""
+    correct_smoother(trainer)
+    if not hasattr(trainer.label_smoother, "average"):
+        return False
+    trainer.label_smoother.average = _averaged_for_trainer
+    return True
+
+
+def _averaged_for_trainer(loss: Any) -> Any:
+    calls = _trainer_calls()
+    return _averaged(loss, calls) if "compute_loss" in calls else loss
+
+
+def _trainer_calls(model: Any = None) -> dict[str, Any]:
     """Trainer's own methods that are waiting for this forward pass, each with the trainer.
 
     The count of labels that Trainer passes cannot serve: 4.47.0 drops it, and 4.46.0 miscounts a classifier's.

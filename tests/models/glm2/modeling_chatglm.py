@@ -226,4 +226,5 @@ class ChatGLMForSequenceClassification(ChatGLMPreTrainedModel):
         return_dict=None,
     ):
         logits = self.classifier_head(self.transformer(input_ids, attention_mask=attention_mask)[0][:, -1])
-        return CausalLMOutputWithPast(loss=nn.functional.cross_entropy(logits, labels), logits=logits)
+        loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
+        return CausalLMOutputWithPast(loss=loss, logits=logits)

@@ -74,6 +74,16 @@ define(
     repairs=("average-accumulated-loss",),
 )
 
+define(
+    "smoothed-labels-not-shifted",
+    Text("Label smoothing silently trains the model to copy its input", "标签平滑会悄悄把模型训练成照抄输入"),
+    Text(
+        "With `label_smoothing_factor`, Trainer works out the loss itself. It shifts the labels to the next token only for the models that are built into transformers.",
+        "设置 `label_smoothing_factor` 后，loss 由 Trainer 自己计算，而它只对 transformers 内置的模型把标签错开到下一个 token。",
+    ),
+    repairs=("shift-smoothed-labels",),
+)
+
 
 def _trainer_sums_gradients(environment: Environment, target: Target) -> Iterator[Sighting]:
     """For the models whose code `fix` does not change."""
