@@ -184,6 +184,7 @@ def test_an_unrepaired_model_gives_a_complete_repaired_one(tmp_path, model_folde
         stored = tensors(out)
         assert stored["transformer.layers.0.dense_4h_to_h.weight"].dtype == torch.int8
         assert "2 adapted layers stay in floats" in report["notes"][0]
+        assert "the original float model with --bits" in report["notes"][1]
 
 
 def test_a_cached_id_and_code_that_is_only_named_by_its_hub_id(tmp_path, model_folder, monkeypatch):
@@ -222,6 +223,7 @@ def test_a_small_change_is_kept_out_of_codes_that_would_swallow_it(tmp_path, mod
     save_adapter(load(model_folder("glm2")), tmp_path / "adapter", 0.01, target_modules=["query_key_value"])
     written = merge(base, tmp_path / "adapter", tmp_path / "on_the_codes", bits=4)
     assert written.survived == pytest.approx(1) and "stay in floats" in written.notes[0].en
+    assert not any("--bits" in note.en for note in written.notes)
     assert load(written.out).transformer.layers[0].query_key_value.weight.is_floating_point()
 
 

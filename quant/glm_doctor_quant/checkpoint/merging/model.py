@@ -21,9 +21,11 @@ MUCH_NOISE = 5  # times that change
 BESIDE_THE_VOCABULARY = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
 KEPT_IN_FLOATS = Text(
-    "The {count} adapted layers stay in floats ({size:,.0f} MiB), because int{bits} would round the fine-tune away. "
+    "The {count} adapted layers stay in floats ({size:,.0f} MiB), because int{bits} would round the fine-tune away.",
+    "被适配的 {count} 层保留为浮点（{size:,.0f} MiB），因为 int{bits} 的舍入会抹掉微调结果。",
+)
+FROM_FLOATS = Text(
     "To have them quantized too, merge into the original float model with --bits {bits}.",
-    "被适配的 {count} 层保留为浮点（{size:,.0f} MiB），因为 int{bits} 的舍入会抹掉微调结果。"
     "如需全部量化，请以原始浮点模型为基座，并加上 --bits {bits}。",
 )
 MOSTLY_LOST = Text(
@@ -71,6 +73,8 @@ def merged_model(
         if keep:
             size = sum(model.weights[name].bytes for name in keep) / 2**20
             model = model.noting(KEPT_IN_FLOATS.format(count=len(keep), size=size, bits=bits))
+            if base.bits:
+                model = model.noting(FROM_FLOATS.format(bits=bits))
     survival = _survival(merge, merge.adapted, dtype)
     stored = {dtype or weight.dtype for weight, _ in merge.adapted.values()}
     if survival is None or survival.share >= ENOUGH or not stored & {"float16", "bfloat16"}:
