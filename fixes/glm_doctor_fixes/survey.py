@@ -19,7 +19,7 @@ from .repairs import quantization
 from .repairs.adapters import FIRST_RELEASES
 from .repairs.scripts.arguments import FICKLE_WORD
 from .repairs.scripts.flow import certain_bits, is_conditional, model_loads
-from .repairs.scripts.paths import loaded_paths, model_names
+from .repairs.scripts.paths import count_models, loaded_paths, model_names
 from .repairs.settings import WITHOUT_PAIRS, write_merges_as_text
 from .wiring import BLOCK
 
@@ -162,6 +162,23 @@ class Survey(Folder):
     @property
     def script_imports(self) -> set[str]:
         return _top_imports(self.scripts)
+
+    @property
+    def imported_paths(self) -> set[str]:
+        """Such as `utils/data`: where each import of the scripts would lie, if it were a neighbour of theirs."""
+        paths: set[str] = set()
+        for script in self.scripts:
+            paths.update(
+                alias.name.replace(".", "/") for node in nodes(script.tree, ast.Import) for alias in node.names
+            )
+            for node in nodes(script.tree, ast.ImportFrom):
+                module = "../" * (node.level - 1) + ((node.module or "").replace(".", "/") or ".")
+                paths.update([module, *(f"{module}/{alias.name}" for alias in node.names)])
+        return paths
+
+    @property
+    def with_several_models(self) -> list[str]:
+        return [script.name for script in self.scripts if count_models(script) > 1]
 
     @property
     def bits_loaded(self) -> int:

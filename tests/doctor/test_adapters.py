@@ -108,6 +108,8 @@ def test_without_its_base_an_adapter_is_not_called_healthy(base, tmp_path):
     edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="/elsewhere/model")
     assert "adapter-loads-as-no-op" in doctor_json("check", tmp_path)["skipped"]
     assert "adapter-loads-as-no-op" in doctor_json("check", base, tmp_path)["passed"]
+    assert [item["kind"] for item in doctor_json("check", tmp_path)["unread"]] == ["no-base"]
+    assert doctor_json("check", base, tmp_path)["unread"] == []
     change_tensors(tmp_path, lambda name, tensor: (f"base_model.model.{name}", tensor))
     assert found(tmp_path) == {"adapter-loads-as-no-op": "error"}
 
@@ -184,3 +186,24 @@ def test_unknown_settings_are_dropped_only_if_they_are_idle(base, tmp_path):
     edit_json(config, use_later_method=True)
     assert doctor("fix", tmp_path, "--apply", "--unsafe").exit_code == 1
     assert json.loads(config.read_bytes())["use_later_method"] is True
+
+
+@pytest.mark.parametrize(
+    ("options", "zeroed", "config", "severity"),
+    [
+        ({}, "lora_A", {}, "error"),
+        ({}, "q_proj.lora_B", {}, None),
+        ({}, "nothing", {"lora_alpha": 0}, "error"),
+        ({}, "nothing", {"modules_to_save": ["lm_head"]}, "error"),
+        ({}, "nothing", {"modules_to_save": ["score"]}, None),
+        ({"modules_to_save": ["lm_head"]}, "lora_B", {}, "warning"),
+    ],
+)
+def test_check_and_merge_agree_on_what_was_trained(base, tmp_path, options, zeroed, config, severity):
+    folder = tmp_path / "adapter"
+    save_adapter(base, folder, **options)
+    change_tensors(folder, lambda name, tensor: (name, tensor * (zeroed not in name)))
+    edit_json(folder / "adapter_config.json", **config)
+    assert [*found(folder).values()] == ([severity] if severity else [])
+    merged = doctor("merge", base, folder, "--out", tmp_path / "out")
+    assert (merged.exit_code != 0, "Warning" in merged.output) == (severity == "error", severity == "warning")

@@ -171,6 +171,20 @@ def test_a_subfolder_that_is_a_target_too_is_not_listed(project):
     assert doctor_json("check", project, model)["unread"] == []
 
 
+def test_what_a_script_imports_is_listed_unless_it_is_a_target_too(project):
+    for name in ("helper.py", "tools/data.py", "unused.py", "json/rows.txt"):
+        write(name)(project)
+    write("train.py", SCRIPT + "import helper, json\ndef late():\n    from tools import data\n")(project)
+    assert [item.name for item in report(project / "train.py").unread] == ["helper.py", "tools/data.py"]
+    assert report(project / "train.py", project / "helper.py", project / "tools/data.py").unread == []
+
+
+def test_a_script_with_two_models_is_said_to_be_checked_against_neither(project):
+    assert report(project).unread == []
+    write("train.py", SCRIPT + "teacher = AutoModel.from_pretrained(other)")(project)
+    assert "Not examined: `train.py` (it loads several models" in doctor("check", project).stdout
+
+
 def test_ignoring_a_finding_does_not_hide_that_code_was_not_examined(glm):
     write("modeling_other.py", OTHER_MODEL)(glm)
     assert "modeling_other.py" in doctor("check", glm, "--ignore", "model-code-unrecognised").stdout.splitlines()[-1]

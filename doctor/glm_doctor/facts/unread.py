@@ -12,6 +12,9 @@ Kind = Literal[
     "broken-code",
     "unparsable",
     "subfolder",
+    "imported",
+    "several-models",
+    "no-base",
     "notebook",
     "shell-script",
     "large-arguments",
@@ -35,8 +38,13 @@ class Unread:
 
     @property
     def is_script(self) -> bool:
-        return self.kind in ("unparsable", "subfolder", "notebook")
+        return self.kind in ("unparsable", "subfolder", "imported", "notebook")
 
     @property
     def is_weights(self) -> bool:
         return "weights" in self.kind
+
+    @property
+    def is_code(self) -> bool:
+        """Not a file that was read, and only lacked a model to be compared with."""
+        return not self.is_weights and self.kind not in ("several-models", "no-base")

@@ -54,11 +54,11 @@ class AdapterFacts:
     """Tuples of names are of its tensors."""
 
     has_config: bool
+    has_base: bool = True
     not_compared: Text | None = None  # why some of it could not be held against its base model
     empty: tuple[str, ...] = ()
     not_finite: tuple[str, ...] = ()
-    is_untrained: bool = False
-    faults: tuple[Fault, ...] = ()  # for which `merge` refuses it
+    faults: tuple[Fault, ...] = ()  # the same that `merge` finds
     resized: tuple[Text, ...] = ()  # whole tables for another vocabulary
     misnamed: tuple[str, ...] = ()  # they have a place, but peft looks for them under other names
     still_named: tuple[str, ...] = ()  # as in a state dict: `lora_A.default.weight`

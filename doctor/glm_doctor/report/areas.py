@@ -128,7 +128,7 @@ def _target_lines(target: Target) -> Iterator[AreaLine]:
         yield _line("weights", words, unread_weights, target)
     elif weights or unread_weights:
         yield _line("weights", None, unread_weights, target)
-    unread_code = [item.name for item in target.unread if not item.is_weights]
+    unread_code = [item.name for item in target.unread if item.is_code]
     files = [*target.code_files, *(defect.file for defect in target.defects)]
     if target.script:
         files.append(target.script)

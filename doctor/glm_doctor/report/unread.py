@@ -21,6 +21,14 @@ REASONS: dict[Kind, Text] = {
     "broken-code": Text("model code that is absent or cannot be read", "模型代码缺失或无法读取"),
     "unparsable": Text("cannot be parsed", "无法解析"),
     "subfolder": Text("subfolders are not read; name them as targets", "子目录不会被读取；请把它们作为目标传入"),
+    "imported": Text("the script imports these; name them as targets", "脚本导入了这些文件；请把它们作为目标传入"),
+    "several-models": Text(
+        "it loads several models, and was checked against none of them", "它加载了多个模型，未与其中任何一个比对"
+    ),
+    "no-base": Text(
+        "not compared with its base model; name that as another target",
+        "未与基座模型比对；请把基座模型作为另一个目标传入",
+    ),
     "notebook": Text("notebooks are not read", "notebook 不会被读取"),
     "shell-script": Text("the options in shell scripts are not checked", "shell 脚本中的参数不会被检查"),
     "large-arguments": Text("argument files of more than 64 KiB are not read", "超过 64 KiB 的参数文件不会被读取"),

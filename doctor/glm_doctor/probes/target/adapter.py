@@ -32,7 +32,7 @@ def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> AdapterFacts
         has_config=bool(config),
         empty=tuple(_empty(adapter, config)),
         not_finite=tuple(name for name in adapter.tensors if not adapter.is_finite(name)),
-        is_untrained=_is_untrained(adapter),
+        has_base=base is not None,
         faults=tuple(other_generation(config, base)) if base else (),
     )
     if not config or not adapter.is_whole or facts.empty:
@@ -40,6 +40,8 @@ def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> AdapterFacts
     if not is_lora(config):
         return replace(facts, not_compared=NOT_LORA)
     match = Match(config, {key: info.shape for key, info in adapter.tensors.items()}, base)
+    idle = match.lack_of_effect(lambda key: _is_zero(adapter.sample_of(key)))
+    faults = [*match.faults, idle] if idle else match.faults
     renames = {key: new for key, new in match.peft_keys.items() if new != key}
     lora = [key for key in renames if split_key(key).part.startswith("lora_")]
     named_keys = [key for key in lora if key.replace(f".{split_key(key).adapter}", "") == renames[key]]
@@ -49,11 +51,11 @@ def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> AdapterFacts
     return replace(
         facts,
         not_compared=undecided if base else no_base,
-        faults=tuple(dict.fromkeys(match.faults)),
+        faults=tuple(dict.fromkeys(faults)),
         resized=tuple(match.resized),
         misnamed=tuple(sorted({*lora} - {*named_keys})),
         still_named=tuple(named_keys),
-        renames=renames if can_rename and all(fault.kind != "unloaded" for fault in match.faults) else {},
+        renames=renames if can_rename and all(fault.kind not in ("unloaded", "untrained") for fault in faults) else {},
         unmatched_targets=tuple(unmatched_targets(config, base)) if base and match.faults else (),
     )
 
@@ -90,8 +92,5 @@ def _empty(adapter: WeightHeaders, config: dict[str, Any]) -> list[str]:
     return list(empty)
 
 
-def _is_untrained(adapter: WeightHeaders) -> bool:
-    """One factor of each product starts at zero."""
-    parts = {name: split_key(name).part for name, info in adapter.tensors.items() if info.bytes}
-    zeros = [name for name, part in parts.items() if part in ("lora_B", "lora_embedding_A")]
-    return bool(zeros) and all((data := adapter.sample_of(name)) and not data.strip(b"\0") for name in zeros)
+def _is_zero(data: bytes) -> bool:
+    return bool(data) and not data.strip(b"\0\x80")  # a zero may have a sign

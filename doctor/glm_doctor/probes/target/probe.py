@@ -134,7 +134,7 @@ def _probe_file(name: str, path: Path, context: Context, model: ModelFolder | No
         cuda_calls=loads.cuda_calls if loads else (),
         context=context,
     )
-    return replace(target, unread=unread_parts(target, code.files, others))
+    return replace(target, unread=unread_parts(target, code, others))
 
 
 def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | None, others: Collection[Path]) -> Target:
@@ -190,7 +190,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         context=context,
     )
     target = with_code(target, Survey(code.files, context))
-    return replace(target, unread=unread_parts(target, code.files, others))
+    return replace(target, unread=unread_parts(target, code, others))
 
 
 def _kind(place: ModelFolder, code: Survey, weights: Weights | None) -> TargetKind:

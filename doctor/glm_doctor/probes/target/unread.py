@@ -11,6 +11,7 @@ from pathlib import Path
 from glm_doctor_fixes.editing.document import SUFFIXES
 from glm_doctor_fixes.folder import SETTINGS_FILES
 from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
+from glm_doctor_fixes.survey import Survey
 
 from ...facts.target import Target
 from ...facts.unread import Kind, Unread
@@ -30,17 +31,27 @@ BY_PRODUCT = re.compile(
 SPARE_PICKLE = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
 
 
-def unread_parts(target: Target, read: Collection[str], other_targets: Collection[Path]) -> tuple[Unread, ...]:
-    """`read` names the files that the finders were given. `other_targets` are examined by themselves."""
+def unread_parts(target: Target, code: Survey, other_targets: Collection[Path]) -> tuple[Unread, ...]:
+    """`code` has the files that the finders were given. `other_targets` are examined by themselves."""
     parts = [*_unread_code(target), *_unread_weights(target)]
-    if not target.script:
+    parts += [("several-models", name) for name in code.with_several_models]
+    directory = Path(target.directory).resolve()
+    if target.script:
+        parts += [("imported", name) for name in _imported_files(code, directory, other_targets)]
+    else:
         weights = target.weights.files if target.weights else ()
-        directory = Path(target.directory).resolve()
         for path in sorted(directory.iterdir()):
-            is_examined = path.name in read or path.name in weights or path in other_targets
+            is_examined = path.name in code.files or path.name in weights or path in other_targets
             if not is_examined and (kind := _kind(path, target, other_targets)):
                 parts.append((kind, f"{path.name}/" if kind == "subfolder" else path.name))
     return tuple(Unread(kind, name, target.name) for kind, name in parts)
+
+
+def _imported_files(code: Survey, directory: Path, other_targets: Collection[Path]) -> Iterator[str]:
+    for name in sorted(os.path.normpath(path + end) for path in code.imported_paths for end in (".py", "/__init__.py")):
+        file = directory / name
+        if file.is_file() and {file.resolve(), file.resolve().parent}.isdisjoint(other_targets):
+            yield Path(name).as_posix()
 
 
 def _unread_code(target: Target) -> Iterator[tuple[Kind, str]]:
@@ -54,6 +65,8 @@ def _unread_weights(target: Target) -> Iterator[tuple[Kind, str]]:
     if target.weights:
         yield from (("weights-absent", name) for name in target.weights.absent)
         yield from (("weights-damaged", name) for name in target.weights.damaged)
+        if target.adapter and not target.adapter.has_base:
+            yield "no-base", target.weights.files[0]
     elif target.kind in ("model", "adapter"):
         yield "weights-absent", "model.safetensors" if target.kind == "model" else "adapter_model.safetensors"
 

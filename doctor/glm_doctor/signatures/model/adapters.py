@@ -67,15 +67,12 @@ def idle_adapter(environment: Environment, adapter: AdapterFacts) -> Iterator[Si
         "peft before 0.21 passes over names that hold the adapter's own",
         "peft 0.21 之前会跳过带有适配器名称的键",
     )
-    repair = RENAME_KEYS.name if adapter.renames and not adapter.is_untrained else None
+    repair = RENAME_KEYS.name if adapter.renames else None
     yield from (Sighting(sighting.severity, sighting.evidence, repair=repair) for sighting in names)
     yield from _faults(adapter, "unloaded")
-    if adapter.is_untrained:
-        yield Sighting(
-            "error",
-            Text("every lora_B is zero, as before training", "所有 lora_B 都为零，与训练前相同"),
-            remedy=TRAIN_AGAIN,
-        )
+    for fault in adapter.faults:
+        if fault.kind in ("untrained", "partly trained"):
+            yield Sighting("error" if fault.kind == "untrained" else "warning", fault.text, remedy=TRAIN_AGAIN)
 
 
 def non_finite_adapter(environment: Environment, target: Target) -> Iterator[Sighting]:

@@ -77,12 +77,19 @@ def scripts_of_the_model(folder: Folder) -> Iterator[tuple[Source, KnownModel]]:
         yield from ((script, model) for script in folder.scripts if _means_the_model(script, model.is_named))
 
 
-@lru_cache(maxsize=MOST_FILES)  # four finders ask, in each pass
 def _means_the_model(script: Source, is_named: bool) -> bool:
+    count = count_models(script)
+    return count == 0 or (count == 1 and (is_named or bool(model_names(script))))
+
+
+@lru_cache(maxsize=MOST_FILES)  # five finders ask, in each pass
+def count_models(script: Source) -> int:
+    """A model that it saves and loads again counts once."""
+
     def places(uses: Iterable[ast.Call]) -> set[str]:
         values = {only_value(script, use.args[0]) for use in uses if use.args}
         return {ast.unparse(value) for value in values}
 
     loaded = places(model_loads(script))
     saved = places(calls(script.tree, "save_pretrained"))
-    return len(loaded - saved) <= 1 and (is_named or not loaded or bool(model_names(script)))
+    return len(loaded - saved) or min(len(loaded), 1)

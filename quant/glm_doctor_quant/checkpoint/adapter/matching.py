@@ -1,6 +1,6 @@
 """Hold a LoRA adapter against its config and its base model, for both `check` and `merge`.
 
-It goes by names and shapes alone, and needs no torch.
+It goes by names and shapes, and needs no torch.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ...common.families import ALL_SIZES, LINEAGE, NEW_MODULES, TASK_HEADS
@@ -51,9 +51,21 @@ FEWER_LAYERS = Text(
 NO_SHAPE = Text("the files of {base} do not give the shape of {name}", "{base} 的文件没有给出 {name} 的形状")
 OTHER_SHAPES = Text("with {name}, its shapes do not follow the base's", "设置了 {name} 后，其形状不再与基座模型对应")
 SLOW_PATTERN = Text("its rank_pattern is too complex to run safely", "其 rank_pattern 过于复杂，无法安全地执行")
+NO_MATRICES = Text("its file holds no LoRA matrices", "其文件中没有 LoRA 矩阵")
+UNTRAINED = Text(
+    "its LoRA matrices multiply to zero, as before training, so it would change nothing",
+    "其 LoRA 矩阵之积为零，与训练前相同，因此不会带来任何改变",
+)
+NO_SCALE = Text("its lora_alpha is 0, so it would change nothing", "其 lora_alpha 为 0，因此不会带来任何改变")
+PARTLY_TRAINED = Text(
+    "its LoRA has no effect, so only the tensors that it saved whole can change the model",
+    "其 LoRA 不起作用，只有完整保存的张量可能改变模型",
+)
 
 Kind = Literal[
     "unloaded",  # peft passes over the tensor
+    "untrained",
+    "partly trained",  # only a warning
     "misshapen",
     "other base",
     "resized",  # it fits once the base's vocabulary is resized
@@ -83,7 +95,7 @@ class Match:
         self.saved: dict[str, str] = {}  # the base's tensor that each saved one replaces
         self._loaded: dict[str, str] = {}  # each module, as the loaded base calls it
         self._rows: dict[str, int] = {}  # of the tables that saved ones resize
-        keys = group_keys(shapes, config)
+        self._keys = keys = group_keys(shapes, config)
         for name in keys.twice:
             self._add("unloaded", TWICE, name)
         for name, key in keys.saved.items():
@@ -93,8 +105,26 @@ class Match:
         if base:
             self._match_once()
             self._match_depth(base)
+            self._match_copies(base)
             self.faults += other_generation(config, base)
         self.peft_keys = {key: self._peft_key(key) for key in shapes}  # under which peft finds each tensor
+
+    def lack_of_effect(self, is_zero: Callable[[str], bool]) -> Fault | None:
+        """`is_zero` reads the tensor of a key."""
+        layers = [
+            [key for part, key in parts.items() if part.endswith(("_A", "_B"))] for parts in self._keys.layers.values()
+        ]
+        if not layers and self.config.get("target_modules"):
+            return Fault("untrained", NO_MATRICES)
+        has_scale = self.config.get("lora_alpha") != 0 or self.config.get("alpha_pattern")
+        if not any(layers) or (has_scale and any(factors and not any(map(is_zero, factors)) for factors in layers)):
+            return None
+        # peft also saves tables that it did not train. A layer without factors holds trained tokens.
+        trained = [f"{name}." for name in (*listed(self.config, "modules_to_save"), *TASK_HEADS)]
+        saves_more = any(name.endswith(".bias") or any(own in name for own in trained) for name in self._keys.saved)
+        if saves_more or not all(layers):
+            return Fault("partly trained", PARTLY_TRAINED)
+        return Fault("untrained", UNTRAINED if has_scale else NO_SCALE)
 
     def _add(self, kind: Kind, words: Text, name: str = "", **values: object) -> None:
         self.faults.append(Fault(kind, words.format(name=name, base=self.base and self.base.name, **values)))
@@ -224,6 +254,15 @@ class Match:
         else:  # a convolution in groups has fewer inputs than its LoRA
             kind: Kind = "undecided" if len(shape) > 2 else "misshapen"
             self._add(kind, MISFIT, module, shape=list(shape), wanted=list(wanted))
+
+    def _match_copies(self, base: BaseModel) -> None:
+        """peft needs each of `modules_to_save` that the model has. Another task's model has other modules."""
+        if self.config.get("task_type") not in (None, "CAUSAL_LM") or self.config.get("ensure_weight_tying"):
+            return
+        for module in listed(self.config, "modules_to_save"):
+            is_in_base = any(f".{module}." in f".{name}" for name in base.shapes)
+            if is_in_base and not any(f"{module}." in name for name in self._keys.saved):
+                self._add("misshapen", MISSING, f"{module} (modules_to_save)")
 
     def _match_once(self) -> None:
         """Two towers of a user's class, say, cannot both go into one base."""

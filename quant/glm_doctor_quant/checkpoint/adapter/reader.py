@@ -38,7 +38,7 @@ class Layer:
 class Adapter:
     folder: Path
     config: dict[str, Any]
-    shapes: dict[str, tuple[int, ...]]  # by the keys in its file
+    weights: dict[str, Weight]  # by the keys in its file
     layers: list[Layer]
     saved: dict[str, Weight]  # whole tensors, which take the place of the base model's
 
@@ -58,7 +58,8 @@ class Adapter:
 
     def match(self, base: BaseModel | None) -> Match:
         """Where its tensors belong in `base`. Whatever stands against that is refused."""
-        match = Match(self.config, self.shapes, base, any_pattern=True)
+        shapes = {key: weight.shape for key, weight in self.weights.items()}
+        match = Match(self.config, shapes, base, any_pattern=True)
         if match.faults:
             reason = match.faults[0].text
             raise self.refusal(reason.en, reason.zh)
@@ -91,7 +92,7 @@ def read_adapter(folder: Path) -> Adapter:
     keys = group_keys(weights, config)
     layers = [Layer(id, {part: weights[key] for part, key in parts.items()}) for id, parts in keys.layers.items()]
     saved = {name: weights[key] for name, key in keys.saved.items()}
-    return Adapter(folder, config, {key: weight.shape for key, weight in weights.items()}, layers, saved)
+    return Adapter(folder, config, weights, layers, saved)
 
 
 def _require_plain_lora(adapter: Adapter) -> None:

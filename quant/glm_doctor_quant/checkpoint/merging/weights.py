@@ -22,9 +22,6 @@ UNTIED = Text(
     "The adapter changes the embeddings and the head differently, so they are no longer tied.",
     "适配器对词嵌入和输出层的修改不同，因此二者不再共享权重。",
 )
-UNTRAINED = Text(
-    "its LoRA matrices multiply to zero, so they were never trained", "其 LoRA 矩阵之积为零，说明从未训练过"
-)
 
 
 class Merge:
@@ -141,22 +138,11 @@ class Merge:
         self._set(name, changes.with_rows(base, indices, rows), through_the_tie=True)
 
     def _require_an_effect(self) -> None:
-        def has_effect(layer: Layer) -> bool:
-            matrices = [weight for part, weight in layer.parts.items() if part.endswith(("_A", "_B"))]
-            return all(small(weight).any() for weight in matrices) and self.adapter.scale(layer.module) != 0
-
-        if not self.adapter.layers:
-            if self.adapter.config.get("target_modules"):
-                raise self.adapter.refusal("its file holds no LoRA matrices", "其文件中没有 LoRA 矩阵")
-            return
-        if any(map(has_effect, self.adapter.layers)):
-            return
-        others = (name for name in self.weights if name not in self.adapted)
-        if all(name in self.original and are_equal(self.original[name], self.weights[name]) for name in others):
-            raise self.adapter.refusal(
-                f"{UNTRAINED.en}; merging would change nothing", f"{UNTRAINED.zh}；合并不会带来任何改变"
-            )
-        self.notes.append(Text(f"Warning: {UNTRAINED.en}.", f"警告：{UNTRAINED.zh}。"))
+        fault = self.match.lack_of_effect(lambda key: not small(self.adapter.weights[key]).any())
+        if fault and fault.kind == "untrained":
+            raise self.adapter.refusal(fault.text.en, fault.text.zh)
+        if fault:
+            self.notes.append(Text("Warning: {cause}.", "警告：{cause}。").format(cause=fault.text))
 
     def _end_tie(self) -> bool:
         """In training, peft adapts each end by itself, so a model that does the same has two tables."""
