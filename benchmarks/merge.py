@@ -105,6 +105,7 @@ def measure(*command):
         start = time.perf_counter()
         child = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
         _, status, usage = os.wait4(child.pid, 0)
+        os.sync()  # glm-doctor waits for the disk, so the others must too
         seconds = time.perf_counter() - start
         log.seek(0)
         assert status == 0, log.read()

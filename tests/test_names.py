@@ -144,7 +144,7 @@ def test_the_releases_in_a_cause_are_those_of_the_range(id):
 
 def test_a_page_shows_the_range_and_the_repair():
     page = "\n".join(page_lines(SIGNATURES["base-model-unfrozen"], "en", markdown=True))
-    assert "**Affects**: Model code with this defect, on transformers `>=4.43,<4.49` or `>=5`." in page
+    assert "**Affects**: Model code with this defect, on transformers `>=4.43,<4.50` or `>=5`." in page
     assert "**Repair**: `mend-p-tuning`: initialise a new P-tuning prefix" in page
     assert "`>=4.51`; any release." in "\n".join(page_lines(SIGNATURES["file-not-utf8"], "en", markdown=True))
     assert not re.search("Affects|Repair", "\n".join(page_lines(SIGNATURES["cuda-oom"], "en")))
