@@ -125,6 +125,20 @@ def test_a_run_that_cannot_be_judged_early_ends_in_the_error(model, tmp_path, ca
     assert stopped(trainer(model, tmp_path, [MASKED] * 99, max_steps=12)) == ("labels-all-masked", 12)
 
 
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD])
+def test_decay_does_not_hide_gradients_that_are_all_zero(tmp_path, kind):
+    model = add_lora(native(), target_modules=["q_proj"], lora_alpha=0)
+    optimizer = kind(model.parameters(), 1e-2, weight_decay=0.1)
+    assert stopped(trainer(model, tmp_path, optimizer=optimizer, max_steps=7)) == ("weights-not-changing", 7)
+
+
+def test_a_run_that_ends_in_its_warm_up_is_stopped_only_on_proof(model, tmp_path):
+    other = torch.optim.AdamW(native().parameters())
+    assert stopped(trainer(model, tmp_path, optimizer=other, max_steps=3, warmup_steps=9))[0] == "weights-not-changing"
+    assert stopped(trainer(model, tmp_path, learning_rate=0.0, max_steps=1)) == ("weights-not-changing", 1)
+    assert trainer(model, tmp_path, max_steps=1, warmup_steps=9, callbacks=[DoctorCallback()]).train().global_step == 1
+
+
 @pytest.mark.parametrize(("warmup_steps", "last_step"), [(0, 5), (4, 10)])
 def test_updates_that_rounding_loses(tmp_path, warmup_steps, last_step):
     model = native().bfloat16().requires_grad_(False)

@@ -64,7 +64,8 @@ def likelihood(model, ids):
     return model(input_ids=ids).logits.log_softmax(-1)[:, -1, 5].mean()
 
 
-def test_rewards_that_are_equal_at_first(tmp_path):
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+def test_rewards_that_are_equal_at_first(tmp_path, decay):
     def policy(model, inputs, step):
         return -(step >= 8) * likelihood(model, inputs["input_ids"])
 
@@ -72,7 +73,7 @@ def test_rewards_that_are_equal_at_first(tmp_path):
         return policy(model, inputs, step) if step >= 8 else torch.zeros((), requires_grad=True)
 
     for loss in (policy, without_backward):
-        assert learns(trainer(lora(), tmp_path, kind=with_loss(loss), max_steps=10), "lora_B")
+        assert learns(trainer(lora(), tmp_path, kind=with_loss(loss), max_steps=10, weight_decay=decay), "lora_B")
 
 
 @pytest.mark.parametrize("way", ["rate", "frozen", "optimizer", "detached"])
@@ -120,6 +121,37 @@ def test_a_model_that_is_unfrozen_bit_by_bit(tmp_path):
     thaw = before_each_step(lambda step: (model.lm_head if step < 7 else model).requires_grad_())
     run = trainer(model, tmp_path, callbacks=[thaw], optimizer=torch.optim.AdamW(model.parameters()), max_steps=9)
     assert learns(run, "q_proj")
+
+
+@pytest.mark.parametrize("when", ["before the step", "after the step"])
+@pytest.mark.parametrize("starts_frozen", [True, False])
+def test_another_layer_at_each_step(when, starts_frozen):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(9))).requires_grad_(False)
+    model[0].requires_grad_(not starts_frozen)
+    optimizer = torch.optim.AdamW(model.parameters())
+    watcher = RunWatcher(model, optimizer)
+    for layer in model:
+        model.requires_grad_(False), layer.requires_grad_()
+        before, loss = layer.bias.clone(), model(torch.ones(2)).sum()
+        loss.backward(), optimizer.step(), optimizer.zero_grad()
+        layer.requires_grad_(when == "before the step"), watcher.step(loss)
+        assert not torch.equal(layer.bias, before)
+    watcher.finish()
+
+
+def test_an_optimizer_that_clears_the_gradients_as_it_steps():
+    class Tidy(torch.optim.Optimizer):
+        def step(self):
+            model.bias.data -= model.bias.grad
+            model.bias.grad.zero_()
+
+    model = nn.Linear(2, 1)
+    optimizer = Tidy([model.bias], {"lr": 1, "weight_decay": 0.1})
+    watcher, first = RunWatcher(model, optimizer), model.bias.item()
+    for _ in range(6):
+        model(torch.ones(2)).sum().backward(), optimizer.step(), watcher.step()
+    watcher.finish()
+    assert model.bias.item() == pytest.approx(first - 6)
 
 
 def test_an_optimizer_that_waits_for_its_turn_and_a_burst_of_nan():

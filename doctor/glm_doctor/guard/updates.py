@@ -26,8 +26,8 @@ IDLE_UPDATES = 5
 SKIPPED_STEPS = 100  # which outlasts the warm-up of a scaler that starts at 2**32
 SKIPS_BEFORE_LOOKING = 10
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Other optimizers may carry what rounding loses over to the next step.
-ROUNDING_OPTIMIZERS = ("torch.optim", "transformers", "bitsandbytes")
+# Other optimizers may carry what rounding loses over to the next step, or clear the gradients as they step.
+PLAIN_OPTIMIZERS = ("torch.optim", "transformers", "bitsandbytes")
 
 
 class Obstacle(Enum):
@@ -48,9 +48,11 @@ class Updates:
     def __init__(self, parts: Parts, optimizer: Any, is_resumed: bool) -> None:
         self.parts = parts
         self.is_resumed = is_resumed
-        self.checksums = self._checksums()
+        self.checksums: dict[str, int] = {}
+        self._changed()
+        self.has_had_gradient: dict[int, bool] = {}  # by id, of the weights that decay
         self.is_watching = self.can_see_weights = bool(self.checksums) or not parts.trainable
-        self.something_learns = False
+        self.something_learns = self.has_no_rate = False
         self.steps = self.updates = 0
         self.rate = self.previous_rate = math.nan
         self.highest_rate = 0.0
@@ -76,8 +78,8 @@ class Updates:
         if not self.is_watching:
             return
         self.steps += 1
-        before, self.checksums = self.checksums, self._checksums()
-        changed = {name for name, checksum in self.checksums.items() if before.get(name, checksum) != checksum}
+        # Decay alone changes a weight, and teaches it nothing.
+        changed = {name for name in self._changed() if self.has_had_gradient.get(id(self.parts.parameters[name]), True)}
         self.something_learns |= bool(changed)
         if changed & self.parts.learners.keys() or (self.something_learns and not self.parts.learners):
             self.is_watching = False
@@ -99,8 +101,9 @@ class Updates:
             return
         obstacle = self.obstacles[-1] if self.obstacles else None
         had_its_chance = self.steps >= SKIPPED_STEPS or (self.updates > 1 and not self._is_warming_up())
+        is_dead = had_its_chance or self.has_no_rate or (obstacle is not None and len({*self.obstacles}) == 1)
         # A resumed run has learnt before, and an error here would keep the script from saving that.
-        yield self._idle(error_if(had_its_chance and not (self.something_learns or self.is_resumed)), obstacle)
+        yield self._idle(error_if(is_dead and not (self.something_learns or self.is_resumed)), obstacle)
 
     def _is_warming_up(self) -> bool:
         return self.rate > self.previous_rate
@@ -120,9 +123,12 @@ class Updates:
         if self.is_watching:
             self.previous_rate, self.rate = self.rate, _largest(optimizer, "lr")
             self.highest_rate = max(self.highest_rate, self.rate)
-            # Such as a soft prompt outside the model, or the fp32 copies that DeepSpeed steps.
-            own = set(map(id, self.parts.parameters.values()))
-            self.something_learns |= self.rate > 0 and any(_has_signal(w) for w in held if id(w) not in own)
+            self.has_no_rate = not self.highest_rate and all(g.get("initial_lr") == 0 for g in optimizer.param_groups)
+            # With no checksum: a layer that was just unfrozen, a soft prompt outside the model, DeepSpeed's copies.
+            summed = {id(self.parts.parameters[name]) for name in self.checksums}
+            self.something_learns |= self.rate > 0 and any(_has_signal(w) for w in held if id(w) not in summed)
+            for weight in _decayed(optimizer):
+                self.has_had_gradient[id(weight)] = self.has_had_gradient.get(id(weight)) or _has_signal(weight)
             # Of a sharded model, this rank may hold only what is idle.
             self._obstacle = None if self.parts.is_sharded else self._find_obstacle(optimizer, held)
 
@@ -140,30 +146,30 @@ class Updates:
             return None if learners_are_held else Obstacle.NOT_HELD
         # A scheduler notes the rate that its warm-up leads to.
         is_at_peak = self.highest_rate >= max(_largest(optimizer, "initial_lr"), _largest(optimizer, "max_lr"))
-        rounds = type(optimizer).__module__.startswith(ROUNDING_OPTIMIZERS)
-        if self.had_signal and rounds and is_at_peak and self.rate > 0 and not self._is_warming_up():
+        if self.had_signal and _is_plain(optimizer) and is_at_peak and self.rate > 0 and not self._is_warming_up():
             is_lost = all(_would_not_move(weight, self.highest_rate) for weight in reached)
             return Obstacle.ROUNDED_AWAY if is_lost else None
         return None
 
     def _idle(self, severity: Severity, obstacle: Obstacle | None = None) -> Seen:
-        words = Text("{names} did not change in {count} steps", "{names} 在 {count} 步中没有变化")
+        words = Text("no gradient has changed {names} so far", "到目前为止，梯度没有改变 {names}")
         names = some(list(self.parts.learners or self.parts.parameters))
-        evidence = (obstacle.value if obstacle else words).format(names=names, count=self.steps)
+        evidence = (obstacle.value if obstacle else words).format(names=names)
         lacks_gradient = obstacle in (Obstacle.CUT_OFF, Obstacle.NO_GRADIENT)
         return NO_GRADIENT_PATH if lacks_gradient else WEIGHTS_NOT_CHANGING, Sighting(severity, evidence)
 
-    def _checksums(self) -> dict[str, int]:
-        """Of what is trainable now. A sum of the bits shows a change in the last place of any one value."""
+    def _changed(self) -> list[str]:
+        """Since the last call, of all that was trainable. A sum of the bits shows the least change of one value."""
         sums = {}
         for name, weight in self.parts.parameters.items():
             # Under ZeRO-3 the model's own tensors are empty.
-            if weight.requires_grad and not weight.is_meta and not hasattr(weight, "ds_id"):
+            if (weight.requires_grad or name in self.checksums) and not weight.is_meta and not hasattr(weight, "ds_id"):
                 values = local_values(weight)
                 if values.numel():
                     bits = values.view(INTEGERS[values.element_size()])
                     sums[name] = bits.sum(dtype=bits.dtype)
-        return {name: int(total) for name, total in sums.items()}
+        before, self.checksums = self.checksums, {name: int(total) for name, total in sums.items()}
+        return [name for name, checksum in self.checksums.items() if before.get(name, checksum) != checksum]
 
 
 class Skips:
@@ -199,6 +205,15 @@ class Skips:
 
 def _largest(optimizer: Any, key: str) -> float:
     return max(float(group.get(key) or 0) for group in optimizer.param_groups)
+
+
+def _is_plain(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith(PLAIN_OPTIMIZERS)
+
+
+def _decayed(optimizer: Any) -> list[Tensor]:
+    groups = [group for group in optimizer.param_groups if group.get("weight_decay") and _is_plain(optimizer)]
+    return [weight for group in groups for weight in group["params"] if weight.grad is not None]
 
 
 def _dense(gradient: Tensor) -> Tensor:
