@@ -125,6 +125,7 @@ def test_no_secret_of_a_log_is_printed(tmp_path, monkeypatch, seed):
         "Authorization: Bearer gradient",
         "with 'the gradient is large'",
         "密码是 gradient",
+        "['--api-key', 'the', 'gradient']",
     ],
 )
 def test_a_public_word_is_left_out_where_a_value_stands(sentence):
@@ -144,10 +145,51 @@ def test_a_public_word_is_left_out_where_a_value_stands(sentence):
         "OSError: [Errno 28] No space left on device: 'pytorch_model-00003-of-00007.bin'",
         "torch 2.1.2+cu118 needs 12.5 GiB on cuda:0 with use_cache=True",
         "Run `glm-doctor fix --apply --unsafe`.",
+        "Nothing was written. Add --apply to make these changes.",
+        "unrecognized arguments: ['--bits', '128']",
     ],
 )
 def test_an_ordinary_message_stays_whole(sentence):
     assert public_sentence(sentence) == sentence
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "AttributeError: 'NAME' object has no attribute 'NAME_too'. Did you mean: 'NAME_also'?",
+        "AttributeError: module 'torch.NAME' has no attribute 'NAME'",
+        "ImportError: cannot import name 'NAME' from 'transformers.NAME'",
+        "NameError: name 'NAME' is not defined",
+        "TypeError: NAME.__init__() got an unexpected keyword argument 'NAME'",
+        "TypeError: NAME() missing 1 required positional argument: 'NAME_too'",
+    ],
+)
+def test_the_code_that_python_names_is_kept(error):
+    def report(error, name):
+        return markdown("explain", "-", input=error.replace("NAME", name))
+
+    for name in ("zebra_crossing", "Zebra2VLForCrossing"):
+        assert error.replace("NAME", name) in report(error, name)
+        assert name not in report("KeyError: 'NAME'", name)
+    for secret in (secret_of(0), "a" + secret_of(1)):
+        assert not leaks(secret, report(error, secret))
+    assert "swordfish" not in report(error.replace("NAME_", ""), "swordfish")
+
+
+@pytest.mark.parametrize("secret", [*map(secret_of, (0, 1, 3, 12, 13, 15)), "AKIAIOSFODNN7EXAMPLE"])
+def test_a_key_in_the_name_of_a_file(tmp_path, monkeypatch, secret):
+    monkeypatch.chdir(tmp_path)
+    for name in (secret, "zebra-6b_v2-20240506"):
+        (tmp_path / f"{name}.yaml").write_text(SETTINGS["args.yaml"])
+    log = f'Traceback (most recent call last):\n  File "{secret}.py", line 1, in f\n    f()\nKeyError: 1'
+    for report in (markdown("check"), markdown("fix"), markdown("explain", "-", input=log)):
+        assert not leaks(secret, report)
+    assert "zebra-6b_v2-20240506.yaml" in markdown("check")
+
+
+@pytest.mark.parametrize("sentence", ["['--pin', '4821']", "--code 4821", "--otp=4821", '["-p","4821"]', "PIN: '4821'"])
+def test_a_short_number_after_an_option(sentence):
+    assert ("4821" in public_sentence(sentence), public_sentence("line 4821")) == (False, "line 4821")
 
 
 def test_our_own_remedies_stay_whole():

@@ -1,4 +1,4 @@
-"""Take home folders and the user's name out of a report that will be pasted in public."""
+"""Take home folders, the user's name and what looks like a key out of a report that will be pasted in public."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import getpass
 import re
 from contextlib import suppress
 from pathlib import Path
+
+from .vocabulary import LEFT_OUT, looks_random
 
 # Other people's too, because a log may come from another machine.
 HOME_FOLDER = re.compile(
@@ -17,6 +19,7 @@ HOME_FOLDER = re.compile(
     """,
     re.VERBOSE | re.I,
 )
+NAME = re.compile(r"\b(?!\d{1,15} (?:bytes|字节))\w[\w-]*", re.ASCII)
 COMMON_ACCOUNTS = {"root", "user", "admin", "administrator", "ubuntu", "model", "test", "python", "torch"}
 
 
@@ -28,4 +31,4 @@ def redact(text: str) -> str:
     with suppress(KeyError, OSError):
         if (name := getpass.getuser()).lower() not in COMMON_ACCOUNTS and len(name) > 1:
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9])", "<user>", text)
-    return text
+    return NAME.sub(lambda name: LEFT_OUT if looks_random(name[0]) else name[0], text)

@@ -6,22 +6,35 @@ import re
 from collections.abc import Collection
 from functools import cache
 
-from .vocabulary import HAN, LEFT_OUT, POPULAR_PASSWORDS, TOKEN, is_identifier, is_public, own_source
+from .vocabulary import HAN, LEFT_OUT, POPULAR_PASSWORDS, TOKEN, is_identifier, is_public, looks_random, own_source
 
 CONSTANTS = ("True", "False", "None", "true", "false", "null", "nan", "inf")
 # A password can be an everyday word. So where a value stands, being a public word is not enough.
 LABELLED = re.compile(
     r"""
     (?P<label>
-        (?: pass(?:word|wd|phrase)s? | pwd | secrets? | credentials? | \bbearer | \bpin(?=[ =:]+\d) ) (?=[\s=:'"])
+        (?: pass(?:word|wd|phrase)s? | pwd | secrets? | credentials? | \bbearer | \bpin(?=[ =:'",]+\d) ) (?=[\s=:'"])
       | 密码 | 口令 | 密钥
       # These are common in messages, so they count only in an assignment or as an option.
       | (?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_) (?: token | key | auth | pass ) (?= ['"]? \s? [=:] )
-      | --[\w-]{0,30} (?: token | key | auth | pass | user ) (?=[ ])
+      | --[\w-]{0,30} (?: token | key | auth | pass | user ) (?=[ ]|['"],)
     )
     [^\n]*? (?= [ ]? `* $ )  # the rest of the line, less the backticks that close it
     """,
     re.VERBOSE | re.I | re.M,
+)
+# Also in a list of arguments. Four digits can be a code that opens something.
+OPTION_WITH_NUMBER = re.compile(r"""(?<![\w-])(--?[A-Za-z][\w-]{0,60}['",= ]{1,4})\d{4,}""")
+# Where Python's own errors name a piece of code.
+CODE_NAME = re.compile(
+    r"""
+      (?: no[ ]attribute | NameError:[ ]name | Did[ ]you[ ]mean:
+        | (?: keyword | keyword-only | positional | values[ ]for ) [ ]arguments?:? ) [ ]' ([\w.]+) '
+    | cannot[ ]import[ ]name[ ]' (\w+) ' (?: [ ]from[ ]' ([\w.]+) ' )?
+    | ' ([\w.]+) ' (?= [ ]object[ ](?: has | is ) | [ ]has[ ]no[ ]attribute )
+    | (?<![\w.]) ([\w.]+) \(\)[ ] (?: got | missing | takes )
+    """,
+    re.VERBOSE | re.ASCII,
 )
 # What is judged as a whole. The first that fits is taken, and the last is a single token.
 PIECE = re.compile(
@@ -47,9 +60,21 @@ SEVERAL_LEFT_OUT = re.compile(rf"{LEFT_OUT}(?:[ ,;:=/\\|]*{LEFT_OUT})+")
 
 def public_sentence(text: str, names: Collection[str] = ()) -> str:
     """`names` are further tokens that may be shown."""
+    names = {*names, *_code_names(text)}
     text = LABELLED.sub(_without_value, text)
+    text = OPTION_WITH_NUMBER.sub(rf"\1{LEFT_OUT}", text)
     text = PIECE.sub(lambda piece: _public_piece(piece, names), text)
     return SEVERAL_LEFT_OUT.sub(LEFT_OUT, text)
+
+
+def _code_names(text: str) -> list[str]:
+    names = [name for slots in CODE_NAME.findall(text) for name in slots if name and not looks_random(name)]
+    return [name for name in names if is_public(name) or _is_spelled_as_code(name)]
+
+
+def _is_spelled_as_code(name: str) -> bool:
+    is_users_folder = name.startswith("transformers_modules")
+    return not is_users_folder and all(is_identifier(part) or is_public(part) for part in name.split("."))
 
 
 def _without_value(labelled: re.Match[str]) -> str:
@@ -67,7 +92,7 @@ def _public_piece(piece: re.Match[str], names: Collection[str]) -> str:
         return _tokens(piece[0], names)
     if piece["quote"]:
         return f"{piece['quote']}{_quoted(piece['quoted'], names)}{piece['end'] or ''}"
-    if piece["setting"]:
+    if piece["setting"] and not _is_ours(f'"{piece["setting"].strip()}", is_flag'):  # our switches take no value
         value = piece["value"]
         is_shown = value in CONSTANTS or value in names or (piece["setting"].strip(" =") and _is_ours(piece[0]))
         return _tokens(piece["setting"], names) + (value if is_shown else LEFT_OUT)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
+from statistics import mean
 
 import glm_doctor_fixes
 import glm_doctor_quant
@@ -34,6 +35,7 @@ HARMLESS_NUMBER = re.compile(
     re.VERBOSE,
 )
 SHARD_OR_STEP = re.compile(r"-\d{5}-of-\d{5}|(?<=^checkpoint)-\d{1,7}$")
+NO_WORD = re.compile(r"[a-z\d]{16}|[A-Z\d]{16}|[a-f\d]{12}|[b-df-hj-np-tv-xz]{7}")
 POPULAR_PASSWORDS = {"admin", "guest", "hello", "magic", "master", "secret", "shadow", "ubuntu", "welcome"}
 MOST_PARTS = 7
 MOST_FILES = 2000  # of each folder
@@ -42,6 +44,17 @@ MOST_FILES = 2000  # of each folder
 def is_identifier(word: str) -> bool:
     """Whether it is spelled as only code is: `vocab_size`, `LoraConfig`, `int4`."""
     return re.search(r"[A-Za-z0-9]_|_[A-Za-z]|[a-z][A-Z]|[A-Z]{2}[a-z]|[A-Za-z]\d", word) is not None
+
+
+def looks_random(word: str) -> bool:
+    """A key has a stretch that no word has, or changes between capitals, small letters and digits all the time."""
+    runs = map(_parts, re.findall(r"[A-Za-z0-9]+", word))
+    is_choppy = any(len(parts) >= 5 and mean(map(len, parts)) < 3 for parts in runs)
+    return (is_choppy or NO_WORD.search(word) is not None) and not is_known(word)
+
+
+def _parts(identifier: str) -> list[str]:
+    return re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^_]", identifier)
 
 
 @cache
@@ -73,7 +86,7 @@ def is_public(token: str, names: Collection[str] = ()) -> bool:
 
 def is_made_of_known_words(identifier: str) -> bool:
     """Such as `matmul_result`. So is many a passphrase, so this is for what is surely code."""
-    parts = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^_]", identifier)
+    parts = _parts(identifier)
     return len(parts) <= MOST_PARTS and all(is_known(part.lower()) and part.isalpha() for part in parts)
 
 
