@@ -201,6 +201,13 @@ def test_masked_labels(model, tmp_path, caplog):
     assert caplog.text.count("[labels-all-masked]") == 1
 
 
+def test_a_line_in_chinese_is_all_chinese(model, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("glm_doctor.guard.messages.settings.language", "zh")
+    with pytest.raises(PreflightError, match=r"^错误 \[labels-all-masked\] \w+（第 1 步：仅有的一步没有任何标签）。\w"):
+        trainer(model, tmp_path, [MASKED] * 2, max_steps=1, callbacks=[DoctorCallback()]).train()
+    assert "glm-doctor: 警告 [labels-all-masked]" in caplog.text
+
+
 def test_ids_beyond_the_vocabulary(model, tmp_path):
     assert stopped(trainer(model, tmp_path, [{"input_ids": IDS + 200, "labels": IDS}])) == ("token-id-out-of-range", 0)
 

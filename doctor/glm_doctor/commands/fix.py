@@ -50,7 +50,8 @@ PARTS_LEFT = Text("Parts of it were not examined; the last line names them.", "�
 NO_TARGET = Text("This folder has no model or script to repair.", "当前目录中没有可修复的模型或脚本。")
 NO_PACKAGES = Text("No package was changed.", "没有改动任何软件包。")
 PLANNED = Text(
-    "{name}: these repairs would change or add {count} files.", "{name}：以下修复将修改或新增 {count} 个文件。"
+    "{name}: these repairs would be made. Files to change or add: {count}.",
+    "{name}：以下修复将修改或新增 {count} 个文件。",
 )
 APPLIED = Text("{name}: repaired.", "{name}：已修复。")
 APPLIED_IN_PART = Text("{name}: the changes below were made.", "{name}：已做下列修改。")

@@ -17,8 +17,7 @@ from ..probes.live.samples import table_rows
 from ..probes.live.tuning import saves_empty_adapter
 from ..signatures.live.adapters import STATE_DICT_REPLACED, WEIGHTS_EMPTY
 from ..signatures.live.data import ID_OUT_OF_RANGE, looked_up
-from ..signatures.signature import Sighting
-from .losses import Seen
+from ..signatures.signature import Sighting, Signature
 from .messages import faults_reported, ignored
 from .watcher import RunWatcher, empty_adapters
 
@@ -82,7 +81,7 @@ class DoctorCallback(TrainerCallback):
         if table is None or type(table).forward is not nn.Embedding.forward:
             return
 
-        def ids_outside(module: Any, ids: Tensor) -> list[Seen]:
+        def ids_outside(module: Any, ids: Tensor) -> list[tuple[Signature, Sighting]]:
             lookup = failed_lookup(ids, table_rows(module))
             return [(ID_OUT_OF_RANGE, sighting) for sighting in looked_up(lookup, "error")] if lookup else []
 
@@ -94,7 +93,7 @@ class DoctorCallback(TrainerCallback):
         self._first_step.enter_context(table.register_forward_pre_hook(check))
 
 
-def _will_save_nothing(model: Any) -> list[Seen]:
+def _will_save_nothing(model: Any) -> list[tuple[Signature, Sighting]]:
     return [(WEIGHTS_EMPTY, Sighting("warning", STATE_DICT_REPLACED))] if saves_empty_adapter(model) else []
 
 

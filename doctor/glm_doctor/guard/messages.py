@@ -12,13 +12,17 @@ from typing import TYPE_CHECKING
 from glm_doctor_quant.common.text import Language, Text
 
 from ..language import default_language
-from ..report.markup import plain
+from ..report.markup import SEVERITY, plain
 
 if TYPE_CHECKING:
     from ..findings import Finding, Report
 
 logger = logging.getLogger("glm_doctor")
 REPAIRED = Text("repaired in memory: {what} [{id}]", "已在内存中修复：{what} [{id}]")
+FINDING = Text(
+    "{level} [{found.id}] {found.message} ({evidence}). {found.remedy}",
+    "{level} [{found.id}] {found.message}（{evidence}）。{found.remedy}",
+)
 FAULT = Text(
     "a check of ours failed ({where}: {error}); the run goes on without it",
     "我们的一项检查自身出错（{where}：{error}）；程序将跳过它继续运行",
@@ -92,8 +96,9 @@ def say_findings(findings: Iterable[Finding]) -> None:
 
 
 def one_line(finding: Finding) -> str:
-    evidence = "; ".join(finding.evidence)
-    return plain(f"{finding.severity} [{finding.id}] {finding.message} ({evidence}). {finding.remedy}")
+    evidence = Text("; ".join(finding.evidence), "；".join(finding.evidence))
+    words = FINDING.format(level=SEVERITY[finding.severity], found=finding, evidence=evidence)
+    return plain(words(language()))
 
 
 @contextmanager

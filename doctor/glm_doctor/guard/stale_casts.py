@@ -12,8 +12,7 @@ from glm_doctor_quant.common.text import Text
 
 from ..probes.live.parts import Parts
 from ..signatures.live.precision import WHOLE_LOOP_AUTOCAST
-from ..signatures.signature import Sighting
-from .losses import Seen
+from ..signatures.signature import Sighting, Signature
 
 
 class StaleCasts:
@@ -24,7 +23,7 @@ class StaleCasts:
         is_at_risk = any(weight.requires_grad and weight.dtype == torch.float32 for weight in weights)
         self.steps_left = 2 if is_at_risk else 0
 
-    def after_step(self) -> Iterator[Seen]:
+    def after_step(self) -> Iterator[tuple[Signature, Sighting]]:
         if self.steps_left and not autocast_cache.is_installed:
             self.steps_left -= 1
             if self.canary.is_stale():

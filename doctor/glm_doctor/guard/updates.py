@@ -19,8 +19,7 @@ from ..probes.live.parts import Parts, local_values
 from ..probes.live.tuning import probe_tuning
 from ..probes.live.values import is_finite
 from ..signatures.live.learning import NO_GRADIENT_PATH, WEIGHTS_NOT_CHANGING
-from ..signatures.signature import Sighting, error_if, some
-from .losses import Seen
+from ..signatures.signature import Sighting, Signature, error_if, some
 
 IDLE_UPDATES = 5
 SKIPPED_STEPS = 100  # which outlasts the warm-up of a scaler that starts at 2**32
@@ -73,7 +72,7 @@ class Updates:
         self.was_stepped = self.had_signal = False
         return step
 
-    def after_step(self, was_stepped: bool, had_loss: bool) -> Iterator[Seen]:
+    def after_step(self, was_stepped: bool, had_loss: bool) -> Iterator[tuple[Signature, Sighting]]:
         """`had_loss` says that the step's loss is known, and is not zero."""
         if not self.is_watching:
             return
@@ -96,7 +95,7 @@ class Updates:
             yield self._idle("warning")
             self.is_watching = not self.something_learns
 
-    def at_end(self) -> Iterator[Seen]:
+    def at_end(self) -> Iterator[tuple[Signature, Sighting]]:
         if not self.is_watching or not self.steps:
             return
         obstacle = self.obstacles[-1] if self.obstacles else None
@@ -151,7 +150,7 @@ class Updates:
             return Obstacle.ROUNDED_AWAY if is_lost else None
         return None
 
-    def _idle(self, severity: Severity, obstacle: Obstacle | None = None) -> Seen:
+    def _idle(self, severity: Severity, obstacle: Obstacle | None = None) -> tuple[Signature, Sighting]:
         words = Text("no gradient has changed {names} so far", "到目前为止，梯度没有改变 {names}")
         names = some(list(self.parts.learners or self.parts.parameters))
         evidence = (obstacle.value if obstacle else words).format(names=names)
@@ -181,7 +180,7 @@ class Skips:
         self.overflowed = False
         self.hooks = ExitStack()
 
-    def after_step(self, was_stepped: bool) -> Iterator[Seen]:
+    def after_step(self, was_stepped: bool) -> Iterator[tuple[Signature, Sighting]]:
         self.steps = 0 if was_stepped else self.steps + 1
         self.overflows = self.overflows + 1 if self.overflowed and not was_stepped else 0
         self.overflowed = False

@@ -18,7 +18,7 @@ from ..findings import Finding, Report
 from ..probes.live.parts import Parts
 from ..signatures.live.adapters import WEIGHTS_EMPTY
 from ..signatures.signature import Sighting, Signature, error_if
-from .losses import Losses, Seen
+from .losses import Losses
 from .messages import PreflightError, faults_reported, ignored, language, say_findings, say_once_a_job
 from .ranks import StopOrder, job_store
 from .stale_casts import StaleCasts
@@ -79,7 +79,7 @@ class RunWatcher:
         self.steps += 1
         batches, self._batches = self._batches, []
 
-        def checks() -> Iterator[Seen]:
+        def checks() -> Iterator[tuple[Signature, Sighting]]:
             was_stepped, had_signal = self._updates.take_step()
             losses = [(float(loss), labels) for loss, labels in batches]
             if losses:
@@ -111,7 +111,7 @@ class RunWatcher:
     def close(self) -> None:
         self._hooks.close()
 
-    def judge(self, checks: Callable[[], Iterable[Seen]], in_loop: bool = True) -> None:
+    def judge(self, checks: Callable[[], Iterable[tuple[Signature, Sighting]]], in_loop: bool = True) -> None:
         """Log each kind of warning once, and stop at an error. After a fault of ours, do nothing more."""
         if self._faults:
             return
@@ -136,7 +136,7 @@ class RunWatcher:
         return finding(signature, [sighting], language(), "confirmed")
 
 
-def empty_adapters(folder: Path) -> Iterator[Seen]:
+def empty_adapters(folder: Path) -> Iterator[tuple[Signature, Sighting]]:
     patterns = (f"{level}adapter_model.{suffix}" for level in ("", "*/") for suffix in ("safetensors", "bin"))
     for path in (path for pattern in patterns for path in folder.glob(pattern)):
         if _is_empty(path):

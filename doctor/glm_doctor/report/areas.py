@@ -123,8 +123,9 @@ def _target_lines(target: Target) -> Iterator[AreaLine]:
     unread_weights = [item.name for item in target.unread if item.is_weights]
     if (weights := target.weights) and weights.tensors:
         size = gibibytes(sum(weights.bytes_by_dtype.values()))
-        words = Text("{tensors} tensors, {size} ({dtypes})", "{tensors} 个张量，{size}（{dtypes}）")
-        words = words.format(tensors=weights.tensors, size=size, dtypes=", ".join(weights.bytes_by_dtype))
+        noun = "tensor" if weights.tensors == 1 else "tensors"
+        words = Text("{tensors} {noun}, {size} ({dtypes})", "{tensors} 个张量，{size}（{dtypes}）")
+        words = words.format(tensors=weights.tensors, noun=noun, size=size, dtypes=", ".join(weights.bytes_by_dtype))
         yield _line("weights", words, unread_weights, target)
     elif weights or unread_weights:
         yield _line("weights", None, unread_weights, target)

@@ -8,6 +8,7 @@ from glm_doctor_quant.common.text import Language, Text
 
 from ..findings import Report
 from ..fit import Fit, estimate_fit
+from ..signatures.model.memory import STREAMING_NEEDS
 from ..signatures.signature import gibibytes
 from .markup import code, padded, plain, wrapped
 
@@ -21,10 +22,9 @@ COLUMNS = (
 )
 ADVICE = Text(
     "! does not fit. Take a row that does: `glm-doctor quantize` writes int8 or int4, "
-    "and `glm-doctor merge` needs 1.5 GiB for any model.",
-    "! 表示放不下。请选用放得下的精度：`glm-doctor quantize` 可生成 int8 或 int4 权重，"
-    "`glm-doctor merge` 合并任何模型都只需 1.5 GiB。",
-)
+    "and `glm-doctor merge` needs {memory}.",
+    "! 表示放不下。请选用放得下的精度：`glm-doctor quantize` 可生成 int8 或 int4 权重，`glm-doctor merge` {memory}。",
+).format(memory=STREAMING_NEEDS)
 UNKNOWN_AMOUNT = Text("an unknown amount", "未知")
 
 

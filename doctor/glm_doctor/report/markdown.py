@@ -11,12 +11,12 @@ from ..findings import Finding, Report
 from ..signatures import SIGNATURES
 from .areas import LABELS, area_lines
 from .fit_table import fit_markdown, fits
-from .markup import Public, code
+from .markup import SEVERITY, Public, code
 from .pasting.code import line_shape, shape
 from .pasting.redact import redact
 from .pasting.sentences import public_sentence
 from .pasting.vocabulary import LEFT_OUT, file_names, tokens_of
-from .text import CAUSE, EVIDENCE, NEXT, SEVERITY, totals_line
+from .text import CAUSE, EVIDENCE, NEXT, totals_line
 
 MEANING = Text(
     "`{mark}` stands for text that may be private. To see it, run the command without `--format markdown`.",

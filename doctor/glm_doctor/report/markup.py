@@ -6,6 +6,9 @@ import shutil
 import sys
 import unicodedata
 
+from glm_doctor_quant.common.text import Text
+
+SEVERITY = {"error": Text("error", "错误"), "warning": Text("warning", "警告"), "info": Text("info", "提示")}
 CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # A word or a command in backticks. Chinese breaks anywhere but before a stop.
 UNBROKEN = re.compile(r"(?:(?:`[^`]*`|[\x1b!-~])+|.)[，。；：、）]* *", re.S)

@@ -12,12 +12,11 @@ from glm_doctor_quant.common.text import Language, Text
 from ..findings import Finding, Report
 from .areas import LABELS, area_lines
 from .fit_table import fit_lines, fits
-from .markup import padded, plain, wrapped
+from .markup import SEVERITY, padded, plain, wrapped
 from .unread import not_examined
 
 COLOURS = {"error": "red", "warning": "yellow", "info": "cyan", "ok": "green", "unknown": "yellow", "absent": None}
 MARKS = {"error": "[x] ", "warning": "[!] ", "ok": "[ok]", "unknown": "[?] ", "absent": "[-] "}
-SEVERITY = {"error": Text("error", "错误"), "warning": Text("warning", "警告"), "info": Text("info", "提示")}
 CONFIDENCE = {
     "suspected": Text("suspected", "疑似"),
     "predicted": Text("predicted", "预测"),
@@ -26,7 +25,7 @@ CONFIDENCE = {
 EVIDENCE, CAUSE, NEXT = Text("Evidence", "依据"), Text("Cause", "原因"), Text("Next", "下一步")
 REPAIRED_BY = Text("{remedy} It repairs:", "{remedy}它会修复：")
 NOT_AFFECTED = Text(
-    "{count} more do not affect you with these libraries; `-v` shows them and their repairs.",
+    "Findings that do not affect you with these libraries: {count}. `-v` shows them and their repairs.",
     "另有 {count} 项在当前的库版本下不会触发；用 `-v` 可查看它们及其修复方法。",
 )
 TOTALS = Text(

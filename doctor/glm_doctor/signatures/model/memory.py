@@ -15,6 +15,8 @@ from ..signature import Clue, Sighting, UnknownError, clues, gibibytes, signatur
 
 SIGNATURES, define = signature_list(area="memory")
 
+# Twice the peak in docs/benchmarks.md.
+STREAMING_NEEDS = Text("less than 1 GiB of RAM for a 6B model", "处理 6B 模型所需的内存不到 1 GiB")
 UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 NEEDS = Text(
     "inference in {precision} needs about {need}, and {free} is free",
@@ -56,9 +58,9 @@ define(
         "普通加载会先把整个模型读入内存，每个进程各一份；transformers 4 默认还会用 fp32。容器或 WSL 的内存上限同样算数。内存耗尽时系统会直接杀死进程，不留任何报错。",
     ),
     Text(
-        "Pass `torch_dtype` as you load, and `device_map={'': 0}` to go straight to the GPU. `glm-doctor quantize` and `glm-doctor merge` work on the files in 1.5 GiB. On Windows, enlarge the page file.",
-        "加载时传入 `torch_dtype`，并用 `device_map={'': 0}` 直接加载到 GPU。`glm-doctor quantize` 和 `glm-doctor merge` 直接处理文件，只需 1.5 GiB 内存。Windows 上还可以调大虚拟内存。",
-    ),
+        "Pass `torch_dtype` as you load, and `device_map={{'': 0}}` to go straight to the GPU. `glm-doctor quantize` and `glm-doctor merge` work on the files, and need {memory}. On Windows, enlarge the page file.",
+        "加载时传入 `torch_dtype`，并用 `device_map={{'': 0}}` 直接加载到 GPU。`glm-doctor quantize` 和 `glm-doctor merge` 直接处理文件，{memory}。Windows 上还可以调大虚拟内存。",
+    ).format(memory=STREAMING_NEEDS),
     Text(
         "A larger GPU, a smaller batch, or `.quantize(4)`, which runs after the full load.",
         "换更大的 GPU、调小批次，或使用 `.quantize(4)`（它在完整加载之后才执行）。",
