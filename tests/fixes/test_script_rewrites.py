@@ -21,7 +21,7 @@ from support.models import lay_out
 from support.native import native_model
 from support.stand_ins import lay_out_libraries
 from support.targets import probe_target
-from support.using import bitsandbytes_runs_on_cpu, doctor, doctor_json, found
+from support.using import bitsandbytes_runs_on_cpu, doctor, doctor_json, found, installed
 
 OF_THIS_MACHINE = {"script-needs-gpu", "torch-cannot-use-gpu"}
 START = """\
@@ -49,7 +49,7 @@ def script(tmp_path, monkeypatch, base):
     return write
 
 
-def run_after_fix(path, id, *options):
+def run_after_fix(path, id, *options, left=()):
     """The script's variables. `check` must have reported `id` as an error exactly if the script failed."""
     failed, comments = True, [line.partition("#")[2] for line in path.read_text("utf-8").splitlines() if "#" in line]
     with suppress(Exception):
@@ -57,7 +57,7 @@ def run_after_fix(path, id, *options):
     assert (found(path).get(id) == "error") == failed
     assert doctor("fix", path, "--apply", *options).exit_code == 0
     assert all(comment in path.read_text("utf-8") for comment in comments)
-    assert found(path) == {}
+    assert found(path) == dict.fromkeys(left, "warning")
     return runpy.run_path(str(path))
 
 
@@ -220,7 +220,9 @@ def test_an_old_trainer_subclass_keeps_the_scale_of_its_loss(script):
         trainer = Mine(model, args, train_dataset=[{"input_ids": row, "labels": row} for row in rows.tolist()], tokenizer=None)
         losses = trainer.train().training_loss, model(rows, labels=rows).loss.item()
     """)
-    logged, mean = run_after_fix(path, "trainer-api-changed")["losses"]
+    # These releases divide only the loss that they log, so a warning must stay.
+    left = ["trainer-api-changed"] if installed("transformers", ">=4.46,<4.48") else []
+    logged, mean = run_after_fix(path, "trainer-api-changed", left=left)["losses"]
     assert logged == pytest.approx(mean, rel=1e-4)
 
 

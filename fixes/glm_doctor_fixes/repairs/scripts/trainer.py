@@ -26,7 +26,7 @@ from ...editing.source import (
     parameters,
 )
 from ...folder import Folder
-from ...libraries.interfaces import class_body, method_parameters, source_text
+from ...libraries.interfaces import class_body, method_body, method_parameters, source_text
 from ...repair import Defect, repair_list
 from .edits import (
     BY_HAND,
@@ -51,6 +51,7 @@ OTHER_NAME = {"tokenizer": "processing_class", "processing_class": "tokenizer"}
 HOOKS = ("compute_loss", "training_step", "log", "_get_train_sampler", "_maybe_log_save_evaluate")
 # Else Trainer expects a loss that is already divided over the accumulated batches.
 DECLINE_COUNT = "model_accepts_loss_kwargs = False"
+DECLINES = re.compile("accepts_loss_kwargs|loss_is_scaled_for_ga")
 STEPS = "gradient_accumulation_steps"
 NO_KEYWORD = Text("This Trainer takes no `{name}`.", "当前的 Trainer 不接受 `{name}`。")
 PASSES = Text(
@@ -67,6 +68,12 @@ MULTIPLIED = Text(
     "这个 `compute_loss` 没有使用 `num_items_in_batch`。如果它返回的是均值，且模型的 `forward` 接受 `**kwargs`，"
     f"梯度累积会使梯度成倍放大。请在它的开头加上 `self.{DECLINE_COUNT}`。",
 )
+NEVER_AVERAGED = Text(
+    "This Trainer does not average your own `compute_loss` over accumulated batches, so gradient accumulation "
+    "multiplies the gradients of a mean loss. Install transformers 4.49 or later.",
+    "当前的 Trainer 不会对你自己的 `compute_loss` 按累积的批次求平均，因此梯度累积会使均值 loss 的梯度成倍放大。"
+    "请安装 transformers 4.49 或更高版本。",
+)
 
 
 @repair(
@@ -82,6 +89,8 @@ def update_trainer(folder: Folder) -> Iterator[Defect]:
         accepted.append("tokenizer")
     passed = {hook: method_parameters(body, hook) or [] for hook in HOOKS}
     handler = source_text(folder.installed, "transformers.trainer_callback")
+    # 4.46 and 4.47 divide only the loss that they log, whatever the script declines.
+    only_sums = "loss.detach() / self.args" in method_body(body, "training_step")
     # Only the models that are built into transformers take the count.
     with_code = {family.model_type for family in WITH_CODE}
     never_counted = {script for script, model in scripts_of_the_model(folder) if model.model_type in with_code}
@@ -97,12 +106,12 @@ def update_trainer(folder: Folder) -> Iterator[Defect]:
             if f"{new}=self.{new}" in handler and f"{old}=self." not in handler:
                 yield from _in_callbacks(script, old, new)
         counts = "num_items_in_batch" in passed["compute_loss"] and script not in never_counted
-        may_multiply = counts and _may_accumulate(script)
+        may_multiply = counts and _may_accumulate(script) and (only_sums or not DECLINES.search(script.text))
         for override in _overrides(script, subclasses):
             if narrow := [*_narrow_override(script, override, passed[override.name])]:
                 yield from narrow
             elif may_multiply and _ignores_the_count(override) and not allows_for_versions(script, override):
-                yield report(ID, script, override, BY_HAND, MULTIPLIED, "warning")
+                yield report(ID, script, override, BY_HAND, NEVER_AVERAGED if only_sums else MULTIPLIED, "warning")
 
 
 def _own_class(script: Source, node: ast.expr) -> ast.AST | None:
@@ -236,8 +245,8 @@ def _reads_kwargs(function: ast.FunctionDef) -> bool:
 
 
 def _may_accumulate(script: Source) -> bool:
-    """Not if it makes all its arguments itself, without accumulation, or has seen to the scale of its loss."""
-    if re.search(r"accepts_loss_kwargs|loss_is_scaled_for_ga|/=? *[\w.]*accumulation_steps", script.text):
+    """Not if it makes all its arguments itself, without accumulation, or divides its loss by the steps."""
+    if re.search(r"/=? *[\w.]*accumulation_steps", script.text):
         return False
     makers = calls(script.tree, "TrainingArguments", "Seq2SeqTrainingArguments", "SFTConfig")
     given = (argument for call in makers for argument in call.keywords if argument.arg in (None, STEPS))
