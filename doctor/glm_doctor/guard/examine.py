@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ..diagnose import diagnose
 from ..facts import Facts
 from ..findings import Report
@@ -16,15 +14,8 @@ from .messages import faults_reported, language
 from .subject import Subject
 
 
-@dataclass(frozen=True)
-class Examination:
-    report: Report
-    # What the ranks should have in common.
-    versions: dict[str, str]
-    files: dict[str, str]
-
-
-def examine(subject: Subject, ignored: frozenset[str], repair: bool) -> Examination:
+def examine(subject: Subject, ignored: frozenset[str], repair: bool) -> tuple[Report, dict[str, dict[str, str]]]:
+    """The report, and what the ranks should have in common."""
     report = Report([])
     versions: dict[str, str] = {}
     files: dict[str, str] = {}
@@ -40,4 +31,4 @@ def examine(subject: Subject, ignored: frozenset[str], repair: bool) -> Examinat
     report = without(report, ignored)
     with faults_reported("packages", report.skipped):
         report = with_package_plan(report, language())
-    return Examination(report, versions, files)
+    return report, {"versions": versions, "files": files}

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import distributed
 
-from glm_doctor_fixes.patches.training import keep_in_fp32, make_output_need_gradient, stop_finding_unused_parameters
+from glm_doctor_fixes.patches.training import keep_in_fp32, output_needing_gradient, stop_finding_unused_parameters
 from glm_doctor_fixes.runtime.norms import cast_at_boundary
 from glm_doctor_quant.common.text import Text
 
@@ -67,7 +67,7 @@ def examine_model(subject: Subject, environment: Environment, repair: bool) -> t
     if repaired:
         live = _probed(live, repairable, skipped)
     files: dict[str, str] = {}
-    if _has_other_ranks():
+    if int(os.environ.get("WORLD_SIZE") or 1) > 1 or (distributed.is_available() and distributed.is_initialized()):
         with faults_reported("files", skipped):
             files = model_files(parts)
     of_trial: list[Finding] = []
@@ -95,10 +95,6 @@ def _probed(live: LiveModel, probes: Probes, skipped: dict[str, str]) -> LiveMod
     return live
 
 
-def _has_other_ranks() -> bool:
-    return int(os.environ.get("WORLD_SIZE") or 1) > 1 or (distributed.is_available() and distributed.is_initialized())
-
-
 def _repair(subject: Subject, parts: Parts, live: LiveModel) -> Iterator[Finding]:
     def repaired(id: str, en: str, zh: str, names: tuple[str, ...] = ()) -> Finding:
         what = Text(en, zh).format(names=some(names))
@@ -118,7 +114,7 @@ def _repair(subject: Subject, parts: Parts, live: LiveModel) -> Iterator[Finding
             cast_at_boundary(parts.modules[name])
         yield repaired("half-float-mismatch", "{names} now cast at their boundary", "{names} 会在边界转换类型", norms)
     if tuning.cut_off:
-        make_output_need_gradient(parts.embedding)
+        parts.embedding.register_forward_hook(output_needing_gradient)
         yield repaired("no-gradient-path", "gradients now reach {names}", "梯度现在可以到达 {names}", tuning.cut_off)
     if job.has_arguments and job.finds_unused_parameters and tuning.checkpoints_reentrantly:
         stop_finding_unused_parameters(subject.args, subject.trainer)

@@ -6,12 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from glm_doctor_quant.common.text import Text
 
 from ..probes.live.parts import Parts
-from ..probes.live.samples import IGNORED_LABEL
+from ..probes.live.samples import is_all_masked
 from ..probes.live.values import spoiled
 from ..signatures.live.data import LABELS_ALL_MASKED
 from ..signatures.live.precision import NON_FINITE
@@ -80,5 +78,4 @@ class Losses:
 
 
 def _is_masked(loss: float, labels: Any) -> bool:
-    is_suspect = loss == 0 or not math.isfinite(loss)
-    return is_suspect and isinstance(labels, Tensor) and bool((labels == IGNORED_LABEL).all())
+    return (loss == 0 or not math.isfinite(loss)) and is_all_masked({"labels": labels})

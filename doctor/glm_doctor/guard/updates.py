@@ -50,7 +50,7 @@ class Updates:
         self.checksums: dict[str, int] = {}
         self._changed()
         self.has_had_gradient: dict[int, bool] = {}  # by id, of the weights that decay
-        self.is_watching = self.can_see_weights = bool(self.checksums) or not parts.trainable
+        self.is_watching = bool(self.checksums) or not parts.trainable
         self.something_learns = self.has_no_rate = False
         self.steps = self.updates = 0
         self.rate = self.previous_rate = math.nan

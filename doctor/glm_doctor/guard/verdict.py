@@ -31,8 +31,7 @@ NOT_COMPARED = Text("not every rank reached the pre-flight", "并非所有进程
 
 def verdict(subject: Subject, repair: bool, raise_on_error: bool, ignore: Iterable[str] = ()) -> Report:
     ignored_ids = ignored(ignore)
-    examination = examine(subject, ignored_ids, repair)
-    report = examination.report
+    report, identity = examine(subject, ignored_ids, repair)
     if subject.model is None and report.errors and not imports_would_fail():
         report = replace(report, findings=[*map(as_warning, report.findings)])
     meeting = answers = None
@@ -40,7 +39,7 @@ def verdict(subject: Subject, repair: bool, raise_on_error: bool, ignore: Iterab
         if store := job_store():
             meeting = Meeting(store, "environment" if subject.model is None else "model")
             answer = {"findings": [*map(asdict, report.findings)], "skipped": report.skipped}
-            answers = meeting.gather(answer | {"versions": examination.versions, "files": examination.files})
+            answers = meeting.gather(answer | identity)
             if not answers:
                 report.skipped[RANKS_DISAGREE.id] = NOT_COMPARED(language())
     if not (meeting and answers):

@@ -60,7 +60,7 @@ class RunWatcher:
             self._hooks.callback(self._skips.hooks.close)
             if self._updates.hook:
                 self._hooks.enter_context(self._updates.hook)
-            if not self._updates.can_see_weights:
+            if not self._updates.is_watching:
                 say_once_a_job(UNSEEN)
             if store := job_store():
                 self._order = StopOrder(store)

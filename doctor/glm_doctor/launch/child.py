@@ -23,8 +23,7 @@ def guard_this_process() -> None:
     if os.name != "nt" and not faulthandler.is_enabled():
         faulthandler.enable(2)
     if _is_first_of_its_python():
-        with faults_reported("environment"):
-            _log_environment()
+        _log_environment()
     install_repairs()
     on_import("transformers.trainer", _examine_before_training)
     on_import("transformers.trainer_callback", _watch_training)
@@ -37,11 +36,12 @@ def _is_first_of_its_python() -> bool:
     return False
 
 
+@faults_reported("environment")
 def _log_environment() -> None:
     """It stops nothing, since this process may never use what is broken."""
     from ..guard.examine import examine
 
-    say_findings(examine(Subject(), ignored(), repair=False).report.findings)
+    say_findings(examine(Subject(), ignored(), repair=False)[0].findings)
 
 
 def _examine_before_training(trainers: Any) -> None:

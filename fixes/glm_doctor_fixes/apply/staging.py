@@ -29,10 +29,7 @@ NOT_STAGED = Text(
 
 def stage_remote_code(dynamic_modules: Any, report: Callable[[Text], None]) -> None:
     """Wrap the function in `transformers.dynamic_module_utils` that copies a model's code to the modules cache."""
-    original = getattr(dynamic_modules, "get_cached_module_file", None)
-    if original is None:
-        report(NOT_STAGED.format(model="*", error="no get_cached_module_file in transformers"))
-        return
+    original = dynamic_modules.get_cached_module_file
     staged_packages: set[str | None] = set()  # Hub models of which a file is staged, so that the rest follow it
     thread = threading.local()
 

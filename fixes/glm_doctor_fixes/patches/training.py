@@ -17,16 +17,12 @@ def keep_in_fp32(weights: Iterable[nn.Parameter]) -> None:
         weight.grad = None if gradient is None else gradient.float()
 
 
-def make_output_need_gradient(embedding: nn.Module) -> None:
-    embedding.register_forward_hook(_needing_gradient)
-
-
 def stop_finding_unused_parameters(args: Any, trainer: Any) -> None:
     args.ddp_find_unused_parameters = False
     if handler := getattr(getattr(trainer, "accelerator", None), "ddp_handler", None):  # made early by transformers 5
         handler.find_unused_parameters = False
 
 
-def _needing_gradient(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+def output_needing_gradient(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     # The copy is no leaf, so the model may still write into it.
     return output.requires_grad_().clone() if torch.is_grad_enabled() else output

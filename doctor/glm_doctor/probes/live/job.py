@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...facts.live import NO_ARGUMENTS, Job
-from .parts import Parts
+from .parts import Parts, is_packed
 
 STEP_METHODS = ("compute_loss", "training_step", "_prepare_inputs", "get_train_dataloader")
 OPTIMIZER_METHODS = ("create_optimizer", "create_optimizer_and_scheduler", "training_step")
@@ -20,7 +20,8 @@ def probe_job(parts: Parts, args: Any, batch: Any, trainer: Any, is_starting: bo
     has_labels = isinstance(batch, Mapping) and "labels" in batch
     if args is None:
         # A model comes out of the loader in eval mode with all its weights trainable, which says nothing of its use.
-        trains = has_labels and (parts.model.training or 0 < len(parts.trainable) < len(parts.floats))
+        floats = sum(not is_packed(weight) for weight in parts.parameters.values())
+        trains = has_labels and (parts.model.training or 0 < len(parts.trainable) < floats)
     else:
         trains = is_starting or not _only_evaluates(args, trainer)
     awaits_broadcast = sharding == "fsdp" and int(os.environ.get("RANK") or 0) > 0

@@ -34,11 +34,6 @@ class Parts:
         return tuple(sorted({str(weight.device) for weight in self.parameters.values() if not weight.is_meta}))
 
     @cached_property
-    def floats(self) -> dict[str, Any]:
-        """The weights that could be trained."""
-        return {name: weight for name, weight in self.parameters.items() if not is_packed(weight)}
-
-    @cached_property
     def embedding(self) -> Any:
         """The table of tokens. Some models lack `get_input_embeddings`, and theirs is the largest."""
         tables = (
