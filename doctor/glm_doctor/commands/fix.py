@@ -12,7 +12,7 @@ import click
 
 from glm_doctor_fixes.apply import journal
 from glm_doctor_fixes.apply.atomic import exclusive, require_writable
-from glm_doctor_fixes.apply.local_copy import replace_links, require_room_for_copies
+from glm_doctor_fixes.apply.local_copy import copy_files, require_room_for_copies
 from glm_doctor_fixes.apply.new_folder import require_new
 from glm_doctor_fixes.folder import HELPER_PREFIX
 from glm_doctor_fixes.plan import Plan
@@ -124,11 +124,11 @@ def fix(
         _say_what_was_done(output, done, _what_is_left(report, done.repaired_name, report.findings))
     change = plan_packages(report.facts, report.findings, unsafe or not packages)
     extra: dict[str, Any] = {
-        "fixes": _as_data(output, fixes),
+        "fixes": [*map(_target_data, fixes)] if output.format == "json" else [],
         "packages": packages_as_data(change, facts, packages and bool(change)),
     }
     if packages and change:
-        repaired = [done.target.name for done in fixes if done.changes_the_target]
+        repaired = [done.target.name for done in fixes if done.plan.changes and not done.copy]
         change_packages(output, change, report.facts, bool(targets), repaired)
         report = _examine(output, _probe_again(facts, names))
     elif packages:
@@ -167,7 +167,7 @@ def _dry_run(output: Output, facts: Facts, fixes: Sequence[TargetFix], verbose: 
     change = plan_packages(facts, report.findings, unsafe=True)
     if output.format == "json":
         packages = packages_as_data(change, facts, applied=False)
-        return output.report(report, verbose, applied=False, fixes=_as_data(output, fixes), packages=packages)
+        return output.report(report, verbose, applied=False, fixes=[*map(_target_data, fixes)], packages=packages)
     if not facts.targets and not change:
         output.say(NO_TARGET)
     # The diff and the package plan stand for the findings that they repair.
@@ -233,7 +233,7 @@ def _apply(output: Output, planned: TargetFix, unsafe: bool) -> TargetFix:
             if plan.changes:
                 journal.apply_plan(directory, plan)
             if COPY_WEIGHTS in plan.repairs:
-                replace_links(directory, target.linked_weights, progress)
+                copy_files([directory / name for name in target.linked_weights], directory, progress)
                 output.say(OWN_WEIGHTS.format(name=target.name))
     return replace(planned, plan=plan)
 
@@ -253,10 +253,6 @@ def _preview(output: Output, target: Target, plan: Plan, left: Sequence[Text], v
     output.lines(diff_lines(shown, whole=verbose, markdown=output.format == "markdown"))
     if helpers:
         output.say(HELPERS.format(names=", ".join(helpers)))
-
-
-def _as_data(output: Output, fixes: Sequence[TargetFix]) -> list[dict[str, Any]]:
-    return [*map(_target_data, fixes)] if output.format == "json" else []
 
 
 def _target_data(planned: TargetFix) -> dict[str, Any]:

@@ -33,10 +33,6 @@ class TargetFix:
     def repaired_name(self) -> str:
         return str(self.copy or self.target.name)
 
-    @property
-    def changes_the_target(self) -> bool:
-        return bool(self.plan.changes) and not self.copy
-
 
 def plan_fix(target: Target, unsafe: bool, ignore: frozenset[str], out: Path | None) -> TargetFix:
     plan = plan_target(target, unsafe, ignore)

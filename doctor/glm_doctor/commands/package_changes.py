@@ -44,7 +44,10 @@ def preview_packages(output: Output, plan: PackagePlan, facts: Facts) -> None:
 def change_packages(output: Output, plan: PackagePlan, facts: Facts, named: bool, repaired: Collection[str]) -> None:
     """`repaired` names the targets whose files the same `fix` has changed."""
     _show(output, CHANGING, plan, facts)
-    places = {str(_path(target)): _place(target, target.name in repaired) for target in facts.targets}
+    places = {
+        str(_path(target)): Place(journal.latest_fix(Path(target.directory), target.script), target.name in repaired)
+        for target in facts.targets
+    }
     apply_packages(facts.environment.python, plan, places or {str(Path.cwd().resolve()): Place(0, was_repaired=False)})
     if plan.moves or not all(install.again for install in plan.installs):
         output.say(CHANGED.format(word=f" {shell_word(str(_typed(facts.targets[0])))}" if named else ""))
@@ -81,7 +84,3 @@ def _path(target: Target) -> Path:
 
 def _typed(target: Target) -> str | Path:
     return target.name if user_path(target.name).resolve() == _path(target) else _path(target)
-
-
-def _place(target: Target, was_repaired: bool) -> Place:
-    return Place(journal.latest_fix(Path(target.directory), target.script), was_repaired)

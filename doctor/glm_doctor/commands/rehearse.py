@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from glm_doctor_quant.common.text import DoctorError, Language, Text
+from glm_doctor_quant.common.text import DoctorError, Text
 
 from ..diagnose import diagnose
 from ..facts.unread import Unread
@@ -57,16 +57,12 @@ def rehearse(output: Output, model: str, trust_remote_code: bool, python: str | 
     findings = rehearsal_findings(target.name, stages, diagnose(facts, output.language), output.language)
     report = without_ignored(Report(findings, unread=[Unread("real-weights", target.name, target.name)]), output.ignore)
     status = output.report(report, verbose=True, stages=_as_data(stages))
-    output.lines(["", Public(_verdict(report, stages, output.language))])
-    return status
-
-
-def _verdict(report: Report, stages: Sequence[Stage], language: Language) -> str:
     counts = Counter(stage.status for stage in stages)
     totals = TOTALS.format(
         errors=len(report.errors), passed=counts["passed"], failed=counts["failed"], untested=counts["not-testable"]
     )
-    return f"{totals(language)} {not_examined(report.unread, language)}"
+    output.lines(["", Public(f"{totals(output.language)} {not_examined(report.unread, output.language)}")])
+    return status
 
 
 def with_rehearsals(output: Output, report: Report) -> tuple[Report, list[dict[str, Any]]]:

@@ -43,11 +43,6 @@ def try_torch(torch: Any) -> None:
         values.numpy()
 
 
-def try_transformers(transformers: Any) -> None:
-    for name in ("AutoConfig", "AutoTokenizer", "AutoModel", "PreTrainedTokenizer"):
-        getattr(transformers, name)
-
-
 def try_bitsandbytes(bitsandbytes: Any) -> None:
     torch = import_module("torch")
     has_cpu_backend = hasattr(torch.ops.bitsandbytes, "dequantize_4bit")
@@ -72,7 +67,8 @@ def main(module: str, progress: str, seconds: str) -> None:
     Path(progress).write_text("import")
     library = import_module(module)
     if module == "transformers":
-        try_transformers(library)
+        for name in ("AutoConfig", "AutoTokenizer", "AutoModel", "PreTrainedTokenizer"):
+            getattr(library, name)
     Path(progress).write_text("kernel")
     kernels = {"torch": try_torch, "bitsandbytes": try_bitsandbytes, "flash_attn": try_flash_attn}
     if module in kernels:

@@ -25,10 +25,7 @@ OF_LIBRARY = {"cpm_kernels": "cpm-kernels-not-loaded", "flash_attn": "flash-attn
 # If it matters, the import of transformers or peft fails too.
 OPTIONAL = ("cpm_kernels", "icetk", "torchvision", "torchao", "flash_attn", "bitsandbytes", "transformers.trainer")
 FRAME = re.compile(r'File "([^"<]+)", line (\d+)')
-STAGES = {
-    "import": Text("import {module}", "import {module}"),
-    "kernel": Text("a kernel of {module}", "{module} 的内核"),
-}
+KERNEL = Text("a kernel of {module}", "{module} 的内核")
 ENDINGS = {
     "raised": Text("{what}: {ending}{where}", "{what}：{ending}{where}"),
     "crashed": Text("{what} ended the process ({ending}){where}", "{what} 导致进程退出（{ending}）{where}"),
@@ -101,5 +98,5 @@ def _ending(run: LibraryRun) -> tuple[str, str]:
 
 def _evidence(run: LibraryRun) -> Text:
     ending, where = _ending(run)
-    what = STAGES[run.stage].format(module=run.module)
+    what = KERNEL.format(module=run.module) if run.stage == "kernel" else f"import {run.module}"
     return ENDINGS[run.outcome].format(what=what, ending=ending, where=f" [{where}]" if where else "")

@@ -109,7 +109,8 @@ class Ending:
 
     def _explains(self, position: int, error: LoggedError) -> bool:
         """Whether a message above the error may be its cause."""
-        if self.is_warning(position) or self._is_in_traceback(position):
+        is_in_traceback = any(other.opening <= position < other.end for other in self._errors if other.is_whole)
+        if self.is_warning(position) or is_in_traceback:
             return False
         between = self._after(position, error.opening)
         if _is_abrupt(error):
@@ -173,9 +174,6 @@ class Ending:
         """Python reports an exception in a destructor, often after the one that matters, and goes on."""
         above = line_start(self._log, max(line_start(self._log, error.opening) - 2, 0))
         return "Exception ignored" in self._log[above : error.opening]
-
-    def _is_in_traceback(self, position: int) -> bool:
-        return any(error.opening <= position < error.end for error in self._errors if error.is_whole)
 
     def _line(self, position: int) -> str:
         return line_before(self._log, position) + self._log[position : position + NEAR].partition("\n")[0]

@@ -37,18 +37,13 @@ def replace_file(path: Path, data: bytes, mode: int | None = None) -> None:
 @contextmanager
 def drafted(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
     """A file that then replaces `path` in one step. A link is never written through: others may share its target."""
-    with _temporary_beside(path) as temporary:
+    with temporary_beside(path) as temporary:
         with temporary.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         if mode is not None:
             temporary.chmod(mode)
-
-
-def replace_with_link(path: Path, target: str) -> None:
-    with _temporary_beside(path) as temporary:
-        temporary.symlink_to(target)
 
 
 def clear_temporary(path: Path) -> Path:
@@ -59,7 +54,7 @@ def clear_temporary(path: Path) -> Path:
 
 
 @contextmanager
-def _temporary_beside(path: Path) -> Iterator[Path]:
+def temporary_beside(path: Path) -> Iterator[Path]:
     temporary = clear_temporary(path)
     try:
         yield temporary

@@ -25,8 +25,8 @@ from .atomic import (
     exclusive,
     read_if_present,
     replace_file,
-    replace_with_link,
     require_writable,
+    temporary_beside,
 )
 
 FORMAT = 1
@@ -85,7 +85,6 @@ def copy(directory: Path, to: Path) -> None:
             if (data := read_if_present(entry / old)) is not None and digest(data) == old:
                 replace_file(new / old, data)
         record_file = _record_file(entry)
-        assert record_file is not None
         files = [asdict(record) | {"link": None} for record in records]
         journal = json.loads(record_file.read_bytes()) | {"files": files}
         replace_file(new / record_file.name, json.dumps(journal, indent=2).encode())
@@ -114,7 +113,7 @@ def undo(directory: Path, script: str | None = None) -> list[str]:
 
 def fixes(directory: Path, script: str | None = None) -> list[Path]:
     """The entries that `undo` can take back, oldest first."""
-    entries = [entry for entry in _entries(directory) if _record_file(entry)]
+    entries = [entry for entry in _entries(directory) if _record_file(entry).is_file()]
     return [entry for entry in entries if script is None or any(record.name == script for record in _read(entry))]
 
 
@@ -132,8 +131,8 @@ def _entries(directory: Path) -> list[Path]:
     return sorted(entries, key=lambda entry: int(entry.name))
 
 
-def _record_file(entry: Path) -> Path | None:
-    return next((path for name in (APPLIED, PENDING) if (path := entry / name).is_file()), None)
+def _record_file(entry: Path) -> Path:
+    return entry / (APPLIED if (entry / APPLIED).is_file() else PENDING)
 
 
 def _record(directory: Path, change: Change) -> FileRecord:
@@ -149,7 +148,6 @@ def _record(directory: Path, change: Change) -> FileRecord:
 def _read(entry: Path) -> list[FileRecord]:
     """A journal can arrive inside a downloaded folder, so nothing in it may reach outside."""
     path = _record_file(entry)
-    assert path is not None
     try:
         journal = json.loads(path.read_bytes())
         if journal["format"] > FORMAT:
@@ -194,7 +192,8 @@ def _restore(directory: Path, entry: Path) -> list[str]:
         elif read_if_present(path) == originals[record]:
             continue
         elif record.link and read_if_present(directory / record.link) == originals[record]:
-            replace_with_link(path, record.link)
+            with temporary_beside(path) as temporary:
+                temporary.symlink_to(record.link)
         else:
             replace_file(path, originals[record], record.mode)
     (entry / PENDING).unlink()
@@ -212,7 +211,7 @@ def _roll_back_unfinished(directory: Path) -> None:
 def _remove_unrecorded(directory: Path) -> None:
     """An entry with no record has changed no file yet, or has put them all back."""
     for entry in _entries(directory):
-        if not _record_file(entry):
+        if not _record_file(entry).is_file():
             shutil.rmtree(entry)
     with suppress(OSError):
         (directory / DIRECTORY).rmdir()

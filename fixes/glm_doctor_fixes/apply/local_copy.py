@@ -27,7 +27,7 @@ def write_repaired_copy(
     require_new(out, [source], may_be_empty=True)
     files = [path for path in source.iterdir() if path.is_file()]
     with new_folder(out, _size(files), may_be_empty=True) as draft:
-        _copy_files(files, draft, progress)
+        copy_files(files, draft, progress)
         journal.copy(source, draft)
         if plan.changes:
             journal.apply_plan(draft, plan)
@@ -47,16 +47,12 @@ def require_room_for_copies(directory: Path, names: Iterable[str]) -> None:
         ) from None
 
 
-def replace_links(directory: Path, names: Iterable[str], progress: Progress) -> None:
-    """Put a copy in the place of each link. The bytes stay the same, so there is nothing to undo."""
-    _copy_files([directory / name for name in names], directory, progress)
-
-
 def _size(files: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in files)
 
 
-def _copy_files(files: Sequence[Path], folder: Path, progress: Progress) -> None:
+def copy_files(files: Sequence[Path], folder: Path, progress: Progress) -> None:
+    """Copied into its own folder, a link becomes a file with the same bytes."""
     done, total = 0, _size(files)
     for path in files:
         with drafted(folder / path.name) as copy, path.open("rb") as original:
