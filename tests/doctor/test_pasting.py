@@ -180,11 +180,11 @@ def test_the_code_that_python_names_is_kept(error):
 def test_a_key_in_the_name_of_a_file(tmp_path, monkeypatch, secret):
     monkeypatch.chdir(tmp_path)
     for name in (secret, "zebra-6b_v2-20240506"):
-        (tmp_path / f"{name}.yaml").write_text(SETTINGS["args.yaml"])
+        (tmp_path / f"{name}.py").write_text(SCRIPT)
     log = f'Traceback (most recent call last):\n  File "{secret}.py", line 1, in f\n    f()\nKeyError: 1'
     for report in (markdown("check"), markdown("fix"), markdown("explain", "-", input=log)):
         assert not leaks(secret, report)
-    assert "zebra-6b_v2-20240506.yaml" in markdown("check")
+    assert "zebra-6b_v2-20240506.py" in markdown("check")
 
 
 @pytest.mark.parametrize("sentence", ["['--pin', '4821']", "--code 4821", "--otp=4821", '["-p","4821"]', "PIN: '4821'"])
