@@ -12,8 +12,8 @@ import click
 
 from glm_doctor_fixes.apply import journal
 from glm_doctor_fixes.apply.atomic import exclusive, require_writable
+from glm_doctor_fixes.apply.draft_folder import require_new
 from glm_doctor_fixes.apply.local_copy import copy_files, require_room_for_copies
-from glm_doctor_fixes.apply.new_folder import require_new
 from glm_doctor_fixes.folder import HELPER_PREFIX
 from glm_doctor_fixes.plan import Plan
 from glm_doctor_fixes.repairs.weights import COPY_WEIGHTS

@@ -13,7 +13,7 @@ from glm_doctor_quant.common.text import DoctorError
 from ..plan import Plan
 from . import journal
 from .atomic import drafted, require_space, require_writable
-from .new_folder import new_folder, require_new
+from .draft_folder import new_folder, require_new
 
 Progress = Callable[[int, int], object]  # the bytes that are done, of how many
 
