@@ -10,9 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Union
 
-from glm_doctor_fixes.apply.draft_folder import new_folder, require_new
-from glm_doctor_fixes.folder import SETTINGS_FILES
-from glm_doctor_fixes.plan import plan_repairs
+from glm_doctor_fixes import SETTINGS_FILES, plan_repairs
+from glm_doctor_fixes.apply import new_folder, require_new
 from glm_doctor_quant.common.text import DoctorError, Text
 
 from .probes.target.caches import find_cached

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Union
 
-from glm_doctor_fixes.repair import Defect
+from glm_doctor_fixes import Defect
 from glm_doctor_quant.common.text import Language, Text, verbatim
 
 from .facts import Facts

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
-from glm_doctor_fixes.repair import Severity as Severity
+from glm_doctor_fixes import Severity as Severity
 
 from .facts import Facts
 from .facts.unread import Unread

@@ -1,1 +1,19 @@
-"""The registry of repairs, and the ways to land them: on disk with a journal, or in a staging folder."""
+"""Find defects in files, and plan their repairs in memory.
+
+Other packages import these names, and three more modules: `apply` carries a plan out, `libraries` reads the installed
+libraries, and `patches` repairs them inside a running process.
+"""
+
+from .context import NO_CONTEXT, Context, KnownModel
+from .editing.document import SUFFIXES
+from .folder import HELPER_PREFIX, SETTINGS_FILES, Folder, read_files
+from .plan import Change, Plan, open_defects, plan_repairs
+from .registry import SUMMARIES
+from .repair import Defect, Repair, Severity
+from .repairs.scripts.arguments import FICKLE, RENAMED_ARGUMENTS, may_hold_arguments
+from .repairs.scripts.imports import RENAMED_IMPORTS
+from .repairs.scripts.launch import launched_scripts
+from .repairs.settings import WITHOUT_PAIRS, write_merges_as_text
+from .repairs.weights import COPY_WEIGHTS, RENAME_KEYS
+from .runtime.patching import Function, wrap
+from .survey import READERS, Loads, Survey, can_rewrite_merges, is_repaired

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .import_hook import when_imported
+from .import_hook import when_imported as when_imported
 
 if TYPE_CHECKING:
     from .hf.model import quantize_model

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glm_doctor_quant.checkpoint.adapter.keys import split_key
-from glm_doctor_quant.checkpoint.files.headers import DamagedError, read_bytes, read_header, write_safetensors
+from glm_doctor_quant.checkpoint.reading import DamagedError, read_bytes, read_header, write_safetensors
 from glm_doctor_quant.common.text import DoctorError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

@@ -10,13 +10,15 @@ from typing import Any
 
 import click
 
-from glm_doctor_fixes.apply import journal
-from glm_doctor_fixes.apply.atomic import exclusive, require_writable
-from glm_doctor_fixes.apply.draft_folder import require_new
-from glm_doctor_fixes.apply.local_copy import copy_files, require_room_for_copies
-from glm_doctor_fixes.folder import HELPER_PREFIX
-from glm_doctor_fixes.plan import Plan
-from glm_doctor_fixes.repairs.weights import COPY_WEIGHTS
+from glm_doctor_fixes import COPY_WEIGHTS, HELPER_PREFIX, Plan
+from glm_doctor_fixes.apply import (
+    copy_files,
+    exclusive,
+    journal,
+    require_new,
+    require_room_for_copies,
+    require_writable,
+)
 from glm_doctor_quant.common.text import DoctorError, Text
 
 from ..diagnose import diagnose

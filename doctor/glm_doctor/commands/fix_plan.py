@@ -7,14 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from glm_doctor_fixes.apply.adapter_copy import rename_keys
-from glm_doctor_fixes.apply.local_copy import Progress, write_repaired_copy
-from glm_doctor_fixes.libraries.installed import Installed
-from glm_doctor_fixes.libraries.versions import is_among
-from glm_doctor_fixes.plan import Plan, plan_repairs
-from glm_doctor_fixes.repair import Repair
-from glm_doctor_fixes.repairs.settings import WITHOUT_PAIRS
-from glm_doctor_fixes.repairs.weights import COPY_WEIGHTS, RENAME_KEYS
+from glm_doctor_fixes import COPY_WEIGHTS, RENAME_KEYS, WITHOUT_PAIRS, Plan, Repair, plan_repairs
+from glm_doctor_fixes.apply import Progress, rename_keys, write_repaired_copy
+from glm_doctor_fixes.libraries import Installed, is_among
 from glm_doctor_quant.common.text import DoctorError
 
 from ..facts.target import Target

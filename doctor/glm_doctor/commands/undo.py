@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from glm_doctor_fixes.apply import journal
-from glm_doctor_fixes.apply.atomic import exclusive
+from glm_doctor_fixes.apply import exclusive, journal
 from glm_doctor_quant.common.text import DoctorError, Text
 
 from ..packages.records import Record, recorded, undo_commands, undo_packages

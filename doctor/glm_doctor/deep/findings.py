@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_fixes.libraries import Installed
 from glm_doctor_quant.common.text import Language, Text
 
 from ..diagnose import diagnose, finding

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_fixes.libraries import Installed
 
 from ..facts.environment import Interpreter
 

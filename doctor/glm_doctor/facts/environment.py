@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal
 
-from glm_doctor_fixes.libraries.versions import is_among
+from glm_doctor_fixes.libraries import is_among
 
 from .packages import Installation
 

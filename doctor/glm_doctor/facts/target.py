@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from glm_doctor_fixes.context import NO_CONTEXT, Context
-from glm_doctor_fixes.repair import Defect
+from glm_doctor_fixes import NO_CONTEXT, Context, Defect
 from glm_doctor_quant.common.text import Text
 
 from .unread import Unread

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from glm_doctor_quant.checkpoint.adapter.matching import Fault
+from glm_doctor_quant.checkpoint.reading import Fault
 from glm_doctor_quant.common.text import Text
 
 

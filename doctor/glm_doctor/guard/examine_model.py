@@ -9,8 +9,12 @@ from typing import Any
 
 from torch import distributed
 
-from glm_doctor_fixes.patches.training import keep_in_fp32, output_needing_gradient, stop_finding_unused_parameters
-from glm_doctor_fixes.runtime.norms import cast_at_boundary
+from glm_doctor_fixes.patches import (
+    cast_at_boundary,
+    keep_in_fp32,
+    output_needing_gradient,
+    stop_finding_unused_parameters,
+)
 from glm_doctor_quant.common.text import Text
 
 from ..diagnose import diagnose, finding

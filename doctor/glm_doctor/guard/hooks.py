@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from glm_doctor_quant import when_imported
 from glm_doctor_quant.common.text import Text
-from glm_doctor_quant.import_hook import when_imported
 
 from .messages import faults_reported, ignored, is_first_rank, language, say_findings, say_once_a_job, say_repaired
 
@@ -36,25 +36,25 @@ def on_import(library: str, adjust: Callable[[Any], None]) -> None:
 
 
 def _stage_code(dynamic_modules: Any) -> None:
-    from glm_doctor_fixes.apply.staging import stage_remote_code
+    from glm_doctor_fixes.apply import stage_remote_code
 
     stage_remote_code(dynamic_modules, cache(say_once_a_job))
 
 
 def _keep_packed_classes(bitsandbytes: Any) -> None:
-    from glm_doctor_fixes.patches.packed_moves import keep_class_across_devices
+    from glm_doctor_fixes.patches import keep_class_across_devices
 
     keep_class_across_devices(bitsandbytes, cache(partial(say_repaired, "params4bit-rewrapped", KEPT_CLASS)))
 
 
 def _watch_autocast(torch: Any) -> None:
-    from glm_doctor_fixes.patches.autocast_cache import drop_casts_after_each_step
+    from glm_doctor_fixes.patches import drop_casts_after_each_step
 
     drop_casts_after_each_step(cache(partial(say_repaired, "whole-loop-autocast", DROPPED_CASTS)))
 
 
 def _watch_adapters(peft: Any) -> None:
-    from glm_doctor_fixes.patches.loaded_adapters import watch_loads, zero_adapters
+    from glm_doctor_fixes.patches import watch_loads, zero_adapters
 
     @faults_reported("peft")
     def warn_of_no_op(model: Any, adapter: str) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_quant.checkpoint.files.headers import DamagedError, read_header
+from glm_doctor_quant.checkpoint.reading import DamagedError, read_header
 from glm_doctor_quant.common.text import Text
 
 from ..diagnose import finding

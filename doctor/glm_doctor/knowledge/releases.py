@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from packaging.version import InvalidVersion, Version
 
-from glm_doctor_fixes.libraries.versions import is_among
+from glm_doctor_fixes.libraries import is_among
 
 RECORDED = Path(__file__).with_name("releases.json")  # written by tools/record_releases.py
 # From the one whose move disturbs most.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from glm_doctor_fixes.libraries.versions import is_among
+from glm_doctor_fixes.libraries import is_among
 
 from ..facts.environment import Environment
 from ..findings import Severity

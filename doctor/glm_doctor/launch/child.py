@@ -45,7 +45,7 @@ def _log_environment() -> None:
 
 
 def _examine_before_training(trainers: Any) -> None:
-    from glm_doctor_fixes.runtime.patching import Function, wrap
+    from glm_doctor_fixes import Function, wrap
 
     @wrap(trainers.Trainer, "train")
     def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ def _examine_before_training(trainers: Any) -> None:
 
 def _watch_training(callbacks: Any) -> None:
     """On the handler and not on Trainer, of which ChatGLM's P-tuning scripts carry their own copy."""
-    from glm_doctor_fixes.runtime.patching import Function, wrap
+    from glm_doctor_fixes import Function, wrap
 
     @wrap(callbacks.CallbackHandler, "on_train_begin")
     def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:

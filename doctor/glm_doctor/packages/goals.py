@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Union
 
-from glm_doctor_fixes.libraries.versions import is_among
+from glm_doctor_fixes.libraries import is_among
 
 from ..facts import Facts
 from ..facts.environment import Environment

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_fixes.libraries import Installed
 from glm_doctor_quant.common.text import DoctorError
 
 from ..facts.environment import Interpreter

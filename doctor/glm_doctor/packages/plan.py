@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from glm_doctor_fixes.libraries.installed import Installed
-from glm_doctor_fixes.libraries.versions import is_among
+from glm_doctor_fixes.libraries import Installed, is_among
 
 from ..facts import Facts
 from ..facts.environment import DRIVER_FLOORS, Interpreter

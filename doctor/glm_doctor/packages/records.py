@@ -15,8 +15,8 @@ from pathlib import Path
 
 import click
 
-from glm_doctor_fixes.apply.atomic import exclusive, replace_file, require_writable
-from glm_doctor_fixes.libraries.installed import Installed
+from glm_doctor_fixes.apply import exclusive, replace_file, require_writable
+from glm_doctor_fixes.libraries import Installed
 from glm_doctor_quant.common.text import DoctorError
 
 from ..facts.environment import Interpreter

@@ -9,7 +9,7 @@ from importlib.util import decode_source
 
 import click
 
-from glm_doctor_fixes.plan import Change
+from glm_doctor_fixes import Change
 from glm_doctor_quant.common.decoding import decode
 
 from .markup import Public, plain

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import click
 
-from glm_doctor_fixes.registry import SUMMARIES
+from glm_doctor_fixes import SUMMARIES
 from glm_doctor_quant.common.text import Language, Text
 
 from ..signatures import SIGNATURES

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from glm_doctor_fixes.repairs.scripts.arguments import FICKLE, RENAMED_ARGUMENTS
-from glm_doctor_fixes.repairs.scripts.imports import RENAMED_IMPORTS
+from glm_doctor_fixes import FICKLE, RENAMED_ARGUMENTS, RENAMED_IMPORTS
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ..facts.environment import Environment

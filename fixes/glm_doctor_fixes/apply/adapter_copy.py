@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
-from glm_doctor_quant.checkpoint.files.headers import read_bytes, read_header, write_safetensors
-from glm_doctor_quant.checkpoint.files.shards import weight_files
+from glm_doctor_quant.checkpoint.reading import read_bytes, read_header, weight_files, write_safetensors
 
 
 def rename_keys(source: Path, copy: Path, names: Mapping[str, str]) -> None:

@@ -11,8 +11,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from glm_doctor_quant.common.text import Text
 
 from ..folder import SETTINGS_FILES, Folder, read_files
@@ -82,6 +80,8 @@ def stage_remote_code(dynamic_modules: Any, report: Callable[[Text], None]) -> N
 @contextmanager
 def _alone_in(cache: Path) -> Iterator[None]:
     """Ranks share the modules cache, and transformers writes there in place: one could import half a file."""
+    from filelock import FileLock  # slow to import, and `check` has no use for it
+
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError):  # the cache is read-only, or its file system has no locks
             cache.mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,6 @@
 """Read the installed libraries' source, without running it."""
+
+from .installed import Installed, canonical, read_if_possible, version_of
+from .interfaces import assigned_texts, source_text, texts_in
+from .outline import absolute
+from .versions import is_among

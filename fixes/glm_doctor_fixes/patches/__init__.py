@@ -1,1 +1,13 @@
-"""Repairs to libraries inside a running process. They have no place on disk, so only the pre-flight makes them."""
+"""Repairs to libraries inside a running process. They have no place on disk, so only the pre-flight makes them.
+
+This needs torch.
+"""
+
+from glm_doctor_quant.matmul import autocast_dtype
+from glm_doctor_quant.offload import offload_owners
+
+from ..runtime.norms import cast_at_boundary
+from .autocast_cache import Canary, drop_casts_after_each_step, drops_casts
+from .loaded_adapters import lost_adapters, watch_loads, zero_adapters
+from .packed_moves import keep_class_across_devices
+from .training import keep_in_fp32, output_needing_gradient, stop_finding_unused_parameters

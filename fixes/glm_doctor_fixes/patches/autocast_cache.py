@@ -10,7 +10,7 @@ import torch
 
 from glm_doctor_quant.matmul import autocast_dtype
 
-is_installed = False
+_is_installed = False
 
 
 class Canary:
@@ -32,7 +32,7 @@ class Canary:
 
 def drop_casts_after_each_step(on_repair: Callable[[], None]) -> None:
     """Autocast keeps its cast of each weight until its outermost block ends, so it never sees an update."""
-    global is_installed
+    global _is_installed
     canary = Canary()
 
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -43,7 +43,11 @@ def drop_casts_after_each_step(on_repair: Callable[[], None]) -> None:
         canary.renew()
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
-    is_installed = True
+    _is_installed = True
+
+
+def drops_casts() -> bool:
+    return _is_installed
 
 
 def _autocast_device() -> str | None:

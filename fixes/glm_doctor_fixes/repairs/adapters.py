@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from glm_doctor_quant.checkpoint.files.quantized_config import FORMAT
-from glm_doctor_quant.checkpoint.files.shards import ADAPTER_CONFIG
-from glm_doctor_quant.checkpoint.files.stored_config import IMPORT_LOCK, loads_codes_as_weights, with_lock
+from glm_doctor_quant.checkpoint.reading import ADAPTER_CONFIG, FORMAT, IMPORT_LOCK, loads_codes_as_weights, with_lock
 from glm_doctor_quant.common.text import Text
 
 from ..folder import Folder

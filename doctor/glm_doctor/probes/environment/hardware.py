@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_fixes.libraries.installed import read_if_possible
+from glm_doctor_fixes.libraries import read_if_possible
 
 from ...facts.environment import Gpu, Memory, Nvidia
 

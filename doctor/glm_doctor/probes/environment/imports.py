@@ -9,8 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from glm_doctor_fixes.libraries.installed import Installed
-from glm_doctor_fixes.libraries.outline import absolute
+from glm_doctor_fixes.libraries import Installed, absolute
 
 from ...facts.packages import BrokenImport, Imports
 

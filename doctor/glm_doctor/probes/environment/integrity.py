@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed, read_if_possible, version_of
+from glm_doctor_fixes.libraries import Installed, read_if_possible, version_of
 
 from ...facts.environment import Interpreter, TorchBuild
 from ...facts.packages import Damage

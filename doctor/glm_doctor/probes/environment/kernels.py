@@ -7,8 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed, read_if_possible
-from glm_doctor_fixes.libraries.interfaces import assigned_texts
+from glm_doctor_fixes.libraries import Installed, assigned_texts, read_if_possible
 
 from ...facts.environment import Interpreter, Kernels
 

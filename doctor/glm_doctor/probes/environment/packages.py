@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed, canonical, read_if_possible, version_of
-from glm_doctor_fixes.libraries.interfaces import assigned_texts, source_text
+from glm_doctor_fixes.libraries import Installed, assigned_texts, canonical, read_if_possible, source_text, version_of
 
 from ...facts.environment import TorchBuild
 from ...knowledge.libraries import LIBRARIES, OTHERS, SUPPORTING, TOKENIZER_LIBRARIES

@@ -9,8 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed, read_if_possible
-from glm_doctor_fixes.libraries.versions import is_among
+from glm_doctor_fixes.libraries import Installed, is_among, read_if_possible
 
 from ...facts.environment import Environment, Interpreter
 from ...facts.packages import Installation

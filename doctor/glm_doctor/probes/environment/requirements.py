@@ -8,9 +8,7 @@ from contextlib import suppress
 
 from packaging.requirements import Requirement
 
-from glm_doctor_fixes.libraries.installed import Installed, canonical, read_if_possible
-from glm_doctor_fixes.libraries.interfaces import texts_in
-from glm_doctor_fixes.libraries.versions import is_among
+from glm_doctor_fixes.libraries import Installed, canonical, is_among, read_if_possible, texts_in
 
 from ...facts.environment import Interpreter
 from ...facts.packages import Unmet

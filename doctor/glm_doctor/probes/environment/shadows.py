@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from glm_doctor_fixes.libraries.installed import Installed, version_of
+from glm_doctor_fixes.libraries import Installed, version_of
 
 from ...facts.environment import Interpreter
 from ...facts.packages import Duplicate, Shadow

@@ -5,8 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from glm_doctor_fixes.folder import Folder, read_files
-from glm_doctor_fixes.plan import open_defects
+from glm_doctor_fixes import Folder, open_defects, read_files
 
 from .parts import Parts
 

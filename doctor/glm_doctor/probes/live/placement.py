@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from glm_doctor_quant.offload import offload_owners
+from glm_doctor_fixes.patches import offload_owners
 
 from ...facts.live import Job, Placement
 from .parts import Parts, accelerator

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from glm_doctor_quant.matmul import autocast_dtype
+from glm_doctor_fixes.patches import autocast_dtype
 
 from ...facts.environment import FIRST_WITH, Environment
 from ...facts.live import Precision

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from glm_doctor_fixes.patches.loaded_adapters import lost_adapters, zero_adapters
+from glm_doctor_fixes.patches import lost_adapters, zero_adapters
 from glm_doctor_quant.common.families import PREFIX_ENCODER
 
 from ...facts.live import Job, Values, unknown

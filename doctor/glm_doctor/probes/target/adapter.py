@@ -5,10 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from glm_doctor_quant.checkpoint.adapter.base_model import BaseModel, Shape
-from glm_doctor_quant.checkpoint.adapter.keys import split_key
-from glm_doctor_quant.checkpoint.adapter.matching import Match, other_generation, unmatched_targets
-from glm_doctor_quant.checkpoint.adapter.settings import is_lora
+from glm_doctor_quant.checkpoint.reading import (
+    BaseModel,
+    Match,
+    Shape,
+    is_lora,
+    other_generation,
+    split_key,
+    unmatched_targets,
+)
 from glm_doctor_quant.common.text import DoctorError, Text
 
 from ...facts.weights import AdapterFacts

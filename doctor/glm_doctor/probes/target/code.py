@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from glm_doctor_fixes.survey import Survey
+from glm_doctor_fixes import Survey
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.target import Target

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from glm_doctor_fixes.survey import READERS, Survey
-from glm_doctor_quant.checkpoint.adapter.base_model import is_plain_decoder
+from glm_doctor_fixes import READERS, Survey
+from glm_doctor_quant.checkpoint.reading import is_plain_decoder
 from glm_doctor_quant.common.families import FAMILIES, Family, embedding_rows, family_of, published_with
 from glm_doctor_quant.common.text import Text
 

@@ -6,10 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_fixes.context import KnownModel
-from glm_doctor_fixes.folder import read_files
-from glm_doctor_fixes.survey import Survey
-from glm_doctor_quant.checkpoint.files.settings import read_settings, setting
+from glm_doctor_fixes import KnownModel, Survey, read_files
+from glm_doctor_quant.checkpoint.reading import read_settings, setting
 
 from ...shell import user_path
 from .caches import find_cached

@@ -7,13 +7,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from glm_doctor_fixes.context import Context
-from glm_doctor_fixes.editing.document import SUFFIXES
-from glm_doctor_fixes.folder import SETTINGS_FILES, read_files
-from glm_doctor_fixes.repair import Defect
-from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
-from glm_doctor_fixes.survey import Survey, can_rewrite_merges
-from glm_doctor_quant.checkpoint.files.settings import read_settings, setting
+from glm_doctor_fixes import (
+    SETTINGS_FILES,
+    SUFFIXES,
+    Context,
+    Defect,
+    Survey,
+    can_rewrite_merges,
+    may_hold_arguments,
+    read_files,
+)
+from glm_doctor_quant.checkpoint.reading import read_settings, setting
 from glm_doctor_quant.common.families import ALL_SIZES
 from glm_doctor_quant.common.text import DoctorError
 

@@ -7,9 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from glm_doctor_fixes.context import Context, KnownModel
-from glm_doctor_fixes.repairs.scripts.launch import launched_scripts
-from glm_doctor_fixes.survey import Loads, Survey, is_repaired
+from glm_doctor_fixes import Context, KnownModel, Loads, Survey, is_repaired, launched_scripts
 from glm_doctor_quant.common.decoding import decode
 from glm_doctor_quant.common.families import FAMILIES, WITH_CODE
 from glm_doctor_quant.common.text import DoctorError

@@ -8,10 +8,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
-from glm_doctor_fixes.editing.document import SUFFIXES
-from glm_doctor_fixes.folder import SETTINGS_FILES
-from glm_doctor_fixes.repairs.scripts.arguments import may_hold_arguments
-from glm_doctor_fixes.survey import Survey
+from glm_doctor_fixes import SETTINGS_FILES, SUFFIXES, Survey, may_hold_arguments
 
 from ...facts.target import Target
 from ...facts.unread import Kind, Unread

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from glm_doctor_fixes.survey import Survey
-from glm_doctor_quant.checkpoint.files.headers import LFS_POINTER, POINTER
-from glm_doctor_quant.checkpoint.files.settings import read_settings
+from glm_doctor_fixes import Survey
+from glm_doctor_quant.checkpoint.reading import LFS_POINTER, POINTER, read_settings
 from glm_doctor_quant.common.decoding import decode
 from glm_doctor_quant.common.families import VOCABULARY_FILES, family_of
 from glm_doctor_quant.common.text import DoctorError, Text

@@ -11,13 +11,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_quant.checkpoint.adapter.base_model import is_plain_decoder
-from glm_doctor_quant.checkpoint.adapter.keys import PEFT_PREFIX
-from glm_doctor_quant.checkpoint.files.headers import DamagedError, TensorInfo, read_bytes, read_header
-from glm_doctor_quant.checkpoint.files.settings import setting
-from glm_doctor_quant.checkpoint.files.shards import weight_files
-from glm_doctor_quant.checkpoint.files.stored_config import has_scaled_positions
-from glm_doctor_quant.checkpoint.files.tensors import ITEM_BYTES
+from glm_doctor_quant.checkpoint.reading import (
+    ITEM_BYTES,
+    PEFT_PREFIX,
+    DamagedError,
+    TensorInfo,
+    has_scaled_positions,
+    is_plain_decoder,
+    read_bytes,
+    read_header,
+    setting,
+    weight_files,
+)
 from glm_doctor_quant.common.families import ALL_SIZES, FAMILIES, PREFIX_ENCODER, UNKNOWN, WITH_CODE, family_of, of_all
 from glm_doctor_quant.common.text import Text
 

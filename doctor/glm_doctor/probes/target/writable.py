@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 
-from glm_doctor_fixes.apply.atomic import require_writable
+from glm_doctor_fixes.apply import require_writable
 from glm_doctor_quant.common.text import DoctorError
 
 from ...facts.target import Target

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from glm_doctor_fixes.libraries.versions import is_among
+from glm_doctor_fixes.libraries import is_among
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import FIRST_WITH, Environment

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from glm_doctor_fixes.repairs.weights import RENAME_KEYS
-from glm_doctor_quant.checkpoint.adapter.matching import Kind
+from glm_doctor_fixes import RENAME_KEYS
+from glm_doctor_quant.checkpoint.reading import Kind
 from glm_doctor_quant.common.families import PREFIX_ENCODER
 from glm_doctor_quant.common.text import Text
 

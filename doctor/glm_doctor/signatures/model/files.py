@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from glm_doctor_fixes.repairs.settings import WITHOUT_PAIRS, write_merges_as_text
+from glm_doctor_fixes import WITHOUT_PAIRS, write_merges_as_text
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment

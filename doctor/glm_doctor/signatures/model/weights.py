@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from glm_doctor_fixes.repairs.weights import COPY_WEIGHTS
+from glm_doctor_fixes import COPY_WEIGHTS
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment

@@ -13,8 +13,6 @@ from typing import IO, Any
 from ...common.text import DoctorError, Text
 from .tensors import ITEM_BYTES, STORED_DTYPES, DamagedError, TensorInfo, counts, span
 
-__all__ = ["DamagedError", "TensorInfo", "read_bytes", "read_header", "write_safetensors"]
-
 LFS_POINTER = b"version https://git-lfs"
 POINTER = Text("a Git LFS pointer, not the file itself", "只是 Git LFS 指针，不是文件本身")
 LARGEST_SAFETENSORS_HEADER = 100_000_000  # the format's own limit

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ...common.text import DoctorError, Text
-from .headers import DamagedError, TensorInfo, data_offset, read_header
+from .headers import data_offset, read_header
 from .quantized_config import quantized_bits
 from .settings import json_bytes, read_settings
 from .shards import ADAPTER_CONFIG, MODEL_FILES, weight_files, weight_map
 from .stored_config import LATER_CONFIG, read_config
-from .tensors import ITEM_BYTES, span
+from .tensors import ITEM_BYTES, DamagedError, TensorInfo, span
 from .weight import Weight, from_packed, held
 
 LEFT_BEHIND = (
