@@ -124,12 +124,12 @@ def test_the_findings_that_are_shown_have_the_real_words(page):
     in_reports = re.findall(
         r"(?m)^(?:error|warning|错误|警告) ([a-z0-9-]+)(?: \(.*?\))?: (.*?)(?: \(.*)?$", text_of(page)
     )
-    in_logs = re.findall(r"(?:error|warning) \[([a-z0-9-]+)\] (.*?) \(", text_of(page))
+    in_logs = re.findall(r"(?:error|warning|错误|警告) \[([a-z0-9-]+)\] (.*?)(?: \(|（)", text_of(page))
     for id, message in in_reports + in_logs:
         assert message in doctor("explain", id, "--lang", language).output
 
 
-@pytest.mark.parametrize("page", WRITTEN_PAGES)
+@pytest.mark.parametrize("page", PAGES)
 def test_plain_words(page):
     """The manual says "repair" and "affects". A released name in backticks may hold the other words."""
     prose = re.sub(r"`[^`\n]+`", "", text_of(page))
