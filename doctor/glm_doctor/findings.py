@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from typing import Literal, Union, get_args
 
 from glm_doctor_fixes import Severity as Severity
+from glm_doctor_quant.common.text import Text
 
 from .facts import Facts
 from .facts.unread import Unread
@@ -35,6 +36,30 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Bars:
+    """A picture with a bar for each labelled value."""
+
+    id: str  # its name in JSON
+    title: Text
+    values: dict[str, float]
+    limit: float | None = None  # the value that fills a bar, if not the largest. A value beyond it is marked.
+    is_logarithmic: bool = False  # for values that differ by powers of ten
+    marked: tuple[str, ...] = ()  # the labels to point at
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A picture of a value over the steps of a training run."""
+
+    id: str
+    title: Text
+    values: dict[int, float]
+
+
+Picture = Union[Bars, Curve]
+
+
+@dataclass(frozen=True)
 class Report:
     findings: list[Finding]
     passed: list[str] = field(default_factory=list)
@@ -44,6 +69,7 @@ class Report:
     unexplained: str | None = None  # a log's exception that no signature knows
     bystanders: list[Finding] = field(default_factory=list)  # known warnings above that exception
     unread: list[Unread] = field(default_factory=list)  # what was not examined
+    pictures: list[Picture] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Finding]:

@@ -18,6 +18,7 @@ from glm_doctor_quant.common.text import DoctorError, Language, Text
 from ..findings import Report
 from ..ignore import without_ignored
 from ..language import default_language
+from ..report.charts import picture_as_data
 from ..report.fit_table import fits
 from ..report.markup import Public, code, plain, wrapped
 from ..report.text import report_lines
@@ -109,6 +110,7 @@ def _as_data(report: Report, language: Language) -> dict[str, Any]:
         "skipped": report.skipped,
         "ignored": report.ignored,
         "fit": [*map(asdict, fits(report))],
+        "pictures": [picture_as_data(picture, language) for picture in report.pictures],
         "facts": facts,
         "unread": unread_as_data(report.unread, language),
     }

@@ -10,6 +10,7 @@ from glm_doctor_quant.common.text import Language, Text
 from ..findings import Finding, Report
 from ..signatures import SIGNATURES
 from .areas import LABELS, area_lines
+from .charts import drawn
 from .fit_table import fit_markdown, fits
 from .markup import SEVERITY, Public, code
 from .pasting.code import line_shape, shape
@@ -41,6 +42,9 @@ def _report_lines(report: Report, language: Language, names: Collection[str]) ->
         yield f"- **{LABELS[line.area](language)}**: {quoted(line.words(language), names)}"
     for fit in fits(report):
         yield from ("", *fit_markdown(fit, language))
+    for picture in report.pictures:
+        lines = drawn(picture, lambda label: public_sentence(redact(label), names))
+        yield from ("", quoted(picture.title(language), names), "", *(f"    {line}" for line in lines))
     for found in report.findings:
         yield from ("", *_finding_lines(found, language, names))
     if report.facts:

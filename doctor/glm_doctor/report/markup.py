@@ -30,20 +30,20 @@ def wrapped(text: str, indent: int) -> str:
     room = max(shutil.get_terminal_size().columns - indent - 1, 20)
     lines = [""]
     for word in UNBROKEN.findall(text):
-        if lines[-1] and _width(lines[-1] + word.rstrip()) > room:
+        if lines[-1] and width_of(lines[-1] + word.rstrip()) > room:
             lines.append("")
         lines[-1] += word
     return f"\n{' ' * indent}".join(map(str.rstrip, lines))
 
 
-def _width(text: str) -> int:
+def width_of(text: str) -> int:
     import click  # the guard uses `plain` in environments that lack it
 
     return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in click.unstyle(text))
 
 
 def padded(label: str, width: int) -> str:
-    return label + " " * (width - _width(label))
+    return label + " " * (width - width_of(label))
 
 
 def code(text: str) -> str:

@@ -11,6 +11,7 @@ from glm_doctor_quant.common.text import Language, Text
 
 from ..findings import Finding, Report
 from .areas import LABELS, area_lines
+from .charts import drawn
 from .fit_table import fit_lines, fits
 from .markup import SEVERITY, padded, plain, wrapped
 from .unread import not_examined
@@ -41,6 +42,8 @@ def report_lines(report: Report, language: Language, verbose: bool = False) -> I
     yield from _areas(report, language)
     for fit in fits(report):
         yield from ("", *fit_lines(fit, language))
+    for picture in report.pictures:
+        yield from ("", wrapped(plain(picture.title(language)), 0), *(f"  {line}" for line in drawn(picture)))
     brief = [] if verbose else [found for found in report.findings if found.repair and found.severity != "error"]
     for found in report.findings:
         if found not in brief:
