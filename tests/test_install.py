@@ -55,4 +55,4 @@ def test_installed_alone_it_checks_and_fixes_another_environment(repository, tmp
     assert "library-missing" in run(scripts / "glm-doctor", "check", cwd=tmp_path)
     run(scripts / "glm-doctor", "check", folder, "--python", sys.executable, cwd=tmp_path, status=1)
     run(scripts / "glm-doctor", "fix", folder, "--apply", "--python", sys.executable, cwd=tmp_path)
-    assert (folder / "glm_doctor_linear.py").is_file()
+    assert (folder / "glm_doctor_modeling.py").is_file()

@@ -23,7 +23,7 @@ from glm_doctor.signatures.model.files import REFRESH
 from glm_doctor_fixes import repairs
 from glm_doctor_fixes.registry import SUMMARIES
 from glm_doctor_fixes.repair import Repair
-from glm_doctor_fixes.wiring import helper_file
+from glm_doctor_fixes.wiring import helper_text
 
 HYPHENATED = re.compile(r"[a-z][a-z0-9]*(?:-[a-z0-9]+)+")
 FORMS = {
@@ -152,7 +152,7 @@ def test_a_page_shows_the_range_and_the_repair():
 
 def helper_definition(module, name):
     try:
-        body = ast.parse(helper_file(module)[1]).body
+        body = ast.parse(helper_text(module)).body
     except ValueError:  # no such module
         return None
     return next((node for node in body if getattr(node, "name", None) == name), None)

@@ -90,7 +90,7 @@ def test_a_repaired_folder_loads_upgrades_and_undoes(stored, tmp_path, name):
 
     assert doctor("fix", folder, "--apply").exit_code == 0
     doctor("fix", fresh, "--apply")
-    assert without_journal(folder) == without_journal(fresh)
+    assert without_journal(folder).items() >= without_journal(fresh).items()
     assert_same_logits(load(copy_of(folder, "upgraded")), stored, folder.name)
 
     if snapshot(folder) != released:

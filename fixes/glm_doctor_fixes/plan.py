@@ -15,7 +15,7 @@ from .editing.source import Edit, Source
 from .folder import Folder, relative_imports
 from .registry import REPAIRS
 from .repair import Defect, Repair, Wire
-from .wiring import block_edit, block_lines, helper_file, is_wired, with_dependencies
+from .wiring import block_edit, block_lines, helper_files, is_wired
 
 MOST_PASSES = 10
 
@@ -145,7 +145,7 @@ def _rewire(folder: Folder, defects: Iterable[Defect]) -> dict[str, bytes]:
     for defect in defects:
         for wire in defect.wires:
             wires[defect.file].append(wire)
-    files = dict(map(helper_file, with_dependencies(wire.module for own in wires.values() for wire in own)))
+    files = helper_files(wire.module for own in wires.values() for wire in own)
     for name, own in wires.items():
         source = folder.sources[name]
         theirs = [wire.module for node in relative_imports(source) for wire in wires.get(f"{node.module}.py", ())]

@@ -48,13 +48,13 @@ def read_only():
 
 def without_a_helper():
     folder = repair(lay_out("glm2", Path("model")))
-    (folder / "glm_doctor_saving.py").unlink()
+    (folder / "glm_doctor_common.py").unlink()
     return [folder]
 
 
 def with_an_old_helper():
     folder = repair(lay_out("glm2", Path("model")))
-    (folder / "glm_doctor_saving.py").write_text("# old\n")
+    (folder / "glm_doctor_common.py").write_text("# old\n")
     return [folder]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from glm_doctor.signatures.model.speed import QUANTIZED_KERNEL_PATH
 from support.machines import card, machine
-from support.models import lay_out, repair
+from support.models import lay_out
 from support.targets import probe_target
 
 FAST = {"glm-doctor": "0.1.0", "numba": "0.60.0"}
@@ -42,8 +42,6 @@ def test_a_repaired_model(model_folder, environment, expected):
 def test_a_model_that_needs_fix_first(tmp_path):
     folder = lay_out("glm2-int4", tmp_path / "model")
     assert_says(machine(FAST), probe_target(str(folder)), ("the model's own code", "repaired and up to date"))
-    (repair(folder) / "glm_doctor_fast.py").unlink()
-    assert_says(machine(FAST), probe_target(str(folder)), ("an earlier repair's layers", "repaired and up to date"))
 
 
 def test_nothing_is_said_of_other_models(model_folder):

@@ -64,7 +64,7 @@ def test_a_loss_of_the_scripts_own_is_left_alone_with_a_warning(model_folder):
 @pytest.mark.skipif(not installed("transformers", ">=4.46.2,<4.48"), reason="this Trainer allows for DeepSpeed")
 def test_the_gradient_is_left_for_deepspeed_to_divide(model_folder):
     folder = model_folder("glm2")
-    helper = sys.modules[f"{type(load(folder)).__module__.rpartition('.')[0]}.glm_doctor_accumulation"]
+    helper = sys.modules[f"{type(load(folder)).__module__.rpartition('.')[0]}.glm_doctor_modeling"]
     trainer = types.SimpleNamespace(
         args=types.SimpleNamespace(gradient_accumulation_steps=4), is_deepspeed_enabled=True
     )

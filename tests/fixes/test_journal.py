@@ -132,16 +132,16 @@ def test_later_formats_are_refused(folder):
     doctor("fix", folder, "--apply")
     edit(journal_of(folder), '"format": 1', '"format": 2')
     assert "later glm-doctor" in doctor("undo", folder).output
-    edit(folder / MODELING, "repairs, format 1", "repairs, format 2")
+    edit(folder / MODELING, "repairs, format 2", "repairs, format 3")
     assert "later glm-doctor" in doctor("fix", folder, "--apply").output
 
 
 def test_earlier_repairs_are_refreshed_and_each_fix_is_undone_in_turn(folder):
     doctor("fix", folder, "--apply")
     current = {path.name: path.read_bytes() for path in folder.glob("*.py")}
-    edit(folder / "glm_doctor_generation.py", "def bridge_generation", "def bridge")
+    edit(folder / "glm_doctor_modeling.py", "def bridge_generation", "def bridge")
     edit(folder / MODELING, "bridge_generation", "bridge")
-    (folder / "glm_doctor_packing.py").unlink()
+    (folder / "glm_doctor_common.py").unlink()
     earlier = snapshot(folder)
     assert {"repairs-outdated": "error", "generate-without-cache-wrong": "warning"}.items() <= found(folder).items()
     doctor("fix", folder, "--apply")

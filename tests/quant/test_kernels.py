@@ -213,7 +213,7 @@ def test_a_repaired_folder_uses_what_is_installed(model_folder, absent):
         sys.modules[sys.argv[2]] = None
         sys.modules["folder"] = types.ModuleType("folder")
         sys.modules["folder"].__path__ = [sys.argv[1]]
-        layer = importlib.import_module("folder.glm_doctor_linear").QuantizedLinear.from_linear(torch.nn.Linear(512, 512))
+        layer = importlib.import_module("folder.glm_doctor_modeling").QuantizedLinear.from_linear(torch.nn.Linear(512, 512))
         x = torch.randn(1, 512)
         torch.testing.assert_close(layer(x), x @ layer.dequantize().T + layer.bias)
         kernels = sys.modules.get("glm_doctor_quant.kernels.v1")

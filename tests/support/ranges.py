@@ -101,7 +101,7 @@ def trust_any_cache(folder):
 def keep_cache_under_old_name(folder):
     """The helper still does its other work, without which there is no beam search. `check` does not see it called."""
     edit(folder / "modeling_chatglm.py", "\nbridge_generation(", "\n(bridge_generation)(")
-    edit(folder / "glm_doctor_generation.py", 'CACHE_KEY = "cache" if', 'CACHE_KEY = "past_key_values" if')
+    edit(folder / "glm_doctor_modeling.py", 'CACHE_KEY = "cache" if', 'CACHE_KEY = "past_key_values" if')
 
 
 NEEDS_NEWER = "remote-code-needs-newer-transformers"

@@ -50,9 +50,6 @@ def _paths(environment: Environment, target: Target) -> Iterator[Sighting]:
     if any(defect.id in UNREPAIRED for defect in target.defects):
         yield Sighting("info", Text("the model's own code", "模型自带的代码"), REPAIR_FIRST)
         return
-    if "glm_doctor_fast.py" in target.stale:
-        yield Sighting("info", Text("an earlier repair's layers", "早先修复留下的层"), REPAIR_FIRST)
-        return
     absent = None if environment.has("glm-doctor") else INSTALL_HERE
     if environment.can_use_cuda:
         for gpu in environment.nvidia.visible_gpus:
