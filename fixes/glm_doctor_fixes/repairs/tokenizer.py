@@ -164,7 +164,7 @@ def save_tokenizer_whole(folder: Folder) -> Iterator[Defect]:
             continue
         passed_on = {argument.arg for argument in nodes(base_call, ast.keyword)}
         settings = defaults(constructor).items()
-        own = sorted(name for name, default in settings if isinstance(constant(default), int) or _is_own_marker(name))
+        own = sorted(name for name, default in settings if _is_own_setting(constructor, name, constant(default)))
         if lost := [name for name in own if name not in passed_on or name in ("add_bos_token", "add_eos_token")]:
             wire = call("tokenizer.save_own_settings", tokenizer.name, *map(repr, lost))
             form = "setting-passed-on" if passed_on.issuperset(lost) else "setting-not-passed-on"
@@ -209,6 +209,13 @@ def _fixed_tokens(tokenizer: Class) -> dict[str, ast.FunctionDef]:
         elif "setter" in marks and (nodes(function, ast.Assign) or calls(function, "setattr", "fset")):
             settable.add(name)
     return {name: getter for name, getter in getters.items() if name not in settable}
+
+
+def _is_own_setting(constructor: ast.FunctionDef, name: str, default: object) -> bool:
+    """A default of None may also stand for a file or a token, which the library saves in its own way."""
+    if default is None and not name.endswith(("_file", "_path", "_token", "_tokens")):
+        return any(ast.unparse(node) == f"self.{name} = {name}" for node in constructor.body)
+    return isinstance(default, int) or _is_own_marker(name)
 
 
 def _is_own_marker(name: str) -> bool:
