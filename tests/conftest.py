@@ -3,6 +3,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import pynvml
 import pytest
 
 # Before transformers is imported: the tests use no network, and leave the user's caches alone.
@@ -12,6 +13,22 @@ os.environ.update(LC_ALL="C.UTF-8", OMP_NUM_THREADS="1")
 for variable in ("VIRTUAL_ENV", "CONDA_PREFIX", "HF_HUB_CACHE", "HF_MODULES_CACHE", "TRANSFORMERS_CACHE", "COLUMNS"):
     os.environ.pop(variable, None)
 pytest.register_assert_rewrite("support")
+
+# The tests give the same results on a machine with a GPU, which only tools/try_gpu.py lets them see.
+USES_GPU = os.environ.get("GLM_DOCTOR_TEST_DEVICE") == "cuda"
+if not USES_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True)
+def no_driver(monkeypatch):
+    """NVML pays no heed to CUDA_VISIBLE_DEVICES."""
+
+    def refuse():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    if not USES_GPU:
+        monkeypatch.setattr(pynvml, "nvmlInit", refuse)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from torch import nn
 
 from glm_doctor import DoctorCallback, RunWatcher, preflight
 from support.training import IDS, ROWS, batch, native, trainer
-from support.using import add_lora, installed, load, run_python
+from support.using import DEVICE, add_lora, installed, load, run_python
 
 PLAIN = SimpleNamespace(fp16=False, bf16=False)
 MASKED = {"input_ids": IDS, "labels": torch.full_like(IDS, -100)}
@@ -30,7 +30,7 @@ def lora(**options):
 
 def weights(model, part=""):
     named = model.named_parameters()
-    return {name: weight.detach().clone() for name, weight in named if part in name and not weight.is_meta}
+    return {name: weight.detach().to("cpu", copy=True) for name, weight in named if part in name and not weight.is_meta}
 
 
 def learns(run, part="", **options):
@@ -70,7 +70,7 @@ def test_rewards_that_are_equal_at_first(tmp_path, decay):
         return -(step >= 8) * likelihood(model, inputs["input_ids"])
 
     def without_backward(model, inputs, step):
-        return policy(model, inputs, step) if step >= 8 else torch.zeros((), requires_grad=True)
+        return policy(model, inputs, step) if step >= 8 else torch.zeros((), device=DEVICE, requires_grad=True)
 
     for loss in (policy, without_backward):
         assert learns(trainer(lora(), tmp_path, kind=with_loss(loss), max_steps=10, weight_decay=decay), "lora_B")
@@ -207,7 +207,7 @@ def test_adalora_that_prunes_a_layer_to_rank_0(tmp_path):
 @pytest.mark.skipif(installed("peft", "<0.13"), reason="it lacks most of them")
 def test_other_methods_on_a_model_with_a_device_map(tmp_path, method, options):
     base = native()
-    base.hf_device_map = {name: "cpu" for name, _ in base.named_parameters()}
+    base.hf_device_map = {name: DEVICE for name, _ in base.named_parameters()}
     config = getattr(peft, method)(**{"target_modules": ["v_proj"], "task_type": "CAUSAL_LM", **options})
     run = trainer(peft.get_peft_model(base, config), tmp_path, save_strategy="steps", save_steps=6)
     assert preflight(run).findings == preflight().findings and learns(run)
@@ -352,7 +352,7 @@ def test_a_resumed_run_whose_last_steps_change_nothing(tmp_path):
     first.train()
     model, checkpoint = native(), str(tmp_path / "checkpoint-2")
     model.lm_head.weight.data.fill_(torch.nan)  # the checkpoint replaces it
-    idle = with_loss(lambda model, inputs, _: torch.zeros((), requires_grad=True))
+    idle = with_loss(lambda model, inputs, _: torch.zeros((), device=DEVICE, requires_grad=True))
     run = trainer(model, tmp_path, callbacks=[DoctorCallback()], kind=idle, resume_from_checkpoint=checkpoint)
     assert "non-finite-loss-or-logits" in preflight(run).skipped
     run.train(checkpoint)
@@ -363,7 +363,7 @@ def test_a_loop_that_brings_its_own_autocast():
     model = native().bfloat16()
     model.lm_head.float()
     assert preflight(model.train(), batch=batch()).errors == []
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         assert model(**batch()).loss.isfinite()
 
 

@@ -15,6 +15,7 @@ import transformers
 
 from .caches import cache_on_hub
 from .using import (
+    DEVICE,
     TEXTS,
     add_lora,
     assert_close,
@@ -152,8 +153,8 @@ def load_weights(folder, **options):
 
 
 def load_with_device_map(folder):
-    load_weights(folder, device_map={"": "cpu"})
-    assert_close(logits(load(folder, device_map={"": "cpu"}), prompt(folder)), logits(load(folder), prompt(folder)))
+    load_weights(folder, device_map={"": DEVICE})
+    assert_close(logits(load(folder, device_map={"": DEVICE}), prompt(folder)), logits(load(folder), prompt(folder)))
 
 
 def generate(folder):
@@ -163,11 +164,11 @@ def generate(folder):
 
 def generate_batch(folder):
     model, tokenizer = load(folder), load_tokenizer(folder)
-    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
-    alone = [step_by_step(model, torch.tensor([tokenizer.encode(text)]))[0][-NEW:] for text in TEXTS]
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt").to(DEVICE)
+    alone = [step_by_step(model, torch.tensor([tokenizer.encode(text)], device=DEVICE))[0][-NEW:] for text in TEXTS]
     assert model.generate(**batch, **GREEDY)[:, -NEW:].tolist() == alone
     beams = [
-        model.generate(torch.tensor([tokenizer.encode(text)]), num_beams=2, **GREEDY)[0, -NEW:].tolist()
+        model.generate(torch.tensor([tokenizer.encode(text)], device=DEVICE), num_beams=2, **GREEDY)[0, -NEW:].tolist()
         for text in TEXTS
     ]
     assert model.generate(**batch, num_beams=2, **GREEDY)[:, -NEW:].tolist() == beams
@@ -206,7 +207,7 @@ class _StopAt(transformers.StoppingCriteria):
         self.length = length
 
     def __call__(self, input_ids, scores, **kwargs):
-        return torch.tensor([input_ids.shape[1] >= self.length])
+        return torch.tensor([input_ids.shape[1] >= self.length], device=DEVICE)
 
 
 def stream_from_earlier_cache(folder):
@@ -217,7 +218,10 @@ def stream_from_earlier_cache(folder):
         ids, max_length=ids.shape[1] + 3, do_sample=False, return_past_key_values=True
     )
     whole, cached = torch.cat([so_far, ids[:, -2:]], 1), so_far.shape[1] - 1
-    inputs = {"attention_mask": torch.ones_like(whole), "position_ids": torch.arange(cached, whole.shape[1])[None]}
+    inputs = {
+        "attention_mask": torch.ones_like(whole),
+        "position_ids": torch.arange(cached, whole.shape[1]).to(whole)[None],
+    }
     *_, last = model.stream_generate(
         whole[:, cached:], past_key_values=cache, max_length=3 + NEW, do_sample=False, **inputs
     )
@@ -271,7 +275,9 @@ def one_step(model, sample, steps, trainer=None, **options):
     weight.register_hook(lambda gradient: seen.append(gradient.clone()))
     with tempfile.TemporaryDirectory() as out:
         options |= {"per_device_train_batch_size": 4 // steps, "gradient_accumulation_steps": steps}
-        args = transformers.TrainingArguments(out, max_steps=1, report_to=[], save_strategy="no", **options)
+        args = transformers.TrainingArguments(
+            out, max_steps=1, report_to=[], save_strategy="no", dataloader_pin_memory=False, **options
+        )
         result = (trainer or transformers.Trainer)(model, args, train_dataset=[sample] * 4).train()
     return sum(seen), result.training_loss
 
@@ -295,11 +301,11 @@ def smooth_labels(folder):
 
 
 def qlora(folder):
-    needs(bitsandbytes_runs_on_cpu() and not is_quantized(folder))
+    needs((DEVICE == "cuda" or bitsandbytes_runs_on_cpu()) and not is_quantized(folder))
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
     )
-    model = load_as_saved(folder, quantization_config=config, device_map={"": "cpu"})
+    model = load_as_saved(folder, quantization_config=config, device_map={"": DEVICE})
     assert any(type(module).__name__ == "Linear4bit" for module in model.modules())
     model = peft.prepare_model_for_kbit_training(
         model, use_gradient_checkpointing=model.supports_gradient_checkpointing
@@ -331,20 +337,25 @@ def p_tuning_on_a_padded_batch(folder):
     config.pre_seq_len = 8
     model, tokenizer = load(folder, config=config), load_tokenizer(folder)
     with torch.no_grad():
-        together = model(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits[1, -1]
-        assert_close(together, model(**tokenizer(TEXTS[1:], return_tensors="pt")).logits[0, -1])
+        together = model(**tokenizer(TEXTS, padding=True, return_tensors="pt").to(DEVICE)).logits[1, -1]
+        assert_close(together, model(**tokenizer(TEXTS[1:], return_tensors="pt").to(DEVICE)).logits[0, -1])
 
 
 def classify(folder):
     needs(code_has(folder, "classifier_head") and "quantization_bit" not in (folder / "config.json").read_text())
     classifier = sys.modules[type(load(folder)).__module__].ChatGLMForSequenceClassification
-    model, twin = [torch.manual_seed(0) and classifier.from_pretrained(str(folder)).float() for _ in range(2)]
+    model, twin = [
+        torch.manual_seed(0) and classifier.from_pretrained(str(folder)).float().to(DEVICE) for _ in range(2)
+    ]
     head, bound = model.classifier_head.weight, model.config.hidden_size**-0.5
     assert torch.equal(head, twin.classifier_head.weight)
     assert 0.8 * bound < head.abs().max() < 1.01 * bound
     with saved(model) as copy:
         assert_close(classifier.from_pretrained(str(copy)).classifier_head.weight.float(), head, 1e-3)
-    tuned, batch = add_lora(model, task_type="SEQ_CLS"), {"input_ids": prompt(folder), "labels": torch.tensor([1])}
+    tuned, batch = (
+        add_lora(model, task_type="SEQ_CLS"),
+        {"input_ids": prompt(folder), "labels": torch.tensor([1], device=DEVICE)},
+    )
     tuned(**batch).loss.backward()
     for part in ("lora_B", "classifier_head"):
         assert any(
@@ -352,7 +363,7 @@ def classify(folder):
         )
     with tempfile.TemporaryDirectory() as adapter:
         randomise_lora(tuned).eval().save_pretrained(adapter)
-        reloaded = peft.PeftModel.from_pretrained(classifier.from_pretrained(str(folder)).float(), adapter)
+        reloaded = peft.PeftModel.from_pretrained(classifier.from_pretrained(str(folder)).float().to(DEVICE), adapter)
     assert_close(reloaded.eval()(**batch).logits, tuned(**batch).logits)
 
 
@@ -399,7 +410,7 @@ def merge(folder):
 
 
 def quantize(folder):
-    needs(not is_quantized(folder) and not (torch.cuda.is_available() and code_has(folder, "quantize_online")))
+    needs(not is_quantized(folder) and not (DEVICE == "cuda" and code_has(folder, "quantize_online")))
     ids, model = prompt(folder), load(folder).quantize(8)
     result, exact = logits(model, ids), logits(load(folder), ids)
     assert 0 < (result - exact).norm() / exact.norm() < 0.1
@@ -436,7 +447,7 @@ def save_alone(folder):
 def compute_as_built(folder):
     """A table that no checkpoint holds is what the constructor computes."""
     model, ids = load(folder), prompt(folder)
-    built = type(model)(model.config)
+    built = type(model)(model.config).to(DEVICE)
     built.load_state_dict(model.state_dict())
     assert_close(logits(model, ids), logits(built, ids))
 

@@ -9,12 +9,14 @@ from pathlib import Path
 import torch
 import transformers
 
+from .using import DEVICE
+
 IDS = torch.arange(10, 22)
 ROWS = [{"input_ids": IDS + shift, "labels": IDS + shift} for shift in range(8)]
 
 
 def batch(**changes):
-    return {"input_ids": IDS[None].clone(), "labels": IDS[None].clone(), **changes}
+    return {"input_ids": IDS[None].to(DEVICE, copy=True), "labels": IDS[None].to(DEVICE, copy=True), **changes}
 
 
 def native(kind="Llama", **settings):
@@ -22,7 +24,7 @@ def native(kind="Llama", **settings):
     torch.manual_seed(0)
     sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 0}
     config = getattr(transformers, f"{kind}Config")(**sizes, num_attention_heads=2, **settings)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return transformers.AutoModelForCausalLM.from_config(config).to(DEVICE)
 
 
 def trainer(model, out, rows=ROWS, callbacks=(), optimizer=None, kind=transformers.Trainer, **settings):

@@ -1,6 +1,7 @@
 """What a user does with a model, in plain transformers and peft calls."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -17,6 +18,7 @@ from packaging.version import Version
 from glm_doctor.cli import main
 
 TEXTS = ["the quick brown fox jumps", "my box"]
+DEVICE = os.environ.get("GLM_DOCTOR_TEST_DEVICE", "cpu")
 
 
 def installed(package, releases):
@@ -40,20 +42,21 @@ def load_as_saved(folder, **options):
 
 
 def load(folder, **options):
-    return load_as_saved(folder, **options).float().eval()
+    model = load_as_saved(folder, **options).float().eval()
+    return model if "device_map" in options else model.to(DEVICE)
 
 
 def prompt(folder):
-    return load_tokenizer(folder)(TEXTS[:1], return_tensors="pt")["input_ids"]
+    return load_tokenizer(folder)(TEXTS[:1], return_tensors="pt")["input_ids"].to(DEVICE)
 
 
 @torch.no_grad()
 def logits(model, ids):
-    return model.eval()(input_ids=ids).logits.float()
+    return model.eval()(input_ids=ids.to(DEVICE)).logits.float()
 
 
 def assert_close(actual, expected, tolerance=1e-3):
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, check_device=False)
 
 
 def add_lora(model, **options):

@@ -89,12 +89,10 @@ class BaichuanForCausalLM(BaichuanPreTrainedModel):
         **kwargs,
     ):
         hidden_states, presents = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds, ()
-        blocked = causal_mask(
-            hidden_states.shape[1], past_key_values[0][0].shape[2] if past_key_values else 0, attention_mask
-        )
-        angles = torch.arange(blocked.shape[-1])[None, -hidden_states.shape[1] :, None] * frequencies(
-            self.config.hidden_size // HEADS
-        )
+        length, device = hidden_states.shape[1], hidden_states.device
+        blocked = causal_mask(length, past_key_values[0][0].shape[2] if past_key_values else 0, attention_mask, device)
+        positions = torch.arange(blocked.shape[-1], device=device)[None, -length:]
+        angles = positions[..., None] * frequencies(self.config.hidden_size // HEADS, device)
         for layer, past in zip(self.layers, past_key_values or [None] * len(self.layers)):
             if self.gradient_checkpointing and self.training:
                 hidden_states, _ = torch.utils.checkpoint.checkpoint(

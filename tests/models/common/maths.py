@@ -15,8 +15,8 @@ class RMSNorm(nn.Module):
         return (self.weight * x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-5)).to(x.dtype)
 
 
-def frequencies(size):
-    return 1 / 100 ** (torch.arange(0, size, 2).float() / size)
+def frequencies(size, device=None):
+    return 1 / 100 ** (torch.arange(0, size, 2, device=device).float() / size)
 
 
 def attend(mixed, cos, sin, blocked, past):
@@ -32,8 +32,8 @@ def attend(mixed, cos, sin, blocked, past):
     return (weights @ value).transpose(1, 2).flatten(2).to(mixed.dtype), (key, value)
 
 
-def causal_mask(length, earlier, padding):
-    blocked = torch.ones(length, earlier + length, dtype=torch.bool).triu(earlier + 1)[None, None]
+def causal_mask(length, earlier, padding, device):
+    blocked = torch.ones(length, earlier + length, dtype=torch.bool, device=device).triu(earlier + 1)[None, None]
     return blocked if padding is None else blocked | (padding == 0)[:, None, None, :]
 
 

@@ -17,7 +17,7 @@ class RotaryEmbedding(nn.Module):
 
     def forward(self, position_ids):
         positions = position_ids[:, 0] + 2 * position_ids[:, 1]
-        return self.cos_cached[positions], self.sin_cached[positions].float()
+        return self.cos_cached.to(positions.device)[positions], self.sin_cached[positions].float()
 
 
 def scores(query, key):
@@ -53,12 +53,12 @@ class ChatGLMPreTrainedModel(PreTrainedModel):
 
     def get_masks(self, input_ids, device):
         """The prompt, which ends before the start marker, sees all of itself."""
-        places = torch.arange(input_ids.shape[1])
-        starts = torch.tensor([row.index(self.config.bos_token_id) for row in input_ids.tolist()])
+        places = torch.arange(input_ids.shape[1], device=device)
+        starts = input_ids.new_tensor([row.index(self.config.bos_token_id) for row in input_ids.tolist()])
         return (places > places[:, None]) & (places >= starts[:, None, None, None])
 
     def get_position_ids(self, input_ids, mask_positions, device, use_gmasks=None):
-        places, ends = torch.arange(input_ids.shape[1]), torch.tensor(mask_positions)[:, None]
+        places, ends = torch.arange(input_ids.shape[1], device=device), input_ids.new_tensor(mask_positions)[:, None]
         return torch.stack([torch.minimum(places, ends), (places - ends).clamp(min=0)], 1)
 
 
@@ -80,7 +80,9 @@ class ChatGLMModel(ChatGLMPreTrainedModel):
         hidden_states, presents = self.word_embeddings(input_ids) if inputs_embeds is None else inputs_embeds, ()
         if attention_mask is None:
             attention_mask = (
-                torch.tensor(False) if past_key_values else self.get_masks(input_ids, device=input_ids.device)
+                hidden_states.new_zeros((), dtype=torch.bool)
+                if past_key_values
+                else self.get_masks(input_ids, device=input_ids.device)
             )
         if position_ids is None:
             use_gmasks = [True] * len(input_ids)
@@ -155,7 +157,9 @@ class ChatGLMForConditionalGeneration(ChatGLMPreTrainedModel):
             model_kwargs["attention_mask"] = torch.cat([nn.functional.pad(mask, (0, 1), value=True), last_row], 2)
         if "position_ids" in model_kwargs:
             positions = model_kwargs["position_ids"]
-            model_kwargs["position_ids"] = torch.cat([positions, positions[..., -1:] + torch.tensor([[0], [1]])], 2)
+            model_kwargs["position_ids"] = torch.cat(
+                [positions, positions[..., -1:] + positions.new_tensor([[0], [1]])], 2
+            )
         return model_kwargs
 
     @staticmethod

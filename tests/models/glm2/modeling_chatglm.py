@@ -56,8 +56,8 @@ class ChatGLMPreTrainedModel(PreTrainedModel):
     def _init_weights(self, module):
         return
 
-    def get_masks(self, length, past_key_values, padding_mask):
-        return causal_mask(length, past_key_values[0][0].shape[2] if past_key_values else 0, padding_mask)
+    def get_masks(self, length, past_key_values, padding_mask, device):
+        return causal_mask(length, past_key_values[0][0].shape[2] if past_key_values else 0, padding_mask, device)
 
     def _set_gradient_checkpointing(self, module, value=False):
         if isinstance(module, ChatGLMModel):
@@ -94,17 +94,18 @@ class ChatGLMModel(ChatGLMPreTrainedModel):
     ):
         batch_size, length = input_ids.shape
         hidden_states = (self.embedding(input_ids) if inputs_embeds is None else inputs_embeds).transpose(0, 1)
+        device = hidden_states.device
         if self.pre_seq_len is not None:
             if past_key_values is None:
-                prefix = self.prefix_encoder(self.prefix_tokens).view(
+                prefix = self.prefix_encoder(self.prefix_tokens.to(device)).view(
                     self.pre_seq_len, len(self.layers), 2, 1, HEADS, -1
                 )
                 past_key_values = tuple(prefix.permute(1, 2, 3, 4, 0, 5).float().repeat(1, 1, batch_size, 1, 1, 1))
             if attention_mask is not None:
                 attention_mask = nn.functional.pad(attention_mask, (self.pre_seq_len, 0), value=1)
-        blocked = self.get_masks(length, past_key_values, attention_mask)
-        positions = torch.arange(length)[None] if position_ids is None else position_ids
-        angles, presents = positions[..., None] * frequencies(self.config.hidden_size // HEADS), ()
+        blocked = self.get_masks(length, past_key_values, attention_mask, device)
+        positions = torch.arange(length, device=device)[None] if position_ids is None else position_ids
+        angles, presents = positions[..., None] * frequencies(self.config.hidden_size // HEADS, device), ()
         for layer, past in zip(self.layers, past_key_values or [None] * len(self.layers)):
             if self.gradient_checkpointing and self.training:
                 hidden_states, _ = torch.utils.checkpoint.checkpoint(
@@ -153,7 +154,7 @@ class ChatGLMForConditionalGeneration(ChatGLMPreTrainedModel):
         self, input_ids, past_key_values=None, attention_mask=None, position_ids=None, is_first_forward=True, **kwargs
     ):
         if position_ids is None:
-            position_ids = torch.arange(input_ids.shape[1])[None]
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
         if not is_first_forward:
             input_ids, position_ids = input_ids[:, -1:], position_ids[:, -1:]
         return {

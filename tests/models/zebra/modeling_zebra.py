@@ -45,8 +45,10 @@ class ZebraForCausalLM(ZebraPreTrainedModel):
         self, input_ids=None, attention_mask=None, past_key_values=None, inputs_embeds=None, labels=None, **kwargs
     ):
         x = self.lexicon(input_ids) if inputs_embeds is None else inputs_embeds
-        blocked = causal_mask(x.shape[1], past_key_values[0][0].shape[2] if past_key_values else 0, attention_mask)
-        angles = torch.arange(blocked.shape[-1])[None, -x.shape[1] :, None] * frequencies(x.shape[-1] // HEADS)
+        earlier = past_key_values[0][0].shape[2] if past_key_values else 0
+        blocked = causal_mask(x.shape[1], earlier, attention_mask, x.device)
+        positions = torch.arange(earlier, earlier + x.shape[1], device=x.device)
+        angles = positions[None, :, None] * frequencies(x.shape[-1] // HEADS, x.device)
         presents = ()
         for stripe, past in zip(self.stripes, past_key_values or [None] * len(self.stripes)):
             x, present = stripe(x, angles, blocked, past)
