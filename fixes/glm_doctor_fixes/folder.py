@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ from glm_doctor_quant.common.families import Family
 
 from .context import NO_CONTEXT, Context
 from .editing.document import SUFFIXES, Document
-from .editing.source import MOST_FILES, Source, nodes
+from .editing.memory import remembered
+from .editing.source import UNPARSABLE, Source, nodes
 from .libraries.installed import Installed
 from .libraries.versions import is_among
+from .project.files import Project, parse
 from .recognition import Class, ModelCode, find_configs, find_model_code, find_tokenizers, subclasses
 
 SETTINGS_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "adapter_config.json")
@@ -27,8 +29,7 @@ def read_files(directory: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted(wanted) if path.is_file()}
 
 
-_parse = lru_cache(maxsize=MOST_FILES)(Source)  # planning looks at the unchanged files again after each pass
-_open = lru_cache(maxsize=MOST_FILES)(Document)
+_open = remembered(Document)  # planning looks at the unchanged files again after each pass
 
 
 def _cause(error: Exception) -> str:
@@ -40,8 +41,14 @@ def _cause(error: Exception) -> str:
 
 
 class Folder:
-    def __init__(self, files: Mapping[str, bytes], context: Context = NO_CONTEXT) -> None:
+    """A model's folder, or as much of a project as is parsed at one time. `project` has all of its files."""
+
+    def __init__(
+        self, files: Mapping[str, bytes], context: Context = NO_CONTEXT, project: Project | None = None
+    ) -> None:
         self.files, self.context = files, context
+        self.project = project or Project(files, Installed(context.libraries))
+        self.installed = self.project.installed
         self.documents: dict[str, Document] = {}
         self.sources: dict[str, Source] = {}
         self.unreadable: dict[str, str] = {}
@@ -50,8 +57,8 @@ class Folder:
                 if name.lower().endswith(SUFFIXES):
                     self.documents[name] = _open(name, data)
                 elif name.lower().endswith(".py") and not name.startswith(HELPER_PREFIX):
-                    self.sources[name] = _parse(name, data)
-            except (SyntaxError, ValueError, RecursionError) as error:
+                    self.sources[name] = parse(name, data)
+            except UNPARSABLE as error:
                 self.unreadable[name] = _cause(error)
 
     def settings(self, name: str) -> dict[str, Any]:
@@ -60,10 +67,6 @@ class Folder:
     def has(self, package: str, releases: str) -> bool:
         """Whether the examined Python has one of these releases of `package`."""
         return is_among(self.installed.version(package), releases)
-
-    @cached_property
-    def installed(self) -> Installed:
-        return Installed(self.context.libraries)
 
     @cached_property
     def model_code(self) -> list[ModelCode]:

@@ -8,10 +8,11 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
-from .source import MOST_FILES, Source, calls, constant, defaults, keyword, last_name, nodes
+from .memory import remembered
+from .source import Source, calls, constant, defaults, keyword, last_name, nodes
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -80,7 +81,7 @@ class Variable:
     origin: str = ""  # if it is only ever one import
 
 
-@lru_cache(maxsize=MOST_FILES)
+@remembered
 def index(script: Source) -> Index:
     return Index(script.tree)
 
@@ -263,7 +264,7 @@ class Index:
                 scope = self.scopes[self.parents[self.parents[node]]]
                 yield node.arg, scope, Binding(node, scope, (0, 0))
             elif isinstance(node, (ast.Import, ast.ImportFrom)):
-                prefix = f"{'.' * node.level}{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                prefix = import_prefix(node)
                 for alias in node.names:
                     path = alias.name if alias.asname else alias.name.partition(".")[0]
                     if path == "*":
@@ -313,6 +314,13 @@ def _put_in_order(variable: Variable) -> None:
     # `except ImportError: name = None` makes it no other thing.
     origins = {binding.origin for binding in bindings if not is_none(binding.value)}
     variable.origin = origins.pop() if len(origins) == 1 else ""
+
+
+def import_prefix(node: ast.Import | ast.ImportFrom) -> str:
+    """What stands before each imported name in its dotted path."""
+    if isinstance(node, ast.Import):
+        return ""
+    return "." * node.level + (f"{node.module}." if node.module else "")
 
 
 def is_none(node: object) -> bool:

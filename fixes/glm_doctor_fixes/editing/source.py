@@ -11,12 +11,15 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, TypeVar, Union, cast
+
+from .memory import remembered
 
 LARGEST_SOURCE, MOST_LINES = 16 << 20, 100_000  # a quantization.py can hold megabytes of kernels, on one line
 MOST_FILES = 4096  # that caches keep: each finder goes through all of a folder, so a smaller cache never hits
 MOST_SEARCHES = 1 << 16  # whose answers are kept, because many repairs search one tree
+UNPARSABLE = (SyntaxError, ValueError, RecursionError)
 REST_OF_LINE = re.compile(rb"[ \t]*(#[^\r\n]*)?(?=[\r\n]|\Z)")
 Node = TypeVar("Node", bound=ast.AST)
 Located = Union[ast.expr, ast.stmt, ast.keyword]
@@ -114,12 +117,12 @@ def nodes(root: ast.AST | None, kind: type[Node]) -> list[Node]:
     return [] if root is None else [*_of_kind(root, cast(Any, kind))]
 
 
-@lru_cache(maxsize=MOST_SEARCHES)
+@remembered
 def _of_kind(root: ast.AST, kind: Any) -> list[Any]:
     return [node for node in _walk(root) if isinstance(node, kind)]
 
 
-@lru_cache(maxsize=MOST_SEARCHES)
+@remembered
 def _walk(root: ast.AST) -> list[ast.AST]:
     """A faster `ast.walk`, less the nodes that say whether a name is read or written."""
     found = [root]
@@ -146,7 +149,7 @@ def calls(root: ast.AST | None, *names: str) -> list[ast.Call]:
     return [] if root is None else [call for name, call in _named_calls(root) if name in names]
 
 
-@lru_cache(maxsize=MOST_SEARCHES)
+@remembered
 def _named_calls(root: ast.AST) -> list[tuple[str, ast.Call]]:
     return [(last_name(call.func), call) for call in nodes(root, ast.Call) if not isinstance(call.func, ast.Call)]
 
@@ -157,7 +160,7 @@ def mentions(root: ast.AST | None, *names: str) -> ast.expr | None:
     return min((first[name] for name in names if name in first), default=(0, None))[1]
 
 
-@lru_cache(maxsize=MOST_SEARCHES)
+@remembered
 def _first_mentions(root: ast.AST) -> dict[str, tuple[int, ast.expr]]:
     named = [node for node in nodes(root, ast.expr) if isinstance(node, (ast.Name, ast.Attribute))]
     return {last_name(node): (place, node) for place, node in reversed([*enumerate(named)])}
@@ -195,7 +198,7 @@ def assigned(scope: ast.AST, target: ast.expr) -> list[ast.expr]:
     return [*_assignments(scope).get(ast.unparse(target), ())]
 
 
-@lru_cache(maxsize=MOST_SEARCHES)
+@remembered
 def _assignments(scope: ast.AST) -> dict[str, list[ast.expr]]:
     values = defaultdict(list)
     for node in nodes(scope, ast.Assign):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import re
-from functools import lru_cache
 
+from ...editing.memory import remembered
 from ...editing.scopes import Block, index
-from ...editing.source import MOST_FILES, Source, last_name, nodes
+from ...editing.source import Source, last_name, nodes
 from .flow import Trace, sources
 
 ASKS_THE_LIBRARY = re.compile(
@@ -27,7 +27,7 @@ def allows_for_versions(script: Source, node: ast.stmt | ast.expr) -> bool:
     return bool(errors & expected[block]) or returns.get(block.scope, node.lineno) < node.lineno
 
 
-@lru_cache(maxsize=MOST_FILES)
+@remembered
 def _guards(script: Source) -> tuple[dict[Block | None, frozenset[str]], dict[Block, int]]:
     """The errors that each block expects; and for a function, the first line where a test of releases returns."""
     tests: dict[ast.AST, ast.expr] = {choice: choice.values[0] for choice in nodes(script.tree, ast.BoolOp)}

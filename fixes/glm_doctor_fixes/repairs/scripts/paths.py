@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 from glm_doctor_quant.common.text import Text
 
 from ...context import KnownModel
-from ...editing.source import MOST_FILES, Source, calls, constant, last_name, nodes
+from ...editing.memory import remembered
+from ...editing.source import Source, calls, constant, last_name, nodes
 from ...folder import Folder
 from ...repair import Defect, defect, repair_list
 from .flow import model_loads, only_value, owner_of, trace_values
@@ -47,7 +47,7 @@ def loaded_paths(script: Source) -> Iterator[tuple[str, ast.Call, bool]]:
             yield path, load, is_adapter
 
 
-@lru_cache(maxsize=MOST_FILES)
+@remembered
 def model_names(script: Source) -> frozenset[str]:
     """The names that its models may be loaded from, defaults included."""
     ends = trace_values(script, (place for load in model_loads(script) for place in load.args[:1])).ends
@@ -62,7 +62,7 @@ def _input(script: Source, value: ast.AST) -> str | None:
     return None if any(path[: end + 1] in outputs for end in range(len(path))) else path
 
 
-@lru_cache(maxsize=MOST_FILES)
+@remembered
 def _outputs(script: Source) -> set[object]:
     saves = calls(script.tree, "save_pretrained", "save_model", "makedirs", "snapshot_download", "TrainingArguments")
     places = [
@@ -82,7 +82,7 @@ def _means_the_model(script: Source, is_named: bool) -> bool:
     return count == 0 or (count == 1 and (is_named or bool(model_names(script))))
 
 
-@lru_cache(maxsize=MOST_FILES)  # five finders ask, in each pass
+@remembered  # five finders ask, in each pass
 def count_models(script: Source) -> int:
     """A model that it saves and loads again counts once."""
 

@@ -1,0 +1,101 @@
+"""All the files of a project. Only their bytes are held: a file is parsed when someone asks about it."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+from ..editing.memory import forgetting, remembered
+from ..editing.source import UNPARSABLE, Source
+from ..libraries.installed import Installed
+from .exports import Exports, Meaning
+
+MOST_STEPS = 16  # of imports that one name is followed through
+Answer = TypeVar("Answer")
+
+parse = remembered(Source)
+
+
+class Project:
+    """Names are relative to the project's root, with `/` between their parts."""
+
+    def __init__(self, files: Mapping[str, bytes], installed: Installed) -> None:
+        self.files, self.installed = files, installed
+        self._answers: dict[tuple[object, str], Any] = {}
+        self._modules: dict[tuple[str, str], str | None] = {}
+
+    def source(self, name: str) -> Source | None:
+        """None if it cannot be parsed. The tree is kept for a while, so ask only about the few files that matter."""
+        with suppress(*UNPARSABLE):
+            return parse(name, self.files[name])
+        return None
+
+    def ask(self, name: str, question: Callable[[Source], Answer]) -> Answer | None:
+        """Ask once about a file, and keep the answer without the tree. So the answer must hold no node."""
+        if (question, name) not in self._answers:
+            with forgetting():
+                source = self.source(name)
+                self._answers[question, name] = question(source) if source else None
+        return self._answers[question, name]
+
+    def ask_all(self, words: Iterable[str], question: Callable[[Source], Answer]) -> dict[str, Answer]:
+        """`ask` about each script of the project that contains one of these words, which should be rare ones."""
+        names = {name for word in words for name in self._containing(word)}
+        return {name: answer for name in sorted(names) if (answer := self.ask(name, question)) is not None}
+
+    def _containing(self, word: str) -> list[str]:
+        if (Project, word) not in self._answers:
+            scripts = (name for name in self.files if name.lower().endswith(".py"))
+            self._answers[Project, word] = [name for name in scripts if word.encode() in self.files[name]]
+        return self._answers[Project, word]
+
+    def module_file(self, importer: str, module: str) -> str | None:
+        """The project's own file that `importer` gets for this module, which may be relative."""
+        key = (posixpath.dirname(importer), module)
+        if key not in self._modules:
+            stems = (posixpath.join(home, *module.lstrip(".").split(".")) for home in self._homes(*key))
+            names = (posixpath.normpath(stem + end) for stem in stems for end in ("/__init__.py", ".py"))
+            self._modules[key] = next((name for name in names if name in self.files), None)
+        return self._modules[key]
+
+    def _homes(self, folder: str, module: str) -> Iterator[str]:
+        """The folders from which an import in `folder` may start."""
+        if module.startswith("."):
+            yield posixpath.join(folder or ".", *[".."] * (len(module) - len(module.lstrip(".")) - 1))
+            return
+        upward = [PurePosixPath(folder), *PurePosixPath(folder).parents]
+        yield from [str(home) for home in upward if str(home / "__init__.py") not in self.files][:1]
+        # Projects put other folders on the path too. We cannot tell where, so a library of that name comes first.
+        if not self.installed.find(module.partition(".")[0]):
+            yield from (str(place) for home in upward for place in (home, home / "src"))
+
+    def resolve(self, importer: str, meaning: Meaning, steps: int = MOST_STEPS) -> Meaning:
+        """Follow a dotted path through the project's files, to a definition or to a path outside the project."""
+        if not (meaning and isinstance(meaning, str)):
+            return meaning
+        module = meaning
+        rest: list[str] = []
+        while not (file := self.module_file(importer, module)):
+            if not module.strip("."):
+                return ""
+            name = module.rpartition(".")[2]
+            module = module.removesuffix(name)
+            module = module[:-1] if module.strip(".") else module
+            rest.insert(0, name)
+            if not module:
+                return meaning
+        if not (rest and steps and (exports := self.ask(file, Exports))):
+            return ""
+        name, *members = rest
+        if name not in exports.names:
+            # Only the project's own files can tell for sure what a star brings.
+            stars = [star for star in exports.stars if self.module_file(file, star.removesuffix("."))]
+            found = (self.resolve(file, star + ".".join(rest), steps // 2) for star in stars)
+            return next(filter(None, found), "")
+        own = exports.names[name]
+        if own and isinstance(own, str):
+            return self.resolve(file, ".".join([own, *members]), steps - 1)
+        return "" if members else own
