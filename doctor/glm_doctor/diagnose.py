@@ -147,7 +147,7 @@ def _target_finding(
     repair = next((sighting.repair for sighting in sightings if sighting.repair), None)
     if repair is None:
         remedy = next((sighting.remedy for sighting in sightings if sighting.remedy), signature.remedy)
-    elif (command := run_fix(target, facts.targets, facts.environment.python, safe)) is None:
+    elif (command := run_fix(target, facts.targets, facts.environment.python, safe, repair)) is None:
         remedy = why_not_fix(target)
         repair = None
     elif all(sighting.repair for sighting in sightings):

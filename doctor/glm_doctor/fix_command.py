@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from glm_doctor_fixes import RESTORE_SETTINGS
 from glm_doctor_quant.common.text import Text
 
 from .facts.environment import Interpreter
@@ -41,10 +42,12 @@ def fix_command(targets: Sequence[Target], python: Interpreter, *flags: str) -> 
     return " ".join(["glm-doctor fix", *words])
 
 
-def run_fix(target: Target, others: Sequence[Target], python: Interpreter, safe: bool) -> Text | None:
+def run_fix(target: Target, others: Sequence[Target], python: Interpreter, safe: bool, repair: str = "") -> Text | None:
     """The advice for a finding that has a repair, or None if `fix` cannot write it."""
     targets = [*(other for other in others if other.name == target.repaired_with), target]
     command = fix_command(targets, python) if safe else fix_command(targets, python, "--unsafe")
+    if repair == RESTORE_SETTINGS.name and target.comparison:
+        command = fix_command([target], python, "--against", shell_word(target.comparison.original))
     if command is None:
         return None
     return (RUN if safe else RUN_UNSAFE).format(command=command)

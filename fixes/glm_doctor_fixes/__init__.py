@@ -10,6 +10,7 @@ from .folder import HELPER_PREFIX, SETTINGS_FILES, Folder, read_files
 from .plan import Change, Plan, open_defects, plan_repairs
 from .registry import SUMMARIES
 from .repair import Defect, Repair, Severity
+from .repairs.original import RESTORE_SETTINGS, Setting, restored_files
 from .repairs.scripts.arguments import FICKLE, RENAMED_ARGUMENTS, may_hold_arguments
 from .repairs.scripts.imports import RENAMED_IMPORTS
 from .repairs.scripts.launch import launched_scripts

@@ -2,10 +2,11 @@
 
 from .repair import Repair
 from .repairs import adapters, files, generation, loading, quantization, scripts, settings, tokenizer, training, weights
+from .repairs.original import RESTORE_SETTINGS
 
 REPAIRS: tuple[Repair, ...] = tuple(
     repair
     for module in (files, settings, adapters, tokenizer, quantization, loading, generation, training, *scripts.MODULES)
     for repair in module.REPAIRS
 )
-SUMMARIES = {repair.name: repair.summary for repair in REPAIRS + weights.REPAIRS}
+SUMMARIES = {repair.name: repair.summary for repair in (*REPAIRS, *weights.REPAIRS, RESTORE_SETTINGS)}

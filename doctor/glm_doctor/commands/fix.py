@@ -39,9 +39,10 @@ from ..signatures.model.files import REFRESH
 from ..signatures.signature import some
 from .check import gather_facts, python_option, targets_argument
 from .fix_plan import TargetFix, plan_fix, plan_target, write_copy
-from .output import Output, ignore_option, speaks
+from .output import ANY_PATH, Output, ignore_option, speaks
 from .package_changes import change_packages, packages_as_data, preview_packages
 from .progress import progress_of
+from .restore import held_against
 
 OF_FILES = ("model", "weights", "code")  # areas
 NOTHING = Text("{name}: nothing to repair.", "{name}：没有需要修复的内容。")
@@ -78,6 +79,7 @@ RECOVERED = Text("{name}: an interrupted run was rolled back first.", "{name}：
 @click.option("--packages", is_flag=True, help="With --apply, also change packages, with pip or uv.")
 @click.option("--unsafe", is_flag=True, help="Also make changes that can alter what a run does, or that change torch.")
 @click.option("--out", type=click.Path(path_type=Path), help="Write a repaired copy here, weights included.")
+@click.option("--against", metavar="ORIGINAL", type=ANY_PATH, help="Also restore the settings that this model has.")
 @click.option("--trust-remote-code", is_flag=True, help="After --apply, rehearse each model, which runs its code.")
 @python_option
 @ignore_option
@@ -90,6 +92,7 @@ def fix(
     packages: bool,
     unsafe: bool,
     out: Path | None,
+    against: str | None,
     trust_remote_code: bool,
     python: str | None,
     verbose: bool,
@@ -102,11 +105,12 @@ def fix(
     \b
     glm-doctor fix ./chatglm2-6b-int4
     glm-doctor fix ./chatglm2-6b-int4 merge.py --apply
+    glm-doctor fix ./merged --against ./glm-4-9b-chat --apply
     glm-doctor fix --apply --packages
     """
     if trust_remote_code and not apply:
         raise DoctorError("--trust-remote-code needs --apply", "--trust-remote-code 需要与 --apply 一起使用")
-    facts = gather_facts(targets, python)
+    facts = held_against(gather_facts(targets, python), against)
     if out and (len(facts.targets) != 1 or facts.targets[0].script):
         raise DoctorError("--out takes one model folder as the target", "--out 只能用于单个模型目录")
     fixes = [plan_fix(target, unsafe, ignored_ids(output.ignore), out) for target in facts.targets]
@@ -120,7 +124,7 @@ def fix(
         output.say(NO_TARGET)
     fixes = [_apply(output, planned, unsafe) for planned in fixes]
     names = [done.repaired_name for done in fixes]
-    report = _examine(output, _probe_again(facts, names))
+    report = _examine(output, held_against(_probe_again(facts, names), against))
     assert report.facts
     for done in fixes:
         _say_what_was_done(output, done, _what_is_left(report, done.repaired_name, report.findings))
@@ -132,7 +136,7 @@ def fix(
     if packages and change:
         repaired = [done.target.name for done in fixes if done.plan.changes and not done.copy]
         change_packages(output, change, report.facts, bool(targets), repaired)
-        report = _examine(output, _probe_again(facts, names))
+        report = _examine(output, held_against(_probe_again(facts, names), against))
     elif packages:
         output.say(NO_PACKAGES)
     if trust_remote_code:

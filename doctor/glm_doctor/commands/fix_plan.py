@@ -16,6 +16,7 @@ from ..facts.target import Target
 from ..probes.target.probe import target_files
 from ..probes.target.writable import copy_name
 from ..signatures import SIGNATURES
+from .restore import files_as_in_original, with_restored
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ def plan_target(target: Target, unsafe: bool = False, ignore: frozenset[str] = f
     files = target_files(target)
     if target.has_paired_merges and is_among(Installed(target.context.libraries).version("tokenizers"), WITHOUT_PAIRS):
         files["tokenizer.json"] = Path(target.directory, "tokenizer.json").read_bytes()
-    plan = plan_repairs(files, unsafe=unsafe, context=target.context, ignore=ignore)
+    restored = files_as_in_original(target, ignore)
+    plan = plan_repairs(files | restored, unsafe=unsafe, context=target.context, ignore=ignore)
+    plan = with_restored(plan, restored, Path(target.directory))
     declined = {name for id in ignore for name in SIGNATURES[id].repairs}
     of_weights = [repair for repair in _weights_repairs(target) if repair.name not in declined]
     return replace(plan, repairs=(*plan.repairs, *of_weights))

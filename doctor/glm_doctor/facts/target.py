@@ -9,6 +9,7 @@ from typing import Literal
 from glm_doctor_fixes import NO_CONTEXT, Context, Defect
 from glm_doctor_quant.common.text import Text
 
+from .original import Comparison
 from .unread import Unread
 from .weights import AdapterFacts, Weights
 
@@ -57,6 +58,7 @@ class Target:
     can_rewrite_merges: bool = False  # for the installed tokenizers, which cannot read pairs
     foreign_ids: tuple[Text, ...] = ()  # settings that name a token beyond the vocabulary
     adapter: AdapterFacts | None = None
+    comparison: Comparison | None = None  # with the model that it was made from
     cuda_calls: tuple[str, ...] = ()  # the places where a script moves to a GPU without asking for one
     carried_code: tuple[str, ...] = ()  # a project's subfolders with a copy of a model's code that is not repaired
     wants: tuple[str, ...] = ()  # the releases of peft that know an adapter's settings

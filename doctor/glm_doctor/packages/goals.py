@@ -21,6 +21,7 @@ from ..signatures.environment.evidence import broken_imports, unmet_requirements
 from ..signatures.environment.kernels import has_binary
 from ..signatures.environment.packages import DISTRIBUTIONS, absent_imports
 from ..signatures.environment.skew import torchvision_is_of_another_build
+from ..signatures.model.prompts import FIRST_SOUND_TIKTOKEN
 from .solver import Constraint, Versions
 
 LEFT_TO_THE_INSTALLER = ("torch", "numpy", "setuptools")  # when they are absent
@@ -110,6 +111,8 @@ def _for_target(id: str, target: Target, environment: Environment) -> Iterator[G
         yield from (_present(name) for name in absent_imports(environment, target) if name in DISTRIBUTIONS)
     if id == "adapter-config-unknown-key":
         yield from (within("peft", requirement.removeprefix("peft")) for requirement in target.wants)
+    if id == "tiktoken-too-old":
+        yield Install("tiktoken", f">={FIRST_SOUND_TIKTOKEN}")
     if id == "bnb-reported-unavailable":
         yield from (_present(name) for name in ("bitsandbytes", "accelerate") if not environment.has(name))
 

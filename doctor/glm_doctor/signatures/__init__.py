@@ -1,7 +1,20 @@
 """Every signature, in the order in which a job meets them, so that a report has its root cause first."""
 
 from . import environment, live, scripts
-from .model import adapters, files, generation, loading, memory, quantization, speed, tokenizer, training, weights
+from .model import (
+    adapters,
+    files,
+    generation,
+    loading,
+    memory,
+    original,
+    prompts,
+    quantization,
+    speed,
+    tokenizer,
+    training,
+    weights,
+)
 from .signature import Signature
 
 SIGNATURES: dict[str, Signature] = {
@@ -10,6 +23,8 @@ SIGNATURES: dict[str, Signature] = {
         *environment.MODULES,
         weights,
         files,
+        original,
+        prompts,
         adapters,
         scripts,
         tokenizer,

@@ -104,6 +104,7 @@ class Family(NamedTuple):
     native_type: str = ""  # the model of transformers that `convert` turns it into
     native_names: Mapping[str, Strings] = {}  # the native modules that hold each module's rows; `*` is a number
     native_needs: Mapping[str, tuple[bool, bool]] = {}  # of a setting, the native model's one value, and the default
+    native_settings: Mapping[str, str] = {}  # for settings of the native model, other than sizes, its own names
     why_not_native: Text | None = None
     quirks: tuple[Quirk, ...] = ()
 
@@ -161,6 +162,7 @@ _CHATGLM = Family(
             for own, native in _GLM_BLOCK.items()
         },
     },
+    native_settings={"rms_norm_eps": "layernorm_epsilon", "attention_bias": "add_qkv_bias"},
     native_needs={
         "multi_query_attention": (True, False),
         "rmsnorm": (True, True),
@@ -328,6 +330,7 @@ EMBEDDINGS = of_all(lambda family: family.layers.embeddings)
 HEADS = of_all(lambda family: [family.layers.head])
 TASK_HEADS = of_all(lambda family: family.layers.task_heads)
 NEW_MODULES = (*TASK_HEADS, "v_head", "pooler")  # what training may add to a base model
+DRAFT_LAYERS = "num_nextn_predict_layers"  # the setting for those after the last, which guess further tokens
 PREFIX_ENCODER = "prefix_encoder"  # P-tuning v2's module, in any model whose code brings one
 VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
 LINEAGE = "|".join(of_all(lambda family: [family.lineage]))
@@ -344,7 +347,7 @@ TWIN_SIZES = {
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
     "kv_channels": 16,
     "seq_length": 2048,
-    "num_nextn_predict_layers": 0,
+    DRAFT_LAYERS: 0,
 }
 
 

@@ -31,6 +31,7 @@ from .code import with_code
 from .foreign_tokenizer import comparable_rows, foreign_tokenizer
 from .links import linked_weights
 from .model_folder import ModelFolder
+from .original import with_originals
 from .surroundings import carried_code, outside_imports, with_surroundings
 from .unread import LARGEST_ARGUMENTS_FILE, unread_parts
 from .vocabulary import added_ids, foreign_ids, has_paired_merges, read_added_tokens, read_vocabularies
@@ -63,7 +64,7 @@ def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tupl
         if model and target.kind != "model" and any(repairs) and repairs != _repairs(probe(name, None)):
             target = replace(target, repaired_with=model.name)
         targets.append(with_place_to_write(target))
-    return tuple(targets)
+    return with_originals(targets)
 
 
 def _repairs(target: Target) -> tuple[list[Defect], Mapping[str, str]]:

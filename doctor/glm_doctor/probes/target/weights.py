@@ -33,6 +33,7 @@ TABLES = tuple(f"{name}.weight" for name in of_all(lambda family: family.layers.
 # Their input is as wide as the model, so the width of a packed one tells its bits.
 ATTENTION = tuple(f"{name}.weight" for name in of_all(lambda family: family.layers.attention[:1], WITH_CODE))
 BLOCK_LISTS = of_all(lambda family: [f".{family.layers.blocks}"])
+NOT_TEXT = re.compile("vision|visual|audio")
 SAMPLED_BYTES = 4 << 20  # of a tensor: training spreads a NaN through all of it
 # For the top byte of a float: whether its exponent is all ones, or for 32 and bf16, at most one short of that.
 OVERFLOW_MASKS = {"float32": 0x7F, "bfloat16": 0x7F, "float16": 0x7C}
@@ -100,6 +101,14 @@ class WeightHeaders:
             sample for pattern, sample in self.samples.items() if pattern.endswith(TABLES) and ".0." not in pattern
         ]
         return found[0] if len(found) == 1 and len(found[0][1].shape) == 2 else None
+
+    @cached_property
+    def layer_count(self) -> int:
+        """Of the language model, with its draft layers."""
+        counts = Counter(self.patterns)
+        in_blocks = (pattern for pattern in counts if f".{pattern}".partition(".0.")[0].endswith(BLOCK_LISTS))
+        of_text = (pattern for pattern in in_blocks if not NOT_TEXT.search(pattern))
+        return max((counts[pattern] for pattern in of_text if pattern.count(".0.") == 1), default=0)
 
     @property
     def has_scales(self) -> bool:
@@ -200,7 +209,7 @@ def _mismatches(checkpoint: WeightHeaders) -> Iterator[Text]:
         if hidden and table.shape[1] != hidden and table.dtype != "int8":
             yield DIFFERS.format(name=name, shape=shape, setting=key, value=hidden)
         _, wanted = checkpoint.setting(*sizes.layers)
-        if 0 < (count := _layer_count(checkpoint)) < wanted:  # more is no fault: GLM-4.5 keeps a draft layer
+        if 0 < (count := checkpoint.layer_count) < wanted:  # more is no fault: GLM-4.5 keeps a draft layer
             yield TOO_FEW.format(count=count, value=wanted)
     _, bits = checkpoint.setting("quantization_bit")
     if bits and not checkpoint.has_scales and not config.get("float_layers"):
@@ -209,14 +218,8 @@ def _mismatches(checkpoint: WeightHeaders) -> Iterator[Text]:
                 yield NOT_PACKED.format(name=name, dtype=info.dtype, bits=bits)
 
 
-def _layer_count(checkpoint: WeightHeaders) -> int:
-    counts = Counter(checkpoint.patterns)
-    in_blocks = (pattern for pattern in counts if f".{pattern}".partition(".0.")[0].endswith(BLOCK_LISTS))
-    return max((counts[pattern] for pattern in in_blocks if pattern.count(".0.") == 1), default=0)
-
-
 def _size(checkpoint: WeightHeaders) -> Size | None:
-    layers = _layer_count(checkpoint)
+    layers = checkpoint.layer_count
     if checkpoint.embeddings is None or not layers:
         return None
     quantization = setting(checkpoint.config, "quantization_config", dict, checkpoint.directory / "config.json") or {}

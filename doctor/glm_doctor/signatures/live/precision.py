@@ -44,6 +44,13 @@ define(
     ),
     area="model",
     log=(
+        Clue(
+            "mixed dtype (CPU): expect",
+            detail=Text(
+                "On a CPU, no torch mixes 16-bit norms with other inputs.",
+                "在 CPU 上，任何版本的 torch 都不能让 16 位的归一化层处理其他类型的输入。",
+            ),
+        ),
         Clue("_cpu\" not implemented for 'Half'"),  # most CPU kernels are named so
         *(
             Clue(f"\"{kernel}\" not implemented for 'Half'")
@@ -103,7 +110,6 @@ HALF_FLOAT_MISMATCH = define(
             unless=("signed char", "Float8_e"),
         ),
         Clue("mat1 and mat2 must have the same dtype", unless=("but got",)),
-        Clue("mixed dtype (CPU): expect"),
         Clue("Expected query, key, and value to have the same dtype"),
     ),
     in_code="warning",

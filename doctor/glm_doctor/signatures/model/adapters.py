@@ -16,6 +16,7 @@ from ...facts.weights import AdapterFacts
 from ...findings import Severity
 from .. import needs
 from ..signature import Clue, Sighting, UnknownError, clues, listed, signature_list
+from .weights import NEW_WEIGHTS, what_is_missing
 
 SIGNATURES, define = signature_list(area="weights")
 
@@ -101,6 +102,34 @@ def _no_config(environment: Environment, target: Target) -> Iterator[Sighting]:
             ),
         )
 
+
+def _is_a_training_output(values: Mapping[str, str]) -> bool:
+    return re.search(r"checkpoint-\d|lora|adapter", values["path"], re.I) is not None
+
+
+define(
+    "adapter-loaded-as-model",
+    Text("An adapter's folder is loaded as if it were a whole model", "把适配器目录当作完整模型来加载了"),
+    Text(
+        "LoRA training saves only the adapter. Its folder has no config.json, no base weights, and often no tokenizer.",
+        "LoRA 训练只保存适配器。该目录中没有 config.json 和基座权重，通常也没有分词器。",
+    ),
+    Text(
+        "Load the tokenizer and the model from the base, and add the adapter with `PeftModel.from_pretrained(model, ADAPTER)`. Or make one folder of them with `glm-doctor merge BASE ADAPTER --out DIR`.",
+        "从基座模型加载分词器和模型，再用 `PeftModel.from_pretrained(model, 适配器目录)` 加上适配器；或用 `glm-doctor merge BASE ADAPTER --out DIR` 把两者合并为一个目录。",
+    ),
+    Text(
+        "Copying the base's config.json into the folder, or renaming adapter_config.json.",
+        "把基座的 config.json 复制到该目录，或给 adapter_config.json 改名。",
+    ),
+    area="code",
+    log=clues(
+        "Unrecognized model in {path}. Should have a `model_type` key",
+        "OSError: {path} does not appear to have a file named config.json",
+        when=_is_a_training_output,
+    ),
+    leads_to=("model-path-or-hub-unreachable",),
+)
 
 define(
     "adapter-config-missing",
@@ -367,14 +396,7 @@ define(
             "prefix_encoder.embedding.weight: copying a param with shape torch.Size([{length},",
             detail=Text("It was trained with `pre_seq_len={length}`.", "训练时使用的是 `pre_seq_len={length}`。"),
         ),
-        *clues(
-            "newly initialized: ['transformer.layers.",
-            "newly initialized: ['transformer.encoder.",
-            "newly initialized: ['transformer.embedding.",
-            "newly initialized: ['transformer.word_embeddings",
-            also=("ChatGLM",),
-            fatal=False,
-        ),
+        Clue(NEW_WEIGHTS, also=("ChatGLM",), fatal=False, when=lambda values: what_is_missing(values) == "all"),
     ),
     leads_to=("mixed-revision-model-files", "meta-tensor-copy"),
     in_target=_prefix_checkpoint,

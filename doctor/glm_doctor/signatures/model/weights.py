@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 from glm_doctor_fixes import COPY_WEIGHTS
+from glm_doctor_quant.common.families import PREFIX_ENCODER
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
@@ -23,7 +25,17 @@ HARD_LINK = Text(
     "{names}: the same file as in another folder (a hard link)", "{names}：与另一个目录共用同一文件（硬链接）"
 )
 VOCABULARY_SIZES = ("130528", "65024", "151552", "125696")  # ChatGLM-6B, ChatGLM2 and 3, GLM-4, Baichuan2
+DRAFT_NUMBERS = ("46", "47", "78", "92")  # of that layer in GLM-4.5-Air, GLM-4.7-Flash, GLM-5, and GLM-4.5 to 4.7
+NEW_WEIGHTS = "newly initialized: ['transformer.{names}]"
 SHARD = re.compile(r"model-\d{5}-of-\d{5,6}\.(bin|safetensors)")
+
+
+def what_is_missing(values: Mapping[str, str]) -> Literal["all", "some"] | None:
+    """Of the base model. A P-tuning checkpoint lacks every layer, and never its own prefix."""
+    names = values["names"]
+    if not re.search(r"(layers\.\d|embeddings|layernorm|output_layer)[\w.]*(?<!inv_freq)(?![\w.])", names):
+        return None
+    return "all" if "layers." in names and PREFIX_ENCODER not in names else "some"
 
 
 def _weights(target: Target) -> Weights:
@@ -89,6 +101,7 @@ define(
             "Error no file named model.safetensors",
             "which is required according to the checkpoint index",
         ),
+        Clue(NEW_WEIGHTS, also=("ChatGLM",), fatal=False, when=lambda values: what_is_missing(values) == "some"),
     ),
     leads_to=("torch-load-weights-only",),
     in_target=_damaged_weights,
@@ -256,4 +269,23 @@ define(
     in_target=_linked_weights,
     target_needs=(needs.CHECKPOINT, needs.WEIGHTS),
     repairs=(COPY_WEIGHTS.name,),
+)
+
+
+define(
+    "mtp-layer-dropped",
+    Text("config.json announces a draft layer that the weights lack", "config.json 声明了草稿层（MTP），而权重中没有"),
+    Text(
+        "transformers does not load the layer for multi-token prediction (MTP), so a model that it saves has lost it. llama.cpp then misses a tensor, and speculative decoding has nothing to draft with.",
+        "transformers 不加载多 token 预测（MTP）层，因此经它保存的模型会丢失这一层。之后 llama.cpp 会报告缺少张量，投机解码也没有草稿层可用。",
+    ),
+    Text(
+        "To keep the layer, merge again with `glm-doctor merge BASE ADAPTER --out DIR`. To do without it, set `num_nextn_predict_layers` to 0 in config.json. Then convert or serve the model again.",
+        "要保留这一层，请用 `glm-doctor merge BASE ADAPTER --out DIR` 重新合并；不需要它，则在 config.json 中把 `num_nextn_predict_layers` 设为 0。然后重新转换或部署模型。",
+    ),
+    Text("Lowering `num_hidden_layers`, which drops a real layer.", "调小 `num_hidden_layers`：这会丢掉一个真正的层。"),
+    log=(
+        Clue("missing tensor 'blk.{layer}.nextn."),
+        Clue("missing tensor 'blk.{layer}.attn_norm.weight'", when=lambda values: values["layer"] in DRAFT_NUMBERS),
+    ),
 )

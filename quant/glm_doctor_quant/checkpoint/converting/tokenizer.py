@@ -49,7 +49,7 @@ def fast_tokenizer(folder: Path, longest: int) -> FastTokenizer:
             parts, own = _from_sentencepiece(data, prompt)
             added = {id: token for id, token in added.items() if id >= len(parts["model"]["vocab"])} | own
             names = {"eos_token": end, "pad_token": "<unk>", "unk_token": "<unk>"}
-            template = _respelt(template, prompt)
+            template = respelt(template, prompt)
         ids = {token["content"]: id for id, token in added.items()}
         for name in names:
             given = settings.get(name)
@@ -101,7 +101,7 @@ def _family(folder: Path, vocabulary: bytes, settings: Mapping[str, Any]) -> Fam
     raise ValueError("tokenization_chatglm.py is missing, so ChatGLM2 cannot be told from ChatGLM3")
 
 
-def _respelt(template: object, prompt: Prompt) -> str:
+def respelt(template: object, prompt: Prompt) -> str:
     """The user's own template, or else ours: ChatGLM3's published one gives other ids than its `chat` does."""
     if not isinstance(template, str) or "{% if loop.first %}" + prompt.own_start + "<|" in template:
         return prompt.template
