@@ -96,7 +96,7 @@ def with_repairs(model: Checkpoint, changed: dict[str, bytes]) -> Checkpoint:
     model = replace(model, config=config, files=files)
     if model.bits and not reads_quantization_bit(config):
         model = model.noting(NEEDS_IMPORT)
-    elif model.bits and "glm_doctor_quantization.py" not in files:
+    elif model.bits and not _has_our_layers(files.get("glm_doctor_modeling.py", b"")):
         raise DoctorError(
             f"{model.folder} lacks model code that can load quantized weights; "
             "copy the original model's .py files into it",
@@ -105,6 +105,10 @@ def with_repairs(model: Checkpoint, changed: dict[str, bytes]) -> Checkpoint:
     if families_by_code(config) and ON_THE_HUB.search(json.dumps(config.get("auto_map"))):
         model = model.noting(CODE_ON_THE_HUB)
     return model
+
+
+def _has_our_layers(helper: Path | bytes) -> bool:
+    return b"def use_own_layers" in (helper.read_bytes() if isinstance(helper, Path) else helper)
 
 
 def _read_alone(folder: Path) -> Checkpoint:
