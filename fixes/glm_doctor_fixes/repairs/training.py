@@ -145,7 +145,8 @@ def mask_the_prefix(folder: Folder) -> Iterator[Defect]:
         forward = model.method("forward")
         if not (forward and mentions(forward, "pre_seq_len") and "attention_mask" in parameters(forward)):
             continue
-        is_extended = any(calls(value, "cat", "pad") for value in assigned(forward, ast.Name("attention_mask")))
+        masks = [*assigned(forward, ast.Name("attention_mask")), *assigned(forward, ast.Name("full_attention_mask"))]
+        is_extended = any(calls(value, "cat", "pad") for value in masks)
         masking = next((statement for statement in forward.body if calls(statement, "get_masks")), None)
         if masking and not is_extended and model.source.has_own_lines(masking):
             start, indent = model.source.span(masking)[0], model.source.indent(masking)
