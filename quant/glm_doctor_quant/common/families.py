@@ -98,6 +98,7 @@ class Family(NamedTuple):
     pieces: Mapping[int, int] = {}  # for each published number of embedding rows, the pieces in the vocabulary file
     image_tokens: Mapping[int, int] = {}  # likewise, the rows that come before those of the pieces
     has_plain_vocabulary: bool = True  # the embeddings have a row for each token, and more only for padding
+    patch_merge: int = 1  # a square of patches with this side is one image token, unless the tower's config says
 
     twin: Mapping[str, int] = {}  # the most that a rehearsal's twin has of a setting, beyond or instead of the usual
     reads_quantization_bit: bool = False  # or else a quantized copy gets a `quantization_config`
@@ -151,6 +152,7 @@ _CHATGLM = Family(
         positions=("seq_length", "max_sequence_length"),
     ),
     vocabulary_files=("tokenizer.model",),
+    patch_merge=2,  # in GLM-4V
     reads_quantization_bit=True,
     native_type="glm",
     native_names={
@@ -179,6 +181,17 @@ _NATIVE_GLM = Family(
     owners=_GLM_OWNERS,
     layers=Layers(mlp_in=("gate_up_proj",)),
     prompt=Prompt(stops=_GLM_4_STOPS),
+)
+_COGVLM = Family(
+    "CogVLM",
+    "cogvlm",
+    layers=Layers(
+        attention=("language_expert_query_key_value",),
+        attention_out=("language_expert_dense",),
+        others=("vision_expert_query_key_value", "vision_expert_dense"),
+        lora=("language_expert_query_key_value", "vision_expert_query_key_value"),
+    ),
+    sizes=Sizes(key_heads=("num_multi_query_heads",)),
 )
 
 FAMILIES = (
@@ -272,6 +285,8 @@ FAMILIES = (
     ),
     _NATIVE_GLM._replace(type_prefix="glm", published=r"glm-4-\d+b(-chat)?(-1m)?-hf"),
     _NATIVE_GLM._replace(name="GLM-4-0414", model_type="glm4", published=r"glm-(4|z1)-\d+b(-base)?-0414"),
+    _COGVLM._replace(name="CogVLM2", mark="num_multi_query_heads", patch_merge=2),
+    _COGVLM,
     Family("Llama", "llama", type_prefix="llama"),
     Family("Mistral", "mistral", type_prefix="mistral"),
     Family("Qwen", "qwen2", type_prefix="qwen"),
@@ -335,6 +350,15 @@ PREFIX_ENCODER = "prefix_encoder"  # P-tuning v2's module, in any model whose co
 VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
 LINEAGE = "|".join(of_all(lambda family: [family.lineage]))
 ALL_SIZES = Sizes(*(tuple(dict.fromkeys(chain(*names))) for names in zip(*(family.sizes for family in FAMILIES))))
+# The modules that turn an image into tokens, and the parts of a config that describe them, the image encoder's first.
+TOWERS = ("vision", "visual", "image_encoder", "vision_model", "vision_tower")
+TOWER_CONFIGS = ("vision_config", "eva_config", "qformer_config")
+TOWER_SIZES = Sizes(
+    layers=("depth", "num_hidden_layers", "num_layers"),
+    hidden=("embed_dim", "hidden_size", "out_hidden_size", "cross_attn_hidden_size"),
+    mlp=("intermediate_size", "inner_hidden_size"),
+    heads=("num_heads", "num_attention_heads"),
+)
 # The most that a twin has of each setting. The vocabulary stays, so that the real tokenizer fits.
 TWIN_SIZES = {
     **dict.fromkeys(ALL_SIZES.layers, 2),
@@ -353,7 +377,9 @@ TWIN_SIZES = {
 
 def families_of(config: Mapping[str, Any]) -> list[Family]:
     """The rows that a config may be of. It cannot tell all generations apart."""
-    model_type = str(config.get("model_type") or _CHATGLM.model_type)  # early ChatGLM2 configs have none
+    # CogVLM's configs have no model type, nor have early ones of ChatGLM2.
+    unnamed = _COGVLM if _COGVLM.model_type in str(config.get("auto_map")) else _CHATGLM
+    model_type = str(config.get("model_type") or unnamed.model_type)
     exact = [family for family in FAMILIES if family.model_type == model_type]
     return exact or [family for family in FAMILIES if family.type_prefix and model_type.startswith(family.type_prefix)]
 
@@ -373,6 +399,8 @@ def families_by_code(config: Mapping[str, Any]) -> list[Family]:
 def auto_class(config: Mapping[str, Any]) -> str:
     """The class of transformers that loads the model with its head."""
     own = config.get("auto_map") or {}
+    if config.get("vision_config") and not own:
+        return "AutoModelForImageTextToText"
     return "AutoModel" if "AutoModel" in own and "AutoModelForCausalLM" not in own else "AutoModelForCausalLM"
 
 

@@ -129,6 +129,8 @@ def _with_its_tokenizer(model: Checkpoint, folder: Path) -> Checkpoint:
     if "chat_template" in own:
         settings = {"chat_template": own["chat_template"]} | settings
     if "auto_map" in own:
+        # A tokenizer with its own code may not save its own numbers and switches, such as GLM-4V's `image_size`.
+        settings = {name: value for name, value in own.items() if isinstance(value, int)} | settings
         settings |= {name: own[name] for name in ("auto_map", "tokenizer_class") if name in own}
     files |= theirs | {"tokenizer_config.json": json_bytes(settings)}
     return replace(model, files=files).noting(ITS_TOKENIZER)

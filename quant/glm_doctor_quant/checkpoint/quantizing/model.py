@@ -15,7 +15,8 @@ from ..files.tensors import FLOAT_DTYPES
 from ..files.weight import Weight, in_floats, quantized, transposed
 
 ANY_BLOCKS = "|".join(of_all(lambda family: [family.layers.blocks], FAMILIES))
-IN_A_TEXT_BLOCK = re.compile(rf"(?!.*(?:vision|visual|audio))(?:.*\.)?(?:{ANY_BLOCKS})\.\d+\.")
+# Only the path to the block tells: CogVLM's text blocks have layers for image tokens, named `vision_*`.
+IN_A_TEXT_BLOCK = re.compile(rf"(?:(?:(?!vision|visual|image|audio).)*\.)?(?:{ANY_BLOCKS})\.\d+\.")
 
 
 def block_linears(weights: Mapping[str, Weight]) -> list[str]:
