@@ -9,24 +9,33 @@ import traceback
 from pathlib import Path
 
 from glm_doctor_quant.common.text import DoctorError, Language
+from glm_doctor_quant.common.towers import tower_config
 
 from .checks import NotTestableError, WrongResultError
 
-STAGES = ("tokenize", "load", "generate", "lora", "p-tuning", "merge", "quantize", "save-reload")
+STAGES = ("tokenize", "load", "generate", "lora", "image", "p-tuning", "merge", "quantize", "save-reload")
+
+
+def stages_of(twin: Path) -> list[str]:
+    takes_images = tower_config(json.loads((twin / "config.json").read_text()))
+    return [name for name in STAGES if name != "image" or takes_images]
 
 
 def main(language: Language, trust_remote_code: bool) -> None:
     gc.disable()  # collecting takes a fifth of the time that the libraries need to import
     from . import stages
+    from .image_stage import image
+    from .tokenizer_stage import tokenize
     from .twin_model import Twin
 
     twin = Twin(Path("twin").absolute(), trust_remote_code)
+    functions = {**vars(stages), "tokenize": tokenize, "image": image}
     loads = True
-    for name in STAGES:
+    for name in stages_of(twin.folder):
         try:
             if not loads:
                 raise NotTestableError("the model does not load", "模型无法加载")
-            compared = getattr(stages, name.replace("-", "_"))(twin)
+            compared = functions[name.replace("-", "_")](twin)
             outcome = {"status": "passed", "note": compared(language)}
         except NotTestableError as reason:
             outcome = {"status": "not-testable", "note": reason.text(language)}

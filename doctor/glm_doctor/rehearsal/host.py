@@ -22,7 +22,7 @@ from ..logs.exceptions import explain_exception
 from ..signatures import SIGNATURES
 from ..signatures.live.learning import STEP_FAILED, WRONG_RESULT
 from ..signatures.signature import Sighting
-from .child import STAGES
+from .child import stages_of
 from .twin_folder import lay_out_twin
 
 SECONDS = 300
@@ -48,13 +48,14 @@ def rehearse_model(model: Path, python: Interpreter, trust_remote_code: bool, la
     with tempfile.TemporaryDirectory(prefix="glm-doctor-") as name:
         scratch = Path(name)
         lay_out_twin(model, scratch / "twin", trust_remote_code)
+        names = stages_of(scratch / "twin")
         (scratch / "outcomes").touch()
         status = _run_child(python, scratch, trust_remote_code, language)
         if (scratch / "refusal").exists():
             raise DoctorError(*json.loads((scratch / "refusal").read_text()))
         outcomes = (scratch / "outcomes").read_text().splitlines()
-        stages = [_diagnosed(stage, json.loads(line), language) for stage, line in zip(STAGES, outcomes)]
-        return [*stages, *_cut_short(STAGES[len(stages) :], status, (scratch / "log").read_bytes(), language)]
+        stages = [_diagnosed(stage, json.loads(line), language) for stage, line in zip(names, outcomes)]
+        return [*stages, *_cut_short(names[len(stages) :], status, (scratch / "log").read_bytes(), language)]
 
 
 def _run_child(python: Interpreter, scratch: Path, trust_remote_code: bool, language: Language) -> int | None:
@@ -92,7 +93,7 @@ def _diagnosed(name: str, outcome: dict[str, Any], language: Language) -> Stage:
     return Stage(name, outcome["status"], outcome["note"], tuple(findings))
 
 
-def _cut_short(names: tuple[str, ...], status: int | None, log: bytes, language: Language) -> Iterator[Stage]:
+def _cut_short(names: list[str], status: int | None, log: bytes, language: Language) -> Iterator[Stage]:
     if names:
         words = HUNG.format(seconds=SECONDS) if status is None else ENDED.format(status=status)
         findings = explain_exit(status, log, language).errors if status else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -9,41 +10,16 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from glm_doctor_quant.common.families import PREFIX_ENCODER
 from glm_doctor_quant.common.text import Text
+from glm_doctor_quant.common.towers import tower_config
 
 from .checks import TOLERANCE, NotTestableError, difference, expect, expect_close
-from .twin_model import TEXTS, Twin, import_peft
+from .twin_model import NEW_TOKENS, TEXTS, Twin, generated, import_peft
 
-NEW_TOKENS = 5
-GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
 FELL = Text("the loss fell from {before:.2f} to {after:.2f}", "loss 从 {before:.2f} 降到 {after:.2f}")
-
-
-def tokenize(twin: Twin) -> Text:
-    tokenizer = twin.tokenizer
-    singles = [tokenizer(text)["input_ids"] for text in TEXTS]
-    decoded = tokenizer.decode(singles[0])
-    expect(
-        TEXTS[0].replace(" ", "") in decoded.replace(" ", "").lower(),
-        f"the text decodes as {decoded!r}",
-        f"文本被解码为 {decoded!r}",
-    )
-    if (batch := _padded(twin)) is not None:
-        rows = batch["input_ids"].tolist()
-        unpadded = [row[-len(single) :] for row, single in zip(rows, singles)]
-        expect(unpadded == singles, "padding changes the ids", "填充改变了 id")
-    tokenizer.save_pretrained(str(twin.folder.with_name("saved_tokenizer")))
-    again = twin.load_tokenizer(twin.folder.with_name("saved_tokenizer"))(TEXTS[0])["input_ids"]
-    expect(
-        again == singles[0],
-        "a saved tokenizer gives other ids",
-        "保存后的分词器给出了不同的 id",
-        "tokenizer-output-drift",
-    )
-    return Text("decoded, padded and reloaded alike", "解码、填充和重新加载的结果一致")
 
 
 def load(twin: Twin) -> Text:
@@ -53,6 +29,7 @@ def load(twin: Twin) -> Text:
     for name, tensor in saved.items():
         is_same = name in loaded and not loaded[name].is_meta and difference(loaded[name], tensor) < 1e-2
         expect(is_same, f"{name} differs from the saved tensor", f"{name} 与保存的张量不一致", "weights-reinitialised")
+    _expect_buffers_as_built(twin, model)
     model = model.float().to(twin.device)
     logits = twin.logits(model)
     expect(logits.isfinite().all(), "the logits are not finite", "logits 不是有限值", "non-finite-loss-or-logits")
@@ -72,13 +49,14 @@ def generate(twin: Twin) -> Text:
     model = twin.load()
     prompt, batch = {"input_ids": twin.ids}, None
     with suppress(Exception):  # which the first stage has reported
-        prompt, batch = twin.tokenizer(TEXTS[1:], return_tensors="pt").to(twin.device), _padded(twin)
-    tokens, cached = _generated(model, **prompt)
+        prompt, batch = twin.tokenizer(TEXTS[1:], return_tensors="pt").to(twin.device), twin.padded_texts()
+    prompt = _for_generate(model, prompt)
+    tokens, cached = generated(model, **prompt)
     whole = twin.logits(model, tokens[:, :-1])[:, -NEW_TOKENS:]
     expect_close(
         cached, whole, "cached generation differs from a plain forward pass", "带缓存的生成与直接前向计算不一致"
     )
-    uncached = _generated(model, **prompt, use_cache=False)[1]
+    uncached = generated(model, **prompt, use_cache=False)[1]
     expect_close(
         uncached,
         whole,
@@ -86,7 +64,7 @@ def generate(twin: Twin) -> Text:
         "不带缓存的生成与直接前向计算不一致",
         "generate-without-cache-wrong",
     )
-    beams = [_generated(model, **prompt, num_beams=3, use_cache=use)[1] for use in (True, False)]
+    beams = [generated(model, **prompt, num_beams=3, use_cache=use)[1] for use in (True, False)]
     expect_close(
         beams[0],
         beams[1],
@@ -95,7 +73,7 @@ def generate(twin: Twin) -> Text:
         "beam-cache-not-reordered",
     )
     if batch is not None:
-        together = _generated(model, **batch.to(twin.device))[1][1:]
+        together = generated(model, **_for_generate(model, batch.to(twin.device)))[1][1:]
         expect_close(
             together, cached, "a padded prompt generates otherwise than alone", "填充后的提示与单独生成的结果不同"
         )
@@ -133,6 +111,11 @@ def p_tuning(twin: Twin) -> Text:
         )
         is_drawn = all(0.5 < weight.std() < 2 for weight in trainable.values())
         expect(is_drawn, "the new prefix is not initialised", "新的前缀没有被初始化", "prefix-uninitialised")
+    elif tower_config(twin.settings):
+        raise NotTestableError(
+            "peft's virtual tokens replace the ids that show where an image goes",
+            "peft 的虚拟 token 会取代用来定位图像的 id",
+        )
     else:
         peft = import_peft()
         settings = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=4, encoder_hidden_size=16)
@@ -208,20 +191,24 @@ def _reloads_alike(twin: Twin, model: Any, name: str, limit: float) -> None:
     expect_close(again, expected, "the saved model gives other logits", "保存后的模型给出了不同的 logits", limit=limit)
 
 
-def _padded(twin: Twin) -> Any:
-    if twin.tokenizer.pad_token_id is None:
-        return None
-    twin.tokenizer.padding_side = "left"
-    return twin.tokenizer(TEXTS, padding=True, return_tensors="pt")
+def _expect_buffers_as_built(twin: Twin, model: Any) -> None:
+    """No checkpoint holds a buffer that the constructor computes, and a loader can leave it empty."""
+    if not dict(model.named_buffers()).keys() - model.state_dict().keys():
+        return
+    loaded = dict(twin.load_as_saved(torch_dtype=torch.float32).named_buffers())
+    for name, built in twin.built(torch_dtype=torch.float32).named_buffers():
+        is_same = name in loaded and not loaded[name].is_meta and loaded[name].shape == built.shape
+        is_same = is_same and torch.allclose(loaded[name].float(), built.float(), rtol=1e-2, atol=1e-6)
+        expect(is_same, f"loading does not compute {name}", f"加载时没有计算 {name}")
 
 
-def _generated(model: Any, **inputs: Any) -> tuple[Tensor, Tensor]:
-    """The tokens, and the logits of each step as the model gave them."""
-    steps: list[Tensor] = []
-    inputs.pop("token_type_ids", None)
-    with model.register_forward_hook(lambda _, __, output: steps.append(output.logits[:, -1].float().clone())):
-        tokens = model.generate(**inputs, **GREEDY)
-    return tokens, torch.stack(steps[:NEW_TOKENS], 1)
+def _for_generate(model: Any, encoded: Any) -> dict[str, Any]:
+    """Tokenizers give token types that `generate` refuses, and CogVLM cannot do without them."""
+    inputs = {name: value for name, value in encoded.items() if name != "token_type_ids"}
+    types = inspect.signature(model.prepare_inputs_for_generation).parameters.get("token_type_ids")
+    if types and types.default is types.empty:
+        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    return inputs
 
 
 def _with_bitsandbytes(twin: Twin) -> Any:

@@ -23,6 +23,8 @@ from .checks import NotTestableError, expect
 TEXTS = ["the quick brown fox jumps over the lazy dog", "my box"]
 MOST_PARAMETERS = 60_000_000
 STEPS = 6
+NEW_TOKENS = 5
+GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
 
 
 class Twin:
@@ -31,7 +33,10 @@ class Twin:
         self.trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         self.settings = json.loads((folder / "config.json").read_text())
         self.device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        self.auto = getattr(transformers, auto_class(self.settings))
+
+    @property
+    def auto(self) -> Any:
+        return getattr(transformers, auto_class(self.settings))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -47,6 +52,12 @@ class Twin:
         with suppress(Exception):
             prompt = list(self.tokenizer(TEXTS[0])["input_ids"])
         return torch.tensor([[*prompt, 21, 22, 23, 24]], device=self.device)
+
+    def padded_texts(self) -> Any:
+        if self.tokenizer.pad_token_id is None:
+            return None
+        self.tokenizer.padding_side = "left"
+        return self.tokenizer(TEXTS, padding=True, return_tensors="pt")
 
     def load_tokenizer(self, folder: Path) -> Any:
         return transformers.AutoTokenizer.from_pretrained(str(folder), **self.trust)
@@ -70,21 +81,23 @@ class Twin:
         """Draw the twin's weights, and write them with none of the code that is on trial."""
         from safetensors.torch import save_file
 
-        model = self._built()
+        model = self.built()
         generator = torch.Generator().manual_seed(0)
         for name, weight in model.named_parameters():
             weight.data = _drawn(name, weight, self.settings.get("quantization_bit") or 8, generator).to(weight.dtype)
-        if model.config.tie_word_embeddings and (head := model.get_output_embeddings()) is not None:
+        is_tied = getattr(model.config, "tie_word_embeddings", True)  # transformers 5 dropped this default
+        if is_tied and (head := model.get_output_embeddings()) is not None:
             head.weight.data = model.get_input_embeddings().weight.data  # as loading will, if building has not
         state = {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
         save_file(state, str(self.folder / "model.safetensors"), metadata={"format": "pt"})
         return state
 
-    def with_lora(self, model: Any) -> Any:
+    def with_lora(self, model: Any, targets: list[str] | None = None) -> Any:
         peft = import_peft()
-        leaves = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-        known = {name.rpartition(".")[2] for name, _ in model.named_modules()} & {*LORA_TARGETS}
-        targets = sorted(known or leaves - {*HEADS})
+        modules = [(name.rpartition(".")[2], module) for name, module in model.named_modules()]
+        leaves = {name for name, module in modules if isinstance(module, nn.Linear)}
+        known = {name for name, _ in modules} & {*LORA_TARGETS}
+        targets = targets or sorted(known or leaves - {*HEADS})
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, lora_dropout=0.0, target_modules=targets)
         return peft.get_peft_model(model, config)
 
@@ -111,7 +124,7 @@ class Twin:
         expect(after < before, f"the loss does not fall: {losses}", f"loss 没有下降：{losses}")
         return [before, after]
 
-    def _built(self) -> Any:
+    def built(self, **options: Any) -> Any:
         sizes: dict[tuple[int, str], int] = {}
 
         def count(module: nn.Module, name: str, weight: Tensor) -> None:
@@ -123,7 +136,15 @@ class Twin:
                 )
 
         with nn.modules.module.register_module_parameter_registration_hook(count):
-            return self.auto.from_config(self.config(), **self.trust)
+            return self.auto.from_config(self.config(), **self.trust, **options)
+
+
+def generated(model: Any, **inputs: Any) -> tuple[Tensor, Tensor]:
+    """The tokens, and the logits of each step as the model gave them."""
+    steps: list[Tensor] = []
+    with model.register_forward_hook(lambda _, __, output: steps.append(output.logits[:, -1].float().clone())):
+        tokens = model.generate(**inputs, **GREEDY)
+    return tokens, torch.stack(steps[:NEW_TOKENS], 1)
 
 
 def import_peft() -> Any:
