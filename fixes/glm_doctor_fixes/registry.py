@@ -1,12 +1,35 @@
 """Every repair, in the order in which their lines are wired."""
 
 from .repair import Repair
-from .repairs import adapters, files, generation, loading, quantization, scripts, settings, tokenizer, training, weights
+from .repairs import (
+    adapters,
+    files,
+    generation,
+    loading,
+    quantization,
+    scripts,
+    settings,
+    tokenizer,
+    training,
+    vision,
+    weights,
+)
 from .repairs.original import RESTORE_SETTINGS
 
 REPAIRS: tuple[Repair, ...] = tuple(
     repair
-    for module in (files, settings, adapters, tokenizer, quantization, loading, generation, training, *scripts.MODULES)
+    for module in (
+        files,
+        settings,
+        adapters,
+        tokenizer,
+        quantization,
+        loading,
+        vision,
+        generation,
+        training,
+        *scripts.MODULES,
+    )
     for repair in module.REPAIRS
 )
 SUMMARIES = {repair.name: repair.summary for repair in (*REPAIRS, *weights.REPAIRS, RESTORE_SETTINGS)}

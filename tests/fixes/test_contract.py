@@ -17,7 +17,7 @@ from support import scripts
 from support.models import edit, lay_out, snapshot
 from support.using import bitsandbytes_runs_on_cpu, doctor, doctor_json
 
-PATIENTS = ("glm1", "glm2", "glm2-first", "glm2-early", "glm4", "baichuan", "resaved", "scripts")
+PATIENTS = ("glm1", "glm2", "glm2-first", "glm2-early", "glm4", "baichuan", "resaved", "scripts", "glm4v")
 REPORT_ONLY = {"report-meta-move"}  # the pre-flight mends this one inside bitsandbytes
 # The others need the installed libraries, weights or a second target, and are tested through the commands.
 IN_CODE = [
@@ -36,6 +36,8 @@ def patient(name, root, newline):
             (folder / f"{file.lower()}.py").write_bytes(getattr(scripts, file).encode())
     else:
         lay_out("glm2" if name == "resaved" else name, folder)
+    if name == "glm4v":
+        edit(folder / "tokenizer_config.json", '"image_size"', '"other_size"')
     if name == "resaved":
         edit(folder / "config.json", '"modeling_chatglm.', '"THUDM/chatglm2-6b--modeling_chatglm.')
         tokenizer = folder / "tokenization_chatglm.py"

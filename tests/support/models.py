@@ -23,6 +23,7 @@ REAL = {
     for root in filter(None, [os.environ.get("GLM_DOCTOR_TEST_MODELS")])
     for path in sorted(Path(root).iterdir())
 }
+WITH_IMAGES = ("glm4v", "visualglm")
 SIZE, VOCABULARY = 32, 128
 
 # GLM-4 and ChatGLM2's first revision, as changes to `glm2`: file, old text, new text.
@@ -100,6 +101,8 @@ TOKENIZER_SETTINGS = {
 def lay_out(name, folder):
     if name in REAL:
         return Path(shutil.copytree(REAL[name], folder))
+    if name in WITH_IMAGES:
+        return _with_images(name, lay_out("glm4", folder))
     family, _, variant = name.partition("-")
     for part in ["common", *(["glm2"] if family == "glm4" else []), family]:
         shutil.copytree(SOURCES / part, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
@@ -113,6 +116,28 @@ def lay_out(name, folder):
     _write_settings(folder, family, bits)
     (folder / "tokenizer.model").write_bytes(_sentencepiece_model())
     torch.save(weights(family, bits), folder / "pytorch_model.bin")
+    return folder
+
+
+def _with_images(name, folder):
+    """`glm4`, with a tower that makes four tokens of an image of 8 by 8 pixels."""
+    tower, modeling = {"image_size": 8, "patch_size": 2}, folder / "modeling_chatglm.py"
+    if name == "glm4v":
+        shutil.copytree(SOURCES / name, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+        edit_json(folder / "config.json", vision_config=tower, boi_token_id=126, eoi_token_id=127)
+        edit_json(folder / "tokenizer_config.json", image_size=8)
+        start = "vocab_file, **kwargs):\n"
+        edit(
+            folder / "tokenization_chatglm.py",
+            start,
+            "vocab_file, image_size=None, **kwargs):\n        self.image_size = image_size\n",
+        )
+    else:
+        modeling.write_bytes(modeling.read_bytes() + (SOURCES / name / "with_image.txt").read_bytes())
+        edit(folder / "config.json", "ForConditionalGeneration", "ForConditionalGenerationWithImage")
+        edit_json(folder / "config.json", eva_config=tower, image_length=4)
+    layer = "transformer.vision.query_key_value" if name == "glm4v" else "image_encoder.2"
+    torch.save(weights("glm4") | {f"{layer}.weight": _draw(layer, SIZE, 48)}, folder / "pytorch_model.bin")
     return folder
 
 

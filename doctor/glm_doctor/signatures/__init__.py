@@ -13,6 +13,7 @@ from .model import (
     speed,
     tokenizer,
     training,
+    vision,
     weights,
 )
 from .signature import Signature
@@ -32,6 +33,7 @@ SIGNATURES: dict[str, Signature] = {
         quantization,
         memory,
         *live.MODULES,
+        vision,
         training,
         generation,
         speed,
