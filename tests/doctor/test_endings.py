@@ -254,6 +254,7 @@ def test_each_format_shows_the_chain_beside_a_known_finding():
             text in output for text in ("cuda-oom", "OutOfMemoryError", "KeyError: 'text'", "train.py:9: step(batch)")
         )
     assert doctor_json("explain", "-", input=log)["failure"][1] == {
+        "program": None,
         "error": "KeyError: 'text'",
         "frame": {"file": "train.py", "line": 9, "function": "<module>", "code": "step(batch)"},
     }

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .engines import Engine
+
 
 @dataclass(frozen=True)
 class BrokenImport:
@@ -74,5 +76,6 @@ class Installation:
     # Answers for the targets only.
     model_types: Mapping[str, bool] = field(default_factory=dict)
     takes_label_count: Mapping[str, bool] = field(default_factory=dict)  # by model type, where that matters
+    engines: tuple[Engine, ...] = ()
     absent_modules: tuple[str, ...] = ()
     pure_python_protobuf: bool = False

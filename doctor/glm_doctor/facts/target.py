@@ -28,6 +28,7 @@ class Target:
     repaired_with: str | None = None  # the model among the targets, if `fix` needs it for this target's repairs
     unread: tuple[Unread, ...] = ()
     model_type: str | None = None
+    architectures: tuple[str, ...] = ()
     dtype: str | None = None
     quantization_bit: int = 0
     is_bitsandbytes: bool = False

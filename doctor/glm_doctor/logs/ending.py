@@ -20,6 +20,7 @@ from .lines import (
     successes,
     without_prose,
 )
+from .result import Frame
 
 CHAINED = re.compile("During handling of the above exception|was the direct cause of the following")
 LAUNCHERS = re.compile(r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception|SystemExit")
@@ -87,6 +88,16 @@ class Ending:
         if self._errors or not lines or ends_well(self._log[-NEAR:]):
             return None
         return " ".join(lines[-1][-LONGEST_LINE:].split())
+
+    def frames_of(self, position: int) -> list[Frame]:
+        """Of the exception at `position` and of those that it led to, outermost first."""
+        chain: list[LoggedError] = []
+        for error in self._errors:
+            if error.opening <= position < error.end or (chain and self._is_chained(chain[0], error)):
+                chain.insert(0, error)
+            elif chain:
+                break
+        return [frame for error in chain for frame in error.frames]
 
     def got_past(self, position: int) -> bool:
         """Whether the program outlived the message at `position`."""

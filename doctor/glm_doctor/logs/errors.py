@@ -31,6 +31,7 @@ CLOSING = re.compile(
 SIGNALLED = re.compile(
     r"\b(?:Killed(?=\s*$|:| {2}| python| process)|Segmentation fault|Bus error|Illegal instruction"
     r"|Aborted(?=\s*$| +\()|Floating point exception|Terminated(?=\s*$)|core dumped|Windows fatal exception"
+    r"|SIG(?:SEGV|ABRT|ILL|BUS): "
     r"|(?:killed|abort|segmentation fault|bus error|hardware instruction) {2}|terminated by signal"
     r"|OOMKilled|oom[-_]kill|DUE TO TIME LIMIT)",
     re.M,
@@ -41,7 +42,8 @@ LAUNCHED = re.compile(
 )
 SAID = re.compile(
     r"\b(?:[Ee]rror|ERROR|[Ff]atal|FATAL|CRITICAL)(?::(?! ?\d*\.\d)|\]| +[-|] )|\berror (?:while )?loading"
-    r"|\bwhat\(\):|panicked at"
+    r"|\bwhat\(\):|panicked at|\bpanic: |level=ERROR|\bGGML_ASSERT\b|\bggml_\w+: (?:not enough|failed)"
+    r"|[Ff]ailed to (?:load (?:the )?model|(?:initialize|create) (?:the )?context)|\bE[A-Z]\d{4}: "
     r"|command not found|: No such file or directory|: Permission denied|can't open file|Assertion .{1,200} failed"
     r"|: No module named|is not recognized as|不是内部或外部命令|未找到命令|错误[:：]"
 )
@@ -78,7 +80,8 @@ def errors_in(log: str) -> list[LoggedError]:
             taken.add(start)
             line = log[start : match.end()] + re.split(r"[\r\n]", log[match.end() : match.end() + LONGEST_LINE])[0]
             frames = dumped_frames(log[start : start + LONGEST_TRACEBACK]) if kind == "signal" else ()
-            errors.append(LoggedError(kind, start, start + len(line), " ".join(line.split()), start, frames))
+            end = start + len(line)
+            errors.append(LoggedError(kind, start, end, _whole_message(line, log, end), start, frames))
     return sorted(errors, key=lambda error: error.start)
 
 
@@ -94,11 +97,15 @@ def _exceptions(log: str) -> Iterator[LoggedError]:
         if not first and is_notice(before):
             continue
         opening = first.start() if first else start
-        if words.endswith((":", " ")):  # the message goes on below
-            words += " " + log[end : end + LONGEST_LINE].strip().partition("\n")[0].strip("= \r")
         frames = tuple(frames_in(log[opening:start]))
-        yield LoggedError("exception", start, end, " ".join(words.split()), opening, frames, bool(headers))
+        yield LoggedError("exception", start, end, _whole_message(words, log, end), opening, frames, bool(headers))
         previous = end
+
+
+def _whole_message(words: str, log: str, end: int) -> str:
+    if words.endswith((":", " ")):  # it goes on below
+        words += " " + log[end : end + LONGEST_LINE].strip().partition("\n")[0].strip("= \r")
+    return " ".join(words.split())
 
 
 def _exception_lines(log: str) -> Iterator[tuple[int, int, str]]:

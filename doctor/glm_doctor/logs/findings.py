@@ -12,13 +12,15 @@ from ..signatures import SIGNATURES
 from ..signatures.signature import Clue, Sighting, Signature
 from .ending import Ending
 from .errors import LoggedError
-from .frames import users_frame
+from .frames import own_frames, users_frame
+from .programs import failed_program
 from .result import FailedLine, LogReport
 from .text import LogText, Occurrence, squeeze
 
 QUOTED = 30  # letters, too many to agree by chance
 TRACEBACK_LENGTH = 10_000
 LINE_LENGTH = 200
+YOUR_LINE = Text("In your code, it fails at {file}:{line}.", "你的代码中出错的位置是 {file}:{line}。")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def explain_log(log: str, language: Language) -> LogReport:
     ]
     by_signature.sort(key=lambda matches: matches[0].rank)
     by_signature = [matches for matches in by_signature if not _is_said_better(matches[0], by_signature)]
-    findings = _causes_first([_finding(matches, text, language) for matches in by_signature])
+    findings = _causes_first([_finding(matches, text, ending, language) for matches in by_signature])
     causes = {found.id for found in findings if found.severity == "error"}
     unexplained = errors[0] if errors and not causes else None
     apart = {matches[0].signature.id for matches in by_signature if _stands_by(matches, unexplained)} - causes
@@ -61,8 +63,8 @@ def explain_log(log: str, language: Language) -> LogReport:
         [found for found in findings if found.id not in apart],
         unexplained=unexplained.words if unexplained else None,
         bystanders=[found for found in findings if found.id in apart],
-        failure=[*map(_failed_line, errors)],
-        survived=_failed_line(ending.survived) if ending.survived else None,
+        failure=[_failed_line(error, text) for error in errors],
+        survived=_failed_line(ending.survived, text) if ending.survived else None,
         last_line=ending.last_line,
     )
 
@@ -80,8 +82,8 @@ def confirm(from_log: Report, from_facts: Report) -> Report:
     return replace(from_log, findings=_causes_first(findings))
 
 
-def _failed_line(error: LoggedError) -> FailedLine:
-    return FailedLine(error.words, users_frame(error.frames))
+def _failed_line(error: LoggedError, text: LogText) -> FailedLine:
+    return FailedLine(error.words, users_frame(error.frames), failed_program(text.text, error))
 
 
 def _matches(signature: Signature, text: LogText, ending: Ending, has_exception: bool) -> list[ClueMatch]:
@@ -127,12 +129,16 @@ def _is_said_better(match: ClueMatch, by_signature: list[list[ClueMatch]]) -> bo
     )
 
 
-def _finding(matches: list[ClueMatch], text: LogText, language: Language) -> Finding:
+def _finding(matches: list[ClueMatch], text: LogText, ending: Ending, language: Language) -> Finding:
     best = matches[0]
     detail = next(filter(None, (match.detail for match in matches if match.is_past == best.is_past)), None)
     frames = text.text[max(best.occurrence.start - TRACEBACK_LENGTH, 0) : best.occurrence.start + LINE_LENGTH]
     sighting = Sighting("error" if best.is_fatal else "warning", verbatim(best.occurrence.quote), detail)
-    return finding(best.signature, [sighting], language, "suspected", frames=frames)
+    sightings = [sighting]
+    own = own_frames(ending.frames_of(best.occurrence.start))
+    if best.is_fatal and own and own[-1].line:
+        sightings.insert(0, replace(sighting, advice=YOUR_LINE.format(file=own[-1].file, line=own[-1].line)))
+    return finding(best.signature, sightings, language, "suspected", frames=frames)
 
 
 def _causes_first(findings: list[Finding]) -> list[Finding]:

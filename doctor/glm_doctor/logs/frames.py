@@ -44,7 +44,11 @@ def dumped_frames(crash: str) -> tuple[Frame, ...]:
     return tuple(replace(frame, code="") for frame in reversed([*frames_in(stack)]))
 
 
+def own_frames(frames: Sequence[Frame]) -> list[Frame]:
+    return [frame for frame in frames if not NOT_THE_USERS.search(frame.file)]
+
+
 def users_frame(frames: Sequence[Frame]) -> Frame | None:
     """The last one in the user's own code, or else the last of all."""
-    own = [frame for frame in frames if not NOT_THE_USERS.search(frame.file)] or frames
+    own = own_frames(frames) or frames
     return own[-1] if own else None

@@ -19,6 +19,7 @@ class Frame:
 class FailedLine:
     error: str
     frame: Frame | None  # the user's own last one
+    program: str | None = None  # a serving engine, a driver or a tool that the error comes from
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from glm_doctor_quant.common.text import Language, Text
 
+from ..logs.programs import NATIVE_CRASH, PROGRAMS
 from ..logs.result import FailedLine, Frame, LogReport
 from .markdown import quoted
 from .markup import Public, code, plain
@@ -25,6 +26,18 @@ THEN = Text("Then: {error}", "随后：{error}")
 SURVIVED = Text("The program went on after: {error}", "程序在这个异常之后继续运行：{error}")
 LAST_LINE = Text("The log ends with: {error}", "日志的最后一行：{error}")
 AT = Text("at {place}", "位置：{place}")
+PROGRAM = Text(
+    "The error comes from {program}. Search for the line in its issues, and try its newest release.",
+    "这个错误来自 {program}。请在它的 issue 中搜索这行报错，并试试它的最新版本。",
+)
+PANIC = Text("a library written in Rust", "某个用 Rust 编写的库")
+USAGE = Text("The error comes from {program}.", "这个错误来自 {program}。")
+CRASH = Text(
+    "Compiled code crashed. If it ran in Python, `python -X faulthandler` shows the library, "
+    "and `glm-doctor check --deep` tries each one.",
+    "崩溃发生在编译后的代码中。如果是 Python 程序，`python -X faulthandler` 可以显示是哪个库，"
+    "`glm-doctor check --deep` 会逐个试运行。",
+)
 BYSTANDER = Text(
     "Also in the log, but not known to cause that: {id}: {message}", "日志中还有，但不确定与之有关：{id}：{message}"
 )
@@ -48,6 +61,8 @@ def ending_lines(report: LogReport, language: Language, markdown: bool) -> Itera
     for failed in report.failure:
         lines += failed_lines(heading, failed)
         heading = THEN
+    if report.unexplained:
+        lines += _whose_error(report.failure, language, markdown)
     if report.survived:
         lines += failed_lines(SURVIVED, report.survived)
     if report.last_line and not report.findings:
@@ -58,6 +73,18 @@ def ending_lines(report: LogReport, language: Language, markdown: bool) -> Itera
         yield ""
     for line in lines:
         yield Public(re.sub(r"^ *", r"\g<0>- ", line)) if markdown else line
+
+
+def _whose_error(failure: list[FailedLine], language: Language, markdown: bool) -> Iterator[str]:
+    program = next((failed.program for failed in failure if failed.program), None)
+    if program in PROGRAMS:
+        yield PROGRAM.format(program=program)(language)
+    elif program == "Rust":
+        yield USAGE.format(program=PANIC)(language)
+    elif program:
+        yield USAGE.format(program=quoted(program) if markdown else program)(language)
+    elif any(re.search(NATIVE_CRASH, failed.error) for failed in failure):
+        yield CRASH(language)
 
 
 def _public_error(failed: FailedLine) -> str:

@@ -1,6 +1,6 @@
 """Every signature, in the order in which a job meets them, so that a report has its root cause first."""
 
-from . import environment, live, scripts
+from . import demos, environment, live, scripts
 from .model import (
     adapters,
     files,
@@ -28,6 +28,7 @@ SIGNATURES: dict[str, Signature] = {
         prompts,
         adapters,
         scripts,
+        demos,
         tokenizer,
         loading,
         quantization,

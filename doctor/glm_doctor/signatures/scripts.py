@@ -263,6 +263,7 @@ define(
         "requires you to execute the configuration file in that repo",
         "requires you to execute the tokenizer file in that repo",
         "requires you to execute the modeling file in that repo",
+        unless=("Trying to load config.json instead", "hf-to-gguf:Failed to load model config"),  # llama.cpp goes on
     ),
 )
 

@@ -17,6 +17,7 @@ from ...facts.target import Target
 from ...knowledge.libraries import STANDARD, THIRD_PARTY
 from ...knowledge.releases import as_of
 from ...knowledge.rules import FEATURES, FLOORS, SUMS_GRADIENTS
+from .engines import probe_engines
 from .hardware import probe_amd_gpus, probe_memory, probe_nvidia
 from .imports import probe_imports
 from .integrity import probe_damage
@@ -70,6 +71,7 @@ def _for_targets(targets: Sequence[Target], installation: Installation, installe
         shadows=probe_shadows(installed, folders, (*THIRD_PARTY, *STANDARD)),
         model_types={name: name in known for name in sorted(asked)} if known else {},
         takes_label_count=takes_label_count(installed, sorted(asked)) if may_sum else {},
+        engines=probe_engines(installed, targets),
         absent_modules=tuple(name for name in imported if installed.has_module(name) is False),
     )
 

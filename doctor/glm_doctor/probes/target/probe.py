@@ -170,6 +170,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         str(directory),
         cached=is_in_a_cache(directory),
         model_type=place.setting("model_type", str),
+        architectures=tuple(map(str, place.setting("architectures", list) or ())),
         dtype=place.setting("torch_dtype", str) or place.setting("dtype", str),
         quantization_bit=place.setting("quantization_bit", int) or 0,
         is_bitsandbytes=bool(place.bitsandbytes_bits),

@@ -1,5 +1,5 @@
 """Failures of the machine and the installed libraries."""
 
-from . import cpm, gpu, import_errors, kernels, model_needs, packages, skew
+from . import cpm, engines, gpu, import_errors, kernels, model_needs, packages, skew, windows
 
-MODULES = (packages, skew, model_needs, gpu, kernels, cpm, import_errors)
+MODULES = (packages, skew, model_needs, engines, gpu, kernels, cpm, windows, import_errors)

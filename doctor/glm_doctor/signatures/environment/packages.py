@@ -236,6 +236,14 @@ define(
             wrapper=True,
             when=lambda values: values["name"] in (*LIBRARIES, *TOKENIZER_LIBRARIES),
         ),
+        *clues(
+            "No package metadata was found for The '{name}' distribution was not found",
+            "PackageNotFoundError: No package metadata was found for {name}",
+            unless=MASKING_WORDS,
+            wrapper=True,
+            when=lambda values: values["name"].startswith((*LIBRARIES, *COMPANIONS)),
+        ),
+        *clues("DeepSpeed is not available => install it", "DeepSpeed is not installed => run"),
         Clue("No module named 'scipy'", also=("bitsandbytes",), unless=MASKING_WORDS),
         *clues(
             "requires the SentencePiece library but it was not found",

@@ -270,6 +270,8 @@ NON_FINITE = define(
     area="run",
     log=(
         Clue("probability tensor contains either `inf`, `nan` or element < 0"),
+        # The same test on a GPU, where some builds of torch lose its message.
+        Clue("TensorCompare.cu:{thread} Assertion `input[0] != 0` failed"),
         Clue("Current loss scale already at minimum"),
         # A NaN norm beside a real loss is the scaler's warm-up. transformers 5 prints the numbers as strings.
         Clue("'loss': 0.0, 'grad_norm': nan"),

@@ -74,6 +74,7 @@ define(
     log=(
         Clue("'NoneType' object has no attribute 'shape'", also=("in get_masks", "past_key_values[0][0].shape")),
         *clues("'DynamicCache' object is not subscriptable", "Cache only has 0 layers", also=("chatglm", "baichuan")),
+        Clue("ChatGLMConfig' object has no attribute 'num_hidden_layers'", unless=("vllm",)),
     ),
     in_code="error",
     affects={"own-cache-update": ">=4.54,<5|>=5.1", "inherited-cache-update": ">=4.54,<5|>=5.1,<5.24"},

@@ -27,6 +27,7 @@ define(
             also=("modeling_chatglm.py", "modeling_baichuan.py"),
         ),
         Clue("ChatGLMConfig' object has no attribute '_attn_implementation'"),
+        Clue("ChatGLM{name}' object has no attribute '_set_gradient_checkpointing'"),
     ),
     affects={
         "imports-npu-check": "<4.32",
@@ -49,9 +50,13 @@ define(
         "Adding `max_length` to config.json, where it is already ignored.",
         "在 config.json 中加入 `max_length`：它会被忽略。",
     ),
-    log=tuple(
-        Clue(f"ChatGLMConfig' object has no attribute '{name}'")
-        for name in ("max_length", "use_cache", "num_hidden_layers")
+    log=(
+        *(Clue(f"ChatGLMConfig' object has no attribute '{name}'") for name in ("max_length", "use_cache")),
+        Clue(
+            "ChatGLMConfig' object has no attribute 'num_hidden_layers'",
+            also=("vllm",),
+            detail=Text("vLLM asks for this one: upgrade vLLM first.", "读取这个属性的是 vLLM：请先升级 vLLM。"),
+        ),
     ),
     affects=">=5",
     repairs=("keep-config-attributes",),
@@ -110,6 +115,7 @@ define(
         "Saving as safetensors refuses the shared tensor, and transformers 5 does not tie it.",
         "保存为 safetensors 时会拒绝共享的张量，transformers 5 则不再绑定它们。",
     ),
+    log=(Clue("The weights trying to be saved contained shared tensors", also=("word_embeddings",), alone=True),),
     in_code="warning",
     affects=">=4.40",
     repairs=("declare-tied-head",),

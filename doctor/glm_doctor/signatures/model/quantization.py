@@ -294,9 +294,14 @@ define(
             for name in ("to", "shape", "absmax")
         ),
         Clue("'NoneType' object is not subscriptable", also=("quant_state", "in init_model_weight_int4")),
-        Clue("'BitsAndBytesConfig' object is not subscriptable"),
         Clue("No such file or directory: '{folder}-4bits/pytorch_model.bin'"),
         Clue("object has no attribute 'hf_quantizer'", also=("baichuan",)),
+        # Trainer asks this of a model that its own code has quantized. A cut traceback shows only peft's wrapper.
+        Clue(
+            "'LoraModel' object has no attribute 'hf_quantizer'",
+            unless=("ChatGLM", "LlamaFor", "Qwen", "Mistral", "Gemma"),
+            wrapper=True,
+        ),
     ),
     in_code=_reads_list_state,
     repairs=("baichuan-with-bitsandbytes",),
@@ -314,6 +319,7 @@ define(
         "In the model's `__init__`, delete the block that tests `config.quantization_config` and calls `quantize_offline`.",
         "在模型的 `__init__` 中，删除检查 `config.quantization_config` 并调用 `quantize_offline` 的那段代码。",
     ),
+    log=(Clue("'BitsAndBytesConfig' object is not subscriptable"),),
     in_code="warning",
     repairs=("baichuan-with-bitsandbytes",),
 )

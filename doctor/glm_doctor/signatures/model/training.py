@@ -254,6 +254,7 @@ define(
             "in get_input_embeddings {code} NotImplementedError",
             "`get_input_embeddings` not auto-handled",
             "`set_input_embeddings` not auto-handled",
+            "Old language model head is of type {module}NormHead",
         ),
         *clues(
             "torch.Size([64796, 4096])",
