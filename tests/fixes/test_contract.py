@@ -54,7 +54,7 @@ def staged_files(folder, entry):
         HF_MODULES_CACHE=str(folder.parent / "modules"),
         get_cached_module_file=lambda path, file: seen.update(read_files(Path(path))),
     )
-    stage_remote_code(library, print)
+    stage_remote_code(library, print, print)
     library.get_cached_module_file(str(folder), entry)
     return seen
 

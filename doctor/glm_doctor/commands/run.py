@@ -17,6 +17,7 @@ from glm_doctor_quant.common.text import DoctorError, Text
 
 from ..diagnose import diagnose
 from ..facts import Facts
+from ..guard.summary import summarise
 from ..ignore import ignored_ids
 from ..launch.exit_status import explain_exit
 from ..launch.process import Exit, end_like, run_through
@@ -37,9 +38,10 @@ UNGUARDED = Text(
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=ANY_PATH, metavar="COMMAND...")
+@click.option("-v", "--verbose", is_flag=True, help="Say each bridged name and each repair, as it happens.")
 @ignore_option
 @speaks
-def run(output: Output, command: Sequence[str]) -> int:
+def run(output: Output, command: Sequence[str], verbose: bool) -> int:
     """Run a command with the pre-flight on in each Python process that it starts. No file is edited.
 
     Output, signals and the exit status pass through. If the command dies, the diagnosis follows on standard error.
@@ -51,14 +53,18 @@ def run(output: Output, command: Sequence[str]) -> int:
     """
     with tempfile.TemporaryDirectory(prefix="glm-doctor-") as notes:
         variables = {"NOTES": notes, "LANG": output.language, "IGNORE": " ".join(ignored_ids(output.ignore))}
+        variables["VERBOSE"] = "1" if verbose else ""
         environment = environment_with_our_code() | {f"GLM_DOCTOR_{name}": value for name, value in variables.items()}
         ended = run_through(_program(command), environment)
         noted = Path(notes, "pythons")
         pythons = os.fsdecode(noted.read_bytes()).splitlines() if noted.exists() else []
+        summary = summarise(Path(notes, "summary"))
     # Whatever happens to the diagnosis, the status is the command's.
     with redirect_stdout(sys.stderr), suppress(OSError):
         if not pythons:
             output.say(UNGUARDED)
+        if summary:
+            output.say(summary)
         if ended.status and not ended.was_told_to_stop:
             _diagnose(output, ended, pythons)
     return end_like(ended.status)

@@ -10,6 +10,7 @@ from glm_doctor_quant import when_imported
 from glm_doctor_quant.common.text import Text
 
 from .messages import faults_reported, ignored, is_first_rank, language, say_findings, say_once_a_job, say_repaired
+from .summary import say_bridged, say_code_repaired
 
 KEPT_CLASS = Text(
     "bitsandbytes layers keep their class and `quant_state` on the meta device; "
@@ -25,6 +26,11 @@ DROPPED_CASTS = Text(
 
 
 def install_hooks() -> None:
+    from glm_doctor_fixes.apply import stage_imported_code
+    from glm_doctor_fixes.bridge import bridge_libraries
+
+    bridge_libraries(say_bridged, faults_reported)
+    stage_imported_code(cache(say_once_a_job), say_code_repaired)
     on_import("transformers.dynamic_module_utils", _stage_code)
     on_import("bitsandbytes", _keep_packed_classes)
     on_import("torch", _watch_autocast)
@@ -38,7 +44,7 @@ def on_import(library: str, adjust: Callable[[Any], None]) -> None:
 def _stage_code(dynamic_modules: Any) -> None:
     from glm_doctor_fixes.apply import stage_remote_code
 
-    stage_remote_code(dynamic_modules, cache(say_once_a_job))
+    stage_remote_code(dynamic_modules, cache(say_once_a_job), say_code_repaired)
 
 
 def _keep_packed_classes(bitsandbytes: Any) -> None:

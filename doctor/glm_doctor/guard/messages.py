@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from glm_doctor_quant.common.text import Language, Text
@@ -38,6 +39,7 @@ class Settings:
 
     language: Language | None = None
     ignored: frozenset[str] | None = None
+    summary: Path | None = None  # the file that gathers the routine repairs, which are then not said one by one
 
 
 settings = Settings()

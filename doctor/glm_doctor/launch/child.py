@@ -19,6 +19,8 @@ from ..guard.subject import Subject
 def guard_this_process() -> None:
     settings.language = "zh" if os.environ.get("GLM_DOCTOR_LANG") == "zh" else "en"
     settings.ignored = frozenset(os.environ.get("GLM_DOCTOR_IGNORE", "").split())
+    if not os.environ.get("GLM_DOCTOR_VERBOSE"):
+        settings.summary = Path(os.environ["GLM_DOCTOR_NOTES"], "summary")
     # So that a crash in native code leaves its Python frames. On Windows it also prints faults that are handled.
     if os.name != "nt" and not faulthandler.is_enabled():
         faulthandler.enable(2)

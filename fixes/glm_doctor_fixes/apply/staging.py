@@ -15,17 +15,18 @@ from glm_doctor_quant.common.text import Text
 
 from ..folder import SETTINGS_FILES, Folder, read_files
 from ..plan import plan_repairs
+from ..repair import Repair
 from .atomic import digest
 
 LOCK_SECONDS = 120
-REPAIRED = Text("repaired {model} in memory: {summary} [{name}]", "已在内存中修复 {model}：{summary} [{name}]")
+OnRepair = Callable[[str, Repair], None]  # with the model's name
 NOT_STAGED = Text(
     "could not repair {model} in memory ({error}), so its code loads as it is; run `glm-doctor check` on it",
     "无法在内存中修复 {model}（{error}），将按原样加载；请对它运行 `glm-doctor check`",
 )
 
 
-def stage_remote_code(dynamic_modules: Any, report: Callable[[Text], None]) -> None:
+def stage_remote_code(dynamic_modules: Any, report: Callable[[Text], None], on_repair: OnRepair) -> None:
     """Wrap the function in `transformers.dynamic_module_utils` that copies a model's code to the modules cache."""
     original = dynamic_modules.get_cached_module_file
     staged_packages: set[str | None] = set()  # Hub models of which a file is staged, so that the rest follow it
@@ -55,13 +56,13 @@ def stage_remote_code(dynamic_modules: Any, report: Callable[[Text], None]) -> N
             files = {name: data for name, data in read_files(directory).items() if name not in SETTINGS_FILES}
             folder = Folder(files)
             if module_file in files and (folder.model_files or (identity and identity in staged_packages)):
-                plan = plan_repairs(_reachable(files, folder.model_files | {module_file, *folder.unrecognised}))
+                plan = plan_repairs(reachable(files, folder.model_files | {module_file, *folder.unrecognised}))
         except Exception as error:  # a fault of ours must not take a healthy run down
             report(NOT_STAGED.format(model=model, error=error))
         if plan is None:  # outside the `try`, since transformers asks for files that it expects to be absent
             return load_as_it_is()
         for repair in plan.repairs:
-            report(REPAIRED.format(model=Path(model).name, summary=repair.summary, name=repair.name))
+            on_repair(Path(model).name, repair)
         files.update({change.name: change.after for change in plan.changes})
         staged_packages.add(identity)
         # The name becomes a module's, so it has no dot; and it is this code's alone, so that folders do not mix.
@@ -89,7 +90,7 @@ def _alone_in(cache: Path) -> Iterator[None]:
         yield
 
 
-def _reachable(files: Mapping[str, bytes], entries: set[str]) -> dict[str, bytes]:
+def reachable(files: Mapping[str, bytes], entries: set[str]) -> dict[str, bytes]:
     """The entry files and what they import, which leaves out the user's scripts."""
     found, waiting = {}, list(entries)
     while waiting:

@@ -170,6 +170,22 @@ KEYWORDS = (
     Keyword(SFT_CONFIG, "max_seq_length", "max_length", is_same=_is_count),  # None was 1024, and is now no limit
     Keyword(SFT_CONFIG, "use_liger", "use_liger_kernel"),
 )
+# Where the successor is set too, it has always won.
+OVERRULED = ("warmup_ratio",)
+IN_ENVIRONMENT = {"logging_dir": "TENSORBOARD_LOGGING_DIR"}
+# What a removed training argument was when nobody set it.
+OLD_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("overwrite_output_dir", "group_by_length", "adafactor", "include_inputs_for_metrics"), False),
+    **dict.fromkeys(("use_legacy_prediction_loop", "jit_mode_eval", "use_ipex", "tpu_metrics_debug"), False),
+    **dict.fromkeys(("per_gpu_train_batch_size", "per_gpu_eval_batch_size", "tpu_num_cores", "torchdynamo")),
+    **{"save_safetensors": True, "past_index": -1, "warmup_ratio": 0.0, "half_precision_backend": "auto"},
+}
+# The settings for generation that every config had before transformers 5, unless config.json gave others.
+CONFIG_DEFAULTS: dict[str, Any] = {
+    **{"max_length": 20, "min_length": 0, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "top_k": 50},
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty", "length_penalty"), 1.0),
+    **{"do_sample": False, "early_stopping": False, "no_repeat_ngram_size": 0, "diversity_penalty": 0.0},
+}
 
 
 class Attribute(NamedTuple):

@@ -14,7 +14,8 @@ from importlib.util import find_spec, module_from_spec
 
 OURS = ("glm_doctor", "glm_doctor_fixes", "glm_doctor_quant")
 REQUIREMENTS = ("charset_normalizer", "filelock", "packaging", "psutil", "pynvml", "yaml")
-TRIGGERS = ("torch", "transformers", "peft", "bitsandbytes")
+TRIGGERS = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "datasets", "huggingface_hub", "trl")
+MODEL_CODE = ("modeling_", "configuration_", "tokenization_")  # a project's own copy may be its first import
 HOMES = os.environ.get("GLM_DOCTOR_HOMES", "").split(os.pathsep)
 NOTES = os.environ.get("GLM_DOCTOR_NOTES")  # set by `run` alone
 IS_SUPPORTED = sys.version_info >= (3, 9)
@@ -42,7 +43,8 @@ class FirstLibrary:
     """Turns the guard on when an ML library is first looked for."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in TRIGGERS or self not in sys.meta_path:
+        is_trigger = name in TRIGGERS or name.rpartition(".")[2].startswith(MODEL_CODE)
+        if not is_trigger or self not in sys.meta_path:
             return None
         sys.meta_path.remove(self)
         try:
