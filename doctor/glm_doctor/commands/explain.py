@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,6 @@ from glm_doctor_quant.common.text import DoctorError, Language
 
 from ..diagnose import diagnose
 from ..facts import Facts
-from ..findings import Report
 from ..ignore import close_id
 from ..logs import confirm, explain_log, read_log
 from ..packages.advice import with_package_plan
@@ -27,6 +27,11 @@ from ..signatures.signature import Signature
 from .check import gather_facts, python_option
 from .output import ANY_PATH, Output, ignore_option, speaks
 
+# A mistyped file name or id, which may well hold the words of a symptom: "输出乱码.txt", "logs/oom".
+NAME = re.compile(
+    r".*\.(?i:log|txt|out|err|md|jsonl?)|(?:\.{0,2}/|~|\.{0,2}\\|[A-Za-z]:[/\\]).*|\w+(?:[/\\._-]\w+)+", re.A
+)
+
 
 def _complete(context: click.Context, parameter: click.Parameter, start: str) -> list[Any]:
     ids = [id for id in SIGNATURES if start and id.startswith(start)]
@@ -34,7 +39,7 @@ def _complete(context: click.Context, parameter: click.Parameter, start: str) ->
 
 
 @click.command()
-@click.argument("subject", metavar="LOG|-|ID", required=False, shell_complete=_complete)
+@click.argument("words", metavar="LOG|-|ID|SYMPTOM", nargs=-1, shell_complete=_complete)
 @click.option("--all", "every_page", is_flag=True, help="Show the page of every id.")
 @click.option(
     "--target",
@@ -47,18 +52,24 @@ def _complete(context: click.Context, parameter: click.Parameter, start: str) ->
 @python_option
 @ignore_option
 @speaks
-def explain(output: Output, subject: str | None, every_page: bool, targets: Sequence[str], python: str | None) -> int:
-    """Name the root cause of a log, or show the page of one finding's id.
+def explain(output: Output, words: Sequence[str], every_page: bool, targets: Sequence[str], python: str | None) -> int:
+    """Name the root cause of a log, or the likely causes of a symptom. Or show the page of an id.
 
     \b
     glm-doctor explain train.log --target ./model
     python train.py 2>&1 | glm-doctor explain -
+    glm-doctor explain "loss stays at 0"
     glm-doctor explain whole-loop-autocast
     """
+    from ..logs.described import with_likely_causes, with_symptoms
+
+    if len(words) > 1 and all(map(os.path.isfile, words)):
+        raise DoctorError("give one log at a time", "一次只能指定一份日志")
+    subject = " ".join(words) if words else None
     if every_page == (subject is not None):
         raise DoctorError(
-            "give one of a log, - for standard input, an id, or --all",
-            "请指定日志、-（标准输入）、id 或 --all 中的一个",
+            "give one of a log, - for standard input, a symptom in words, an id, or --all",
+            "请指定日志、-（标准输入）、症状描述、id 或 --all 中的一个",
         )
     markdown = output.format == "markdown"
     if subject is None:
@@ -69,22 +80,34 @@ def explain(output: Output, subject: str | None, every_page: bool, targets: Sequ
         output.data(findings=[], page=_page(SIGNATURES[subject], output.language))
         output.lines(map(Public, page_lines(SIGNATURES[subject], output.language, markdown)))
         return 0
-    log = _read(subject)
-    report: Report = explain_log(log, output.language)
+    is_typed = subject != "-" and not os.path.exists(subject)  # noqa: PTH110 - Path refuses a long text
+    if is_typed and NAME.fullmatch(subject):
+        raise DoctorError(
+            f"{subject} is neither a file nor the id of a finding{close_id(subject)}",
+            f"{subject} 既不是文件，也不是已知的故障 id{close_id(subject)}",
+        )
+    log = subject if is_typed else _read(subject)
+    report = with_symptoms(explain_log(log, output.language), log, output.language, is_typed)
+    if is_typed and not (report.findings or report.symptoms or report.failure):
+        raise _not_understood(subject)
     if targets or python or (report.findings and _is_from_here(log)):
         facts = gather_facts(targets, python) if targets else Facts(probe_environment(probe_interpreter(python)))
         report = confirm(report, with_package_plan(diagnose(facts, output.language), output.language))
-    return output.log_report(report)
+    return output.log_report(with_likely_causes(report, output.language) if output.format == "json" else report)
+
+
+def _not_understood(words: str) -> DoctorError:
+    return DoctorError(
+        f"{words} is neither a file nor the id of a finding{close_id(words)}. Nor is it a symptom that glm-doctor "
+        'knows, such as "the output is garbage", "it never stops", "fine-tuning had no effect" or "loss is NaN".',
+        f"{words} 既不是文件，也不是已知的故障 id{close_id(words)}。它也不是 glm-doctor 认识的症状，"
+        "例如“输出乱码”“停不下来”“微调没有效果”“loss 为 nan”。",
+    )
 
 
 def _read(subject: str) -> str:
     if subject == "-":
         return read_log(sys.stdin.buffer)
-    if not Path(subject).exists():
-        raise DoctorError(
-            f"{subject} is neither a file nor the id of a finding{close_id(subject)}",
-            f"{subject} 既不是文件，也不是已知的故障 id{close_id(subject)}",
-        )
     with Path(subject).open("rb") as file:
         return read_log(file)
 

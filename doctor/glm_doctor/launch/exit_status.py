@@ -9,8 +9,8 @@ from dataclasses import replace
 from glm_doctor_quant.common.text import Language, Text
 
 from ..diagnose import finding
-from ..findings import Report
 from ..logs import explain_log, read_log
+from ..logs.result import LogReport
 from ..signatures import SIGNATURES
 from ..signatures.signature import Sighting
 
@@ -22,7 +22,7 @@ WINDOWS_FAULTS = {0xC0000005: "SIGSEGV", 0xC000001D: "SIGILL", 0xC0000409: "SIGA
 DIED = Text("the process died of {signal}", "进程因 {signal} 而终止")
 
 
-def explain_exit(status: int, log: bytes, language: Language) -> Report:
+def explain_exit(status: int, log: bytes, language: Language) -> LogReport:
     report = explain_log(read_log(io.BytesIO(log)), language)
     names = {number.value: number.name for number in signal.Signals}
     # A shell gives 128 and the signal's number.

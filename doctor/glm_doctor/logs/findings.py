@@ -69,7 +69,7 @@ def explain_log(log: str, language: Language) -> LogReport:
     )
 
 
-def confirm(from_log: Report, from_facts: Report) -> Report:
+def confirm(from_log: LogReport, from_facts: Report) -> LogReport:
     """Let the facts choose: what they predict too goes first, below any cause of it that only they show."""
     predicted = {found.id: found for found in reversed(from_facts.findings) if found.severity != "info"}
     findings = [
@@ -78,7 +78,8 @@ def confirm(from_log: Report, from_facts: Report) -> Report:
     ]
     findings.sort(key=lambda found: (found.severity != "error", found.id not in predicted))
     suspects = {found.id for found in findings}
-    findings += [found for found in predicted.values() if is_hidden_cause(found, suspects)]
+    likely = {id for symptom in from_log.symptoms for _, id in symptom.causes} - suspects
+    findings += [found for found in predicted.values() if is_hidden_cause(found, suspects) or found.id in likely]
     return replace(from_log, findings=_causes_first(findings))
 
 

@@ -23,7 +23,20 @@ class FailedLine:
 
 
 @dataclass(frozen=True)
+class Described:
+    """A symptom that the text gives in words."""
+
+    kind: str
+    message: str
+    words: str  # the user's own
+    causes: list[tuple[str, str | None]]  # each with its signature's id, if it has one
+    command: str
+    shows: str
+
+
+@dataclass(frozen=True)
 class LogReport(Report):
     failure: list[FailedLine] = field(default_factory=list)  # what ended the program, cause first
     survived: FailedLine | None = None  # in a log with no failure, the last exception
     last_line: str | None = None  # of a log that shows neither an error nor a good end
+    symptoms: list[Described] = field(default_factory=list)

@@ -16,6 +16,7 @@ from .markdown import quoted
 from .markup import Public, code, plain
 from .pasting.code import line_shape
 from .pasting.sentences import public_sentence
+from .symptoms import symptom_lines
 
 NOTHING_KNOWN = Text(
     "No failure that glm-doctor knows was found in this log.", "这份日志中没有 glm-doctor 已知的故障。"
@@ -46,7 +47,9 @@ GOT_PAST = Text("The program got past this: {id}: {message}", "程序没有因�
 
 def ending_as_data(report: LogReport) -> dict[str, Any]:
     fields = asdict(report)
-    return {name: fields[name] for name in ("failure", "survived", "last_line", "unexplained", "bystanders")}
+    return {
+        name: fields[name] for name in ("failure", "survived", "last_line", "unexplained", "bystanders", "symptoms")
+    }
 
 
 def ending_lines(report: LogReport, language: Language, markdown: bool) -> Iterator[str]:
@@ -56,7 +59,8 @@ def ending_lines(report: LogReport, language: Language, markdown: bool) -> Itera
             place = _public_place(frame) if markdown else plain(_place(frame.file, frame.line, frame.code))
             yield f"  {AT.format(place=place)(language)}"
 
-    lines = [] if report.findings else [NOTHING_KNOWN(language)]
+    is_answered = report.findings or report.symptoms
+    lines = [] if is_answered else [NOTHING_KNOWN(language)]
     heading = UNEXPLAINED if report.unexplained else FAILED_WITH
     for failed in report.failure:
         lines += failed_lines(heading, failed)
@@ -65,7 +69,7 @@ def ending_lines(report: LogReport, language: Language, markdown: bool) -> Itera
         lines += _whose_error(report.failure, language, markdown)
     if report.survived:
         lines += failed_lines(SURVIVED, report.survived)
-    if report.last_line and not report.findings:
+    if report.last_line and not is_answered:
         lines += failed_lines(LAST_LINE, FailedLine(report.last_line, None))
     words = BYSTANDER if report.failure else GOT_PAST
     lines += [words.format(id=found.id, message=found.message)(language) for found in report.bystanders]
@@ -73,6 +77,10 @@ def ending_lines(report: LogReport, language: Language, markdown: bool) -> Itera
         yield ""
     for line in lines:
         yield Public(re.sub(r"^ *", r"\g<0>- ", line)) if markdown else line
+    for index, symptom in enumerate(report.symptoms):
+        if index or lines or report.findings:
+            yield ""
+        yield from symptom_lines(symptom, language, markdown)
 
 
 def _whose_error(failure: list[FailedLine], language: Language, markdown: bool) -> Iterator[str]:

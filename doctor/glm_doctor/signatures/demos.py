@@ -16,8 +16,8 @@ define(
     "eval-returns-no-loss",
     Text("Evaluation asks for a loss that the model did not compute", "评估时要读取 loss，但模型没有计算它"),
     Text(
-        "Since transformers 4.40, `DataCollatorForSeq2Seq` adds `labels=None` to rows that have no labels. `Seq2SeqTrainer` sees the key, and expects a loss.",
-        "从 transformers 4.40 起，`DataCollatorForSeq2Seq` 会给没有标签的样本加上 `labels=None`。`Seq2SeqTrainer` 看到这个键，就认为会有 loss。",
+        "In recent transformers, `DataCollatorForSeq2Seq` adds `labels=None` to rows that have no labels. `Seq2SeqTrainer` sees the key, and expects a loss.",
+        "在较新的 transformers 中，`DataCollatorForSeq2Seq` 会给没有标签的样本加上 `labels=None`。`Seq2SeqTrainer` 看到这个键，就认为会有 loss。",
     ),
     Text(
         'Drop that key before `prediction_step`: in your trainer\'s own `prediction_step`, begin with `if inputs.get("labels") is None: inputs.pop("labels", None)`. Or give the evaluation rows their labels.',
