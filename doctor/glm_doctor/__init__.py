@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .guard import preflight as preflight
     from .guard.callback import DoctorCallback as DoctorCallback
     from .guard.watcher import RunWatcher as RunWatcher
+    from .verification import verify as verify
 
 _HOMES = {
     "DoctorCallback": ".guard.callback",
@@ -27,6 +28,7 @@ _HOMES = {
     "merge": ".checkpoints",
     "preflight": ".guard",
     "quantize": ".checkpoints",
+    "verify": ".verification",
 }
 __all__ = [*_HOMES]
 

@@ -39,7 +39,7 @@ class Written:
     notes: tuple[Text, ...] = ()
 
 
-def _silent(stage: Text, done: int, total: int) -> None:
+def silent(stage: Text, done: int, total: int) -> None:
     pass
 
 
@@ -50,15 +50,15 @@ def merge(
     *,
     bits: int | None = None,
     dtype: str | None = None,
-    progress: StageProgress = _silent,
+    progress: StageProgress = silent,
 ) -> Written:
     """Write `base` with the LoRA `adapter` in its weights to the new folder `out`."""
     out, (base, adapter) = _places(out, base, adapter)
-    with _libraries():
+    with needing_libraries():
         from glm_doctor_quant.checkpoint import writing
 
         model, survival = writing.merged(base, adapter, bits, dtype)
-        written = _write(_repaired(model), out, writing.write_model, progress)
+        written = _write(repaired(model), out, writing.write_model, progress)
     return replace(written, survived=survival.share, noise=survival.noise) if survival else written
 
 
@@ -69,15 +69,15 @@ def quantize(
     bits: int = 4,
     calibration: PathOrId | None = None,
     trust_remote_code: bool = False,
-    progress: StageProgress = _silent,
+    progress: StageProgress = silent,
 ) -> Written:
     """Write `model` in int4 or int8 to the new folder `out`. With a `calibration` text file, this runs the model."""
     out, (folder,) = _places(out, model)
-    with _libraries():
+    with needing_libraries():
         from glm_doctor_quant.checkpoint import writing
 
         floats = writing.read_floats(folder)
-        target = _repaired(writing.quantize_checkpoint(floats, bits))
+        target = repaired(writing.quantize_checkpoint(floats, bits))
         if calibration is None:
             return _write(target, out, writing.write_model, progress)
         text = writing.read_calibration_text(user_path(calibration))
@@ -91,7 +91,7 @@ def quantize(
             # transformers 4 caches code by the folder's name, so that must be unique.
             scratch = draft.with_name(f"calibration_{draft.parent.name}")
             show = partial(progress, CALIBRATING)
-            found = writing.calibrate(_repaired(floats), target, text, scratch, trust_remote_code, show)
+            found = writing.calibrate(repaired(floats), target, text, scratch, trust_remote_code, show)
             writing.write_model(found.model, draft, partial(progress, WRITING))
     return Written(out, target.size, bits, kl=found.kl, held_out_tokens=found.held_out_tokens, notes=target.notes)
 
@@ -102,11 +102,11 @@ def convert(
     *,
     base: PathOrId | None = None,
     dtype: str | None = None,
-    progress: StageProgress = _silent,
+    progress: StageProgress = silent,
 ) -> Written:
     """Write `model`, or a LoRA adapter, for transformers' native GLM. `base` is an adapter's converted model."""
     out, (folder, *bases) = _places(out, model, *filter(None, [base]))
-    with _libraries():
+    with needing_libraries():
         from glm_doctor_quant.checkpoint import writing
 
         is_adapter = writing.is_adapter(folder)
@@ -124,21 +124,23 @@ def _find(name: str) -> Path | None:
     return user_path(name) if os.path.isdir(user_path(name)) else find_cached(name)  # noqa: PTH112 - any text is safe there
 
 
+def folder_of(name: PathOrId) -> Path:
+    if not str(name) or (folder := _find(str(name))) is None:
+        raise DoctorError(
+            f"{name} is not a folder, nor a model in the Hugging Face or ModelScope cache",
+            f"{name} 不是目录，也不是 Hugging Face 或 ModelScope 缓存中的模型",
+        )
+    return folder
+
+
 def _places(out: PathOrId, *inputs: PathOrId) -> tuple[Path, list[Path]]:
-    folders = []
-    for name in map(str, inputs):
-        if not name or (folder := _find(name)) is None:
-            raise DoctorError(
-                f"{name} is not a folder, nor a model in the Hugging Face or ModelScope cache",
-                f"{name} 不是目录，也不是 Hugging Face 或 ModelScope 缓存中的模型",
-            )
-        folders.append(folder)
+    folders = [*map(folder_of, inputs)]
     require_new(user_path(out), folders)
     return user_path(out), folders
 
 
 @contextmanager
-def _libraries() -> Iterator[None]:
+def needing_libraries() -> Iterator[None]:
     try:
         import numpy  # noqa: F401  torch imports without it, and fails later
 
@@ -154,7 +156,7 @@ def _libraries() -> Iterator[None]:
         ) from None
 
 
-def _repaired(model: Checkpoint) -> Checkpoint:
+def repaired(model: Checkpoint) -> Checkpoint:
     from glm_doctor_quant.checkpoint import writing
 
     model = writing.with_its_code(model, find_cached)

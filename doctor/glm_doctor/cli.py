@@ -9,7 +9,7 @@ import click
 from .commands.output import Output, output_options
 from .report.markup import plain
 
-COMMANDS = ("check", "fix", "undo", "explain", "run", "rehearse", "merge", "quantize", "convert")
+COMMANDS = ("check", "fix", "undo", "explain", "run", "rehearse", "verify", "merge", "quantize", "convert")
 
 
 class Commands(click.Group):

@@ -54,7 +54,7 @@ def merged_model(
     """A quantized base gives a quantized result, even without `bits`."""
     merge = Merge(base, adapter)
     asked_bits = bits
-    model = with_dtype(_with_its_tokenizer(merge.result, adapter.folder), dtype)
+    model = with_dtype(with_its_tokenizer(merge.result, adapter.folder), dtype)
     if bits := base.bits if bits is None else bits:
         require_quantizable(model, bits)
         linears = set(block_linears(merge.weights))
@@ -110,7 +110,7 @@ def _survival(merge: Merge, names: Iterable[str], dtype: str | None, bits: int =
     return measure_survival((pair(name, before), pair(name, after)) for name, before, after in changes)
 
 
-def _with_its_tokenizer(model: Checkpoint, folder: Path) -> Checkpoint:
+def with_its_tokenizer(model: Checkpoint, folder: Path) -> Checkpoint:
     """Training saves the tokenizer that it used beside the adapter, with any new tokens and chat template."""
     theirs = {
         name: file

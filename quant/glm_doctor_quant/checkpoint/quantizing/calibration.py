@@ -17,6 +17,7 @@ from ...packing import dequantize_weight
 from ..files.reader import Checkpoint, joined, read_file
 from ..files.weight import Weight, from_packed
 from ..files.writer import Progress, write_files, write_other_files
+from ..running.tokens import divergences, marks_round_a_text
 from .blockwise import Blockwise
 from .gptq import Inputs, gptq
 from .model import conv1d_weights
@@ -68,7 +69,7 @@ def calibrate(
     runner = Blockwise(scratch, floats.weights, trust_remote_code)
     weights = dict(target.weights)
     conv1d = conv1d_weights(floats.weights)
-    with runner.ends(), runner.block(0):
+    with runner.block(0):
         states, calls = map(list, zip(*map(runner.enter, used + held_out)))
     exact = states[len(used) :]
     for index in range(len(runner.blocks)):
@@ -78,7 +79,7 @@ def calibrate(
             layers = {
                 stored: runner.model.get_submodule(name.removesuffix(".weight"))
                 for name, stored in runner.stored.items()
-                if name.startswith(f"{runner.prefix}.{index}.") and stored and weights[stored].bits
+                if name.startswith(f"{runner.prefix}.{index}.") and weights[stored].bits
             }
             inputs = _inputs_of(layers, conv1d, runner, index, list(zip(states, calls))[: len(used)])
             for name, layer in layers.items():
@@ -90,9 +91,8 @@ def calibrate(
             for place, each in enumerate(zip(states, calls)):
                 states[place] = runner.run(index, *each)
     progress(len(runner.blocks), len(runner.blocks))
-    with runner.ends():
-        pairs = zip(held_out, exact, states[len(used) :])
-        total = sum(_divergence(runner.logits(ids, one), runner.logits(ids, other)) for ids, one, other in pairs)
+    pairs = zip(held_out, exact, states[len(used) :])
+    total = sum(sum(divergences(runner.logits(ids, one), runner.logits(ids, other))) for ids, one, other in pairs)
     tokens = sum(map(len, held_out))
     return Calibrated(replace(target, weights=weights), total / tokens, tokens)
 
@@ -107,9 +107,7 @@ def _windows(tokenizer: Any, text: str, size: int) -> list[Tensor]:
             f"the calibration text has {len(ids)} tokens; it needs {FEWEST_TOKENS}, and about 20,000 are best",
             f"校准文本只有 {len(ids)} 个 token；至少需要 {FEWEST_TOKENS} 个，约 20,000 个最佳",
         )
-    bare, marked = (tokenizer("a", add_special_tokens=marks)["input_ids"] for marks in (False, True))
-    at = next((at for at in range(len(marked)) if marked[at : at + len(bare)] == bare), 0)
-    before, after = marked[:at], marked[at + len(bare) :]
+    before, after = marks_round_a_text(tokenizer)
     length = min(size - len(before + after), len(ids) // 4)
     count = min(MOST_WINDOWS, len(ids) // length)
     starts = (index * (len(ids) // count) for index in range(count))
@@ -144,8 +142,3 @@ def _set_aside(like: Weight, codes: Tensor, scales: Tensor, path: Path) -> Weigh
     write_files({path: {"weight": in_memory}}, lambda done, total: None)
     file = read_file(path)
     return joined(file["weight"], file["weight_scale"], like.bits)
-
-
-def _divergence(exact: Tensor, approximate: Tensor) -> float:
-    pairs = ((one.log_softmax(-1), other.log_softmax(-1)) for one, other in zip(exact.split(64), approximate.split(64)))
-    return sum(float((one.exp() * (one - other)).sum()) for one, other in pairs)

@@ -1,0 +1,1 @@
+"""Run a model whose weights stay on disk."""
