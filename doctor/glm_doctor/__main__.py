@@ -5,10 +5,15 @@ import gc
 import sys
 
 
+def _skip_the_last_sweep() -> None:
+    if "triton" not in sys.modules:  # torch may import it, and it reports frozen objects as leaks
+        gc.freeze()
+
+
 def run() -> None:
     # A command builds syntax trees and tables that all live until it ends. Sweeping them is a fifth of `check`'s time.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)  # or Python sweeps them all as it exits
+    atexit.register(_skip_the_last_sweep)
     from .cli import main
 
     try:

@@ -6,6 +6,7 @@ from .model import (
     files,
     generation,
     loading,
+    measured,
     memory,
     original,
     prompts,
@@ -37,6 +38,7 @@ SIGNATURES: dict[str, Signature] = {
         vision,
         training,
         generation,
+        measured,
         speed,
     )
     for signature in module.SIGNATURES

@@ -4,5 +4,5 @@ from ..running.tokens import marks_round_a_text
 from .damage import Damage, Inspection
 from .differences import Comparison, Difference, compare_weights, rounded_like
 from .outputs import Outputs, Peak, run_models
-from .sandbox import Sandbox
+from .sandbox import Sandbox, refusing
 from .versions import Version, read_version, with_adapter

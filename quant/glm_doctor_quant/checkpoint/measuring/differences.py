@@ -34,7 +34,7 @@ class Difference(NamedTuple):
     slope: float  # how many times the model's holds the original's: 1 for a fine-tune, 0 for unrelated values
     adapted: float  # the length of the adapter's change
     adapter_slope: float  # how many times the model's holds that change
-    count: int  # of its values
+    values: int  # how many it has
 
 
 class Comparison(NamedTuple):

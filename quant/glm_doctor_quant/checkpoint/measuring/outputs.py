@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ...common.families import ALL_SIZES
-from ..adapter.base_model import size_of
 from ..running.streamed import NOT_FOR_TEXT, Streamed
 from ..running.tokens import ROWS_AT_ONCE, divergences
 
@@ -32,6 +31,7 @@ class Peak(NamedTuple):
 class Outputs:
     """The dicts have a list for each sample's index, with an item for each token after its first."""
 
+    layers: int
     vocabulary: int = 0
     losses: dict[int, list[float]] = field(default_factory=dict)  # in nats
     guesses: dict[int, list[int]] = field(default_factory=dict)  # the likeliest token
@@ -46,7 +46,7 @@ class Outputs:
 def run_models(
     models: Sequence[Streamed], samples: Sequence[list[int]], progress: Callable[[int, int], object]
 ) -> list[Outputs]:
-    results = [Outputs() for _ in models]
+    results = [Outputs(len(model.blocks)) for model in models]
     batches = [*_batches(samples)]
     steps, total = count(1), len(batches) * sum(len(model.blocks) for model in models)
     for batch in batches:
@@ -80,7 +80,7 @@ def _run(
     # No token sees what follows it, so padding needs no mask. The length tells a state's axes apart.
     length = max(*map(len, samples), len(samples) + 1)
     ids = torch.tensor([(ids + ids[len(ids) // 2 :] * length)[:length] for ids in samples])
-    rows = size_of(model.model.config.to_dict(), ALL_SIZES.vocabulary)
+    rows = model.size(ALL_SIZES.vocabulary)
     states = []
 
     def keep_state(block: Any, args: Any, output: Any) -> None:
@@ -130,7 +130,9 @@ def _compare(
 ) -> None:
     columns = min(first[0].shape[-1], other[0].shape[-1])
     for row, (index, ids) in enumerate(samples.items()):
-        outputs.divergences[index] = divergences(*(logits[row, : len(ids) - 1, :columns] for logits, _ in (first, other)))
+        outputs.divergences[index] = divergences(
+            *(logits[row, : len(ids) - 1, :columns] for logits, _ in (first, other))
+        )
         for layer, (exact, state) in enumerate(zip(first[1], other[1])):
             drift = (state[row] - exact[row]).norm(dim=-1) / exact[row].norm(dim=-1).clamp(min=1e-30)
             outputs.drifts.setdefault(layer, []).extend(drift[: len(ids)].nan_to_num(math.inf, math.inf).tolist())

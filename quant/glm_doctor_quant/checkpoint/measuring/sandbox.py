@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import tempfile
 import warnings
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,10 +14,12 @@ from unittest import mock
 import torch
 
 from ...common.families import VOCABULARY_FILES
+from ...common.text import DoctorError
 from ..files.reader import Checkpoint
 from ..files.weight import held, small
 from ..files.writer import write_other_files
 from ..running.streamed import CPU, Streamed
+from .versions import Version
 
 GPU_BYTES = 3 << 29  # for a tile, a batch's activations, and two models' logits
 PACKAGE = "transformers_modules"  # where transformers imports a model's code
@@ -25,11 +28,12 @@ PACKAGE = "transformers_modules"  # where transformers imports a model's code
 class Sandbox(ExitStack):
     """Inside it, transformers keeps its copies of models' code in a temporary folder, and prints no warnings."""
 
-    def __init__(self, trust_remote_code: bool) -> None:
+    def __init__(self, trust_remote_code: bool, repair: Callable[[Checkpoint], Checkpoint]) -> None:
         import transformers
 
         super().__init__()
-        self.trust_remote_code = trust_remote_code
+        self.trust_remote_code, self.repair = trust_remote_code, repair
+        self.folders: dict[str, Path] = {}
         has_room = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > GPU_BYTES
         self.device = torch.device("cuda") if has_room else CPU
         self.home = self.enter_context(tempfile.TemporaryDirectory(prefix="glm_doctor_"))
@@ -44,24 +48,43 @@ class Sandbox(ExitStack):
         self.callback(held.cache_clear)
         self.callback(small.cache_clear)
 
-    def lay_out(self, model: Checkpoint) -> Path:
-        """A folder with all but the weights."""
-        folder = Path(tempfile.mkdtemp(prefix="model_", dir=self.home))
-        write_other_files(model, folder)
-        return folder
+    def model(self, version: Version) -> Streamed:
+        with refusing(version.floats.folder):
+            return Streamed(self._code(version), version.floats.weights, self.trust_remote_code, self.device)
 
-    def model(self, code: Path, model: Checkpoint) -> Streamed:
-        return Streamed(code, model.weights, self.trust_remote_code, self.device)
-
-    def tokenizer(self, code: Path) -> Any:
-        """None if the folder has no vocabulary."""
+    def tokenizer(self, version: Version) -> Any:
+        """None if the model has no vocabulary."""
         import transformers
 
-        if not any(path.name in VOCABULARY_FILES or path.suffix == ".tiktoken" for path in code.iterdir()):
+        if not any(name in VOCABULARY_FILES or name.endswith(".tiktoken") for name in version.floats.files):
             return None
-        return transformers.AutoTokenizer.from_pretrained(
-            str(code), trust_remote_code=self.trust_remote_code, local_files_only=True
-        )
+        with refusing(version.floats.folder):
+            return transformers.AutoTokenizer.from_pretrained(
+                str(self._code(version)), trust_remote_code=self.trust_remote_code, local_files_only=True
+            )
+
+    def _code(self, version: Version) -> Path:
+        """A folder with all but the weights, repaired. Versions that differ only in their weights share one."""
+        key = repr((version.floats.config, version.floats.files))
+        if key not in self.folders:
+            self.folders[key] = Path(tempfile.mkdtemp(prefix="model_", dir=self.home))
+            write_other_files(self.repair(version.floats), self.folders[key])
+        return self.folders[key]
+
+
+@contextmanager
+def refusing(folder: Path) -> Iterator[None]:
+    """A model's code, config and template can fail in any way. That is bad input, and gets one message."""
+    try:
+        yield
+    except DoctorError:
+        raise
+    except Exception as error:
+        why = f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]
+        raise DoctorError(
+            f"cannot run {folder} ({why}); `glm-doctor check` on it may tell why",
+            f"无法运行 {folder}（{why}）；对它运行 `glm-doctor check` 也许能找到原因",
+        ) from error
 
 
 def _take_models_code() -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...common.families import family_of
-from ..adapter.base_model import leaf_of
+from ..adapter.base_model import leaf_of, setting_of_text_model
 from ..adapter.reader import read_adapter
 from ..files.quantized_config import with_quantization
 from ..files.reader import Checkpoint, read_model
@@ -19,6 +19,12 @@ from ..merging.weights import Merge
 class Version:
     floats: Checkpoint  # whose config asks for no quantized layers
     bits: dict[str, int]  # of the weights that are stored quantized
+
+    @property
+    def dtype(self) -> str:
+        """The one that its config asks to be run in."""
+        config = self.floats.config
+        return str(setting_of_text_model(config, "dtype") or setting_of_text_model(config, "torch_dtype") or "float32")
 
     def with_weights(self, weights: dict[str, Weight]) -> Version:
         return replace(self, floats=replace(self.floats, weights=weights))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ...common.families import auto_class
 from ...unstack import unstack_experts
+from ..adapter.base_model import size_of
 from ..adapter.names import Names
 from ..files.weight import Weight
 from .on_disk import OnDisk, in_fp32
@@ -33,6 +34,7 @@ class Streamed:
         lists = [(name, module) for name, module in modules if isinstance(module, nn.ModuleList)]
         self.prefix, blocks = max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()))
         self.blocks: list[Any] = list(blocks)
+        self.block_weights = sum(parameter.numel() for parameter in blocks.parameters())
         names = Names(weights)
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         # A tied head has the embeddings' entry.
@@ -60,6 +62,10 @@ class Streamed:
         for name in names:
             weight = self.weights[self.stored[name]]
             self._set(name, OnDisk.of(weight, self.device) if len(weight.shape) > 1 else in_fp32(weight, self.device))
+
+    def size(self, names: Iterable[str]) -> int:
+        """By the first of these settings that the config has, or 0."""
+        return size_of(self.model.config.to_dict(), names) or 0
 
     def forward(self, ids: Tensor) -> Any:
         return self.model(input_ids=ids.to(self.device), use_cache=False, return_dict=True)

@@ -1,0 +1,94 @@
+"""`verify`: run a model's real weights, and judge them by their numbers. See docs/verify.md."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from glm_doctor_quant.checkpoint.reading import FLOAT_DTYPES, read_settings
+from glm_doctor_quant.common.text import DoctorError, Language, Text
+
+from ..checkpoints import PathOrId, StageProgress, folder_of, needing_libraries, silent
+from ..diagnose import diagnose
+from ..facts import Facts
+from ..findings import Finding
+from ..language import default_language
+from ..probes.environment.interpreter import probe_interpreter
+from ..probes.environment.probe import probe_environment
+from ..probes.target import original
+from ..probes.target.probe import probe_targets
+from ..shell import user_path
+from .data_file import read_data
+from .verdicts import Verdicts, Verification
+
+# What `check` finds in these areas bears on a model's numbers, except what only keeps some library from loading it.
+AREAS = ("weights", "model")
+ONLY_LOADING = (
+    *("torch-load-cve-gate", "half-on-cpu", "dynamic-module-bad-path", "auto-map-entry-missing"),
+    "weights-linked-to-original",
+)
+STOPPED = Text("The model was not run: {why}", "没有运行模型：{why}")
+
+
+def verify(
+    model: PathOrId,
+    *,
+    against: PathOrId | None = None,
+    adapter: PathOrId | None = None,
+    data: PathOrId | None = None,
+    dtype: str | None = None,
+    length: int | None = None,
+    trust_remote_code: bool = False,
+    language: Language | None = None,
+    progress: StageProgress = silent,
+) -> Verification:
+    """Run `model` and report what is wrong with it. With `against`, the `adapter` is one that it should hold."""
+    language = language or default_language()
+    if dtype not in (None, *FLOAT_DTYPES):
+        choices = ", ".join(FLOAT_DTYPES)
+        raise DoctorError(f"dtype must be one of {choices}, not {dtype!r}", f"dtype 只能是 {choices}，不能是 {dtype!r}")
+    if length is not None and (data is None or length < 2):
+        raise DoctorError(
+            "--length needs --data, and must be 2 or more", "--length 需要与 --data 一起使用，且不能小于 2"
+        )
+    folder = _model_folder(model, trust_remote_code)
+    original_folder = None if against is None else _model_folder(against, trust_remote_code)
+    adapter_folder = None if adapter is None else folder_of(adapter)
+    records = [] if data is None else read_data(user_path(data))
+    verdicts = Verdicts(str(model), _checked(model, against, adapter, language))
+    try:
+        with needing_libraries():
+            from .examination import Request, examine
+
+            request = Request(folder, original_folder, adapter_folder, records, dtype, length, trust_remote_code)
+            examine(request, verdicts, progress)
+    except DoctorError as refusal:
+        if not any(found.severity == "error" for found in verdicts.checked):
+            raise
+        verdicts.lines.append(STOPPED.format(why=refusal.text))
+    return verdicts.report(language)
+
+
+def _model_folder(name: PathOrId, trust_remote_code: bool) -> Path:
+    folder = folder_of(name)
+    if not (folder / "config.json").is_file():
+        raise DoctorError(
+            f"{name} has no config.json, so it is not a model. "
+            "For an adapter, run `glm-doctor verify BASE --adapter DIR`",
+            f"{name} 中没有 config.json，不是模型目录。如果是适配器，请运行 `glm-doctor verify 基座 --adapter 目录`",
+        )
+    has_code = any("auto_map" in read_settings(folder / file) for file in ("config.json", "tokenizer_config.json"))
+    if has_code and not trust_remote_code:
+        raise DoctorError(
+            f"{name} has its own code, and verify runs it; add --trust-remote-code if you trust it",
+            f"{name} 带有自己的代码，verify 会运行这些代码；如果信任它，请加上 --trust-remote-code",
+        )
+    return folder
+
+
+def _checked(model: PathOrId, against: PathOrId | None, adapter: PathOrId | None, language: Language) -> list[Finding]:
+    interpreter = probe_interpreter(None)
+    first, *others = probe_targets([str(name) for name in (model, adapter) if name], interpreter.path)
+    targets = (first if against is None else original.against(first, str(against)), *others)
+    findings = diagnose(Facts(probe_environment(interpreter, targets), targets), language).findings
+    found = (one for one in findings if one.target and one.area in AREAS and one.severity != "info")
+    return [one for one in found if one.id not in ONLY_LOADING]
