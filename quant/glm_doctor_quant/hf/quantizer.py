@@ -9,7 +9,9 @@ import transformers
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..checkpoint.adapter.names import essence_of
 from ..checkpoint.files.quantized_config import METHOD, layer_pattern, require_known_format
+from ..import_hook import when_imported
 
 
 class Method(str, Enum):  # transformers 4 reads `.value`
@@ -30,21 +32,23 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         from ..linear import QuantizedLinear
-        from ..unstack import unstack_experts
+        from ..unstack import keep_adapters_unstacked, unstack_experts
 
         config = cast(Config, self.quantization_config)
         if any(".experts.*." in pattern for pattern in config.layers):
             if transformers.__version__.startswith(("5.0.", "5.1.", "5.2.")):  # these would leave the experts empty
                 raise ValueError("quantized experts need transformers 4, or 5.3 and later")
             unstack_experts(model)
-        floats = set(config.float_layers)
+            when_imported("peft.utils.transformers_weight_conversion", keep_adapters_unstacked)
+        floats = set(map(essence_of, config.float_layers))
+        wanted = {essence_of(pattern): pattern for pattern in config.layers}
         unused = set(config.layers)
         for name, layer in list(model.named_modules()):
             # The checkpoint's names, or the model's, may lack the body's prefix.
             aliases = {name, f"{model.base_model_prefix}.{name}", name.removeprefix(f"{model.base_model_prefix}.")}
-            patterns = set(map(layer_pattern, aliases)).intersection(config.layers)
+            patterns = {wanted[essence] for alias in aliases if (essence := essence_of(layer_pattern(alias))) in wanted}
             unused -= patterns
-            if patterns and not aliases & floats:
+            if patterns and floats.isdisjoint(map(essence_of, aliases)):
                 weight = layer.weight
                 has_bias = layer.bias is not None
                 is_conv1d = type(layer).__name__ == "Conv1D"

@@ -9,7 +9,7 @@ from functools import cached_property
 ByEssence = dict[tuple[str, ...], list[str]]
 
 # transformers adds, drops and reorders these as it loads.
-CONTAINERS = ("model", "language_model")
+CONTAINERS = ("model", "language_model", "forget_gate")
 RENAMED = {
     "block_sparse_moe": "mlp",
     "w1": "gate_proj",
@@ -20,7 +20,8 @@ RENAMED = {
 }
 
 
-def _essence(name: str) -> tuple[str, ...]:
+def essence_of(name: str) -> tuple[str, ...]:
+    """What a name in a checkpoint and the same tensor's in a loaded model have in common."""
     return tuple(RENAMED.get(part, part) for part in name.split(".") if part not in CONTAINERS)
 
 
@@ -34,7 +35,7 @@ class Names:
         whole: ByEssence = defaultdict(list)
         without_prefix: ByEssence = defaultdict(list)
         for name in self.names:
-            essence = _essence(name)
+            essence = essence_of(name)
             whole[essence].append(name)
             if len(essence) > 2:
                 without_prefix[essence[1:]].append(name)
@@ -44,7 +45,7 @@ class Names:
         """Either side may lack the other's first part, as `h.0` and `transformer.h.0` do. Two matches are none."""
         if name in self.names:
             return name
-        essence = _essence(name)
+        essence = essence_of(name)
         whole, without_prefix = self._by_essence
         found = whole.get(essence) or whole.get(essence[1:]) or without_prefix.get(essence) or []
         return found[0] if len(found) == 1 else None
