@@ -23,7 +23,6 @@ from torch import nn
 from glm_doctor_quant import QuantizedLinear, quantize_weight, unpack
 from glm_doctor_quant.matmul import compute_dtype
 
-PROJECT = Path(__file__).resolve().parents[1]
 SHAPES = {  # (outputs, inputs). The kernels were tuned on the first two
     "chatglm2": [(4608, 4096), (4096, 4096), (27392, 4096), (4096, 13696)],
     "chatglm1": [(12288, 4096), (4096, 4096), (16384, 4096), (4096, 16384)],
@@ -153,7 +152,6 @@ def main():
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--shapes", choices=SHAPES, default="chatglm2")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--test", action="store_true", help="run the layer's tests first, and stop if they fail")
     parser.add_argument("--no-avx512", action="store_true")
     parser.add_argument("--chatglm", type=Path, help="a copy of an unrepaired chatglm2-6b-int4; runs its code, and gcc")
     options = parser.parse_args()
@@ -161,10 +159,6 @@ def main():
         sys.exit(subprocess.run([sys.executable, *sys.argv], env=os.environ | without_avx512()).returncode)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
-    if options.test and (
-        status := subprocess.run([sys.executable, "-m", "pytest", "tests/quant"], cwd=PROJECT).returncode
-    ):
-        sys.exit(status)
     report(Bench(options), options)
 
 

@@ -35,7 +35,7 @@ def fresh_start(monkeypatch):
         monkeypatch.setattr(gpu, "_capability", lambda _: (8, 0))
 
 
-@pytest.mark.skipif(INTERPRETING, reason="this is that run")
+@pytest.mark.skipif(INTERPRETING or torch.cuda.is_available(), reason="this is that run, or a real one")
 def test_in_the_interpreter():
     """Triton decides at import whether it interprets, so this takes a new process."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
