@@ -140,7 +140,7 @@ SHARDED_JOB = """
 """
 
 
-@pytest.mark.skipif(installed("torch", "<2.6"), reason="it has no FSDP 2")
+@pytest.mark.skipif(installed("torch", "<2.13"), reason="its FSDP 2 is absent, or takes no integers")
 def test_fsdp_with_weights_on_rank_0_alone_and_fsdp_2_on_int4(tmp_path):
     native().save_pretrained(tmp_path / "native")
     lay_out("glm2-int4", tmp_path / "int4")

@@ -148,8 +148,8 @@ define(
         "FSDP 1 会把每个单元展平成一个浮点张量；而量化权重以字节存储，peft 又把适配器保持为 fp32。",
     ),
     Text(
-        "Use 4-bit bitsandbytes 0.43 or later with `bnb_4bit_quant_storage` set to the model's dtype, and peft's `fsdp_auto_wrap_policy`. For 8-bit or ChatGLM's own int4, use DDP or FSDP 2.",
-        "使用 bitsandbytes 0.43 及以上的 4 位量化，把 `bnb_4bit_quant_storage` 设为模型的数据类型，并使用 peft 的 `fsdp_auto_wrap_policy`。8 位量化和 ChatGLM 自带的 int4 请改用 DDP 或 FSDP 2。",
+        "Use 4-bit bitsandbytes 0.43 or later with `bnb_4bit_quant_storage` set to the model's dtype, and peft's `fsdp_auto_wrap_policy`. For 8-bit or ChatGLM's own int4, use DDP, or FSDP 2 on torch 2.13 or later.",
+        "使用 bitsandbytes 0.43 及以上的 4 位量化，把 `bnb_4bit_quant_storage` 设为模型的数据类型，并使用 peft 的 `fsdp_auto_wrap_policy`。8 位量化和 ChatGLM 自带的 int4 请改用 DDP，或 torch 2.13 及以上的 FSDP 2。",
     ),
     Text(
         "`prepare_model_for_kbit_training`, which casts weights to fp32.",
@@ -159,6 +159,7 @@ define(
         Clue("Cannot flatten integer dtype tensors"),
         Clue("Must flatten tensors with uniform dtype"),
         Clue("Integer parameters are unsupported"),
+        Clue("only Tensors of floating point dtype can require gradients", also=("_fsdp_param.py",)),
         Clue("`FlatParameter` requires uniform dtype"),
         Clue("FSDP expects uniform original parameter dtype"),
     ),

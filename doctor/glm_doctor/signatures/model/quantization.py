@@ -56,6 +56,7 @@ define(
         Clue(
             "only Tensors of floating point dtype can require gradients",
             also=("peft", "lora", "bitsandbytes", "quantiz", "transformers", "fsdp", "chatglm"),
+            unless=("_fsdp_param.py",),
             alone=True,
             detail=Text(
                 "Here a packed weight is made trainable: keep a head that you train out of the quantization, and freeze the rest.",
