@@ -1,8 +1,9 @@
-"""The estimates of `check` against measured peaks, for a native GLM with random weights on the CPU.
+"""The estimates of `check` against measured peaks, for a native GLM with random weights.
 
-python benchmarks/memory.py [--layers N] [--hidden N] [--vocabulary N]
+python benchmarks/memory.py [--device cuda] [--length N] [--batch N] [--layers N] [--hidden N] [--vocabulary N]
 
-The peak is of anonymous memory. RSS would add the pages of the mapped checkpoint, which the system can drop.
+On a CPU the peak is of anonymous memory. RSS would add the pages of the mapped checkpoint, which the system can drop.
+On a GPU it is the peak of torch's tensors, and what the process holds on the card outside torch.
 """
 
 from __future__ import annotations
@@ -13,11 +14,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from processes import measure
 
-from glm_doctor.fit import TOKENS, estimate_need
+from glm_doctor.facts import Workload
+from glm_doctor.fit import estimate_need
 from glm_doctor.probes.target.probe import probe_targets
 
 BUILD = """
@@ -30,27 +33,44 @@ config = transformers.GlmConfig(
 transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 """
 JOB = """
-import sys, peft, torch, transformers
-folder, job, bits, tokens = *sys.argv[1:3], *map(int, sys.argv[3:])
-quantized = transformers.BitsAndBytesConfig(load_in_4bit=True) if bits == 4 and job != "merging" else None
-dtype = torch.float32 if bits == 32 else torch.bfloat16
-model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, quantization_config=quantized)
-for weight in model.parameters():  # out of the mapped file
-    weight.data = weight.data.clone()
-ids = torch.randint(2, 1000, (1, tokens))
+import os, sys, peft, pynvml, torch, transformers
+folder, job, device, bits, length, batch = *sys.argv[1:4], *map(int, sys.argv[4:])
+quantized = {4: {"load_in_4bit": True}, 8: {"load_in_8bit": True}}.get(bits)
+model = transformers.AutoModelForCausalLM.from_pretrained(
+    folder, dtype=torch.float32 if bits == 32 else torch.bfloat16, device_map={"": device},
+    quantization_config=quantized and transformers.BitsAndBytesConfig(**quantized),
+)
+if device == "cpu":
+    for weight in model.parameters():  # out of the mapped file
+        weight.data = weight.data.clone()
+ids = torch.randint(2, 1000, (batch, length), device=device)
+if quantized and job == "training":
+    model = peft.prepare_model_for_kbit_training(model)
+if job in ("training", "merging"):
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
 if job == "inference":
     model.generate(ids, max_new_tokens=2, do_sample=False)
-    sys.exit()
-if quantized:
-    model = peft.prepare_model_for_kbit_training(model)
-model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
-if job == "merging":
+elif job == "merging":
     model.merge_and_unload().save_pretrained(folder + "-merged")
-    sys.exit()
-model.gradient_checkpointing_enable({"use_reentrant": False})
-model.train()(input_ids=ids, labels=ids).loss.backward()
-torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad]).step()
+else:
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+    for _ in range(2):  # the second step has the optimizer's state too
+        model.train()(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+if device == "cuda":
+    pynvml.nvmlInit()
+    users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    [held] = (user.usedGpuMemory for user in users if user.pid == os.getpid())
+    print(held - torch.cuda.memory_reserved() + torch.cuda.max_memory_allocated())
 """
+
+
+def peak_on_gpu(*arguments: object) -> int:
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return int(done.stdout.split()[-1])
 
 
 def peak_anonymous(*arguments: object) -> int:
@@ -65,20 +85,29 @@ def peak_anonymous(*arguments: object) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("layers", 10), ("hidden", 2048), ("vocabulary", 65024)):
+    sizes = {"layers": 10, "hidden": 2048, "vocabulary": 65024, "length": Workload.length, "batch": Workload.batch}
+    for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--at-once", type=int, default=1, help="so many jobs, if they fit together")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    on_gpu = options.device == "cuda"
+    jobs = [(bits, job) for bits in (32, 16, 8, 4) for job in ("inference", "training") if on_gpu or bits != 8]
+    jobs += [(bits, "full_training" if on_gpu else "merging") for bits in (32, 16)]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.at_once) as pool:
         folder = str(Path(scratch, "model"))
         measure("-c", BUILD, folder, options.layers, options.hidden, options.vocabulary)
         weights = probe_targets([folder])[0].weights
         assert weights and weights.size
-        print("bits  job        estimate  measured  ratio")
-        for bits in (32, 16, 4):
-            for job in ("inference", "training", "merging")[: 2 if bits == 4 else 3]:
-                estimate = getattr(estimate_need(weights.size, bits), job)
-                peak = peak_anonymous("-c", JOB, folder, job, bits, TOKENS)
-                print(f"{bits:4}  {job:9}  {estimate / 2**30:8.2f}  {peak / 2**30:8.2f}  {estimate / peak:5.2f}")
+
+        def peak_of(bits: int, job: str) -> int:
+            arguments = "-c", JOB, folder, job, options.device, bits, options.length, options.batch
+            return peak_on_gpu(*arguments) if on_gpu else peak_anonymous(*arguments)
+
+        print("bits  job            estimate  measured  ratio")
+        for (bits, job), peak in zip(jobs, pool.map(peak_of, *zip(*jobs))):
+            estimate = getattr(estimate_need(weights.size, bits, Workload(options.length, options.batch)), job)
+            print(f"{bits:4}  {job:13}  {estimate / 2**30:8.2f}  {peak / 2**30:8.2f}  {estimate / peak:5.2f}")
 
 
 if __name__ == "__main__":

@@ -207,7 +207,7 @@ NOT_A_FAMILYS |= {"tiktoken", "tokenizer.json", "tokenizer.model", "bos_token_id
 MAY_NAME_FAMILIES = ("common/families.py", "common/chat_templates.py", "/runtime/", "/signatures/")
 MESSAGES = ("Text", "DoctorError", "repair", "refusal", "ValueError")
 KNOWN = {
-    *((file, "llama") for file in ("engines.py", "programs.py")),  # llama.cpp and Ollama
+    *((file, "llama") for file in ("engines.py", "programs.py", "quantizations.py")),  # llama.cpp and Ollama
     ("programs.py", "chatglm"),  # chatglm.cpp
     ("foreign_tokenizer.py", "num_image_tokens"),  # the setting that this check is about
     ("quantization.py", "baichuan"),  # in the released ids of two failures

@@ -37,7 +37,7 @@ OTHER_WORDS = set(
     utf-8 utf-8-sig zai-org not-testable p-tuning save-reload
     arguments-beside-model broken-code hub-code large-arguments no-target real-weights shell-script unknown-code
     no-base several-models weights-absent weights-damaged weights-format
-    mlx-lm llama-server
+    mlx-lm llama-server compressed-tensors auto-gptq
     """.split()  # noqa: SIM905
 )
 RELEASES = [*(f"4.{minor}" for minor in range(26, 58)), *(f"5.{minor}" for minor in range(40))]

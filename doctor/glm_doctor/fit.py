@@ -1,27 +1,31 @@
-"""Will it fit? Estimates of peak memory, for one sequence of `TOKENS` tokens and LoRA with gradient checkpointing."""
+"""Will it fit? Estimates of peak memory. Training is with gradient checkpointing and AdamW."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from .facts import Workload
 from .facts.environment import Environment
 from .facts.target import Target
-from .facts.weights import Size
+from .facts.weights import Quantization, Size
+from .knowledge.quantizations import METHODS
 
-TOKENS = 512
-RUNTIME = 2**30 * 6 // 10  # Python and the libraries; on a GPU, CUDA's context
+RUNTIME = 2**30 * 3 // 4  # Python and the libraries; on a GPU, CUDA's context
 PRECISIONS = {32: "fp32", 16: "fp16/bf16", 8: "int8", 4: "int4"}
+# A weight, its gradient, AdamW's two moments, and the copy that AdamW works on unless it is fused.
+FULL_TRAINING_COPIES = 5
 
 
 @dataclass(frozen=True)
 class MemoryNeed:
-    """Bytes at one precision. Training at 8 bits or fewer is QLoRA."""
+    """Bytes at one precision. Training at 8 bits or fewer is QLoRA. None is for what cannot be done."""
 
     precision: str
     bits: int
     inference: int
     training: int
-    merging: int  # with peft, which needs float weights
+    merging: int | None  # with peft, which needs float weights
+    full_training: int | None
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class Fit:
     needs: tuple[MemoryNeed, ...]
     gpu_free: int | None  # on the freest card; None if none can be used
     ram_free: int | None
+    workload: Workload
+    image_tokens: int
+    can_be_quantized: bool  # by `quantize`
+    split_needs: tuple[MemoryNeed, ...]  # on each of several GPUs that share the weights
+    split_free: int | None  # on the fullest of those
 
     @property
     def free(self) -> int | None:
@@ -42,35 +51,88 @@ class Fit:
         return min(self.needs, key=lambda need: abs(need.bits - self.stored_bits))
 
 
-def estimate_fit(environment: Environment, target: Target) -> Fit | None:
+def estimate_fit(environment: Environment, target: Target, workload: Workload | None = None) -> Fit | None:
     size = target.weights.size if target.weights else None
     if size is None:
         return None
-    choices = PRECISIONS if size.bits > 8 else [size.bits]  # quantizing cannot be undone
-    cards = [gpu.free_bytes for gpu in environment.nvidia.visible_gpus if gpu.free_bytes is not None]
+    cards = environment.nvidia.visible_gpus if environment.can_use_cuda else ()
+    free = sorted((gpu.free_bytes for gpu in cards if gpu.free_bytes is not None), reverse=True)
+    workload = workload or Workload()
+    workload = replace(workload, gpus=workload.gpus or max(len(free), 1))
     return Fit(
         target.name,
         size.bits,
-        tuple(estimate_need(size, bits) for bits in choices),
-        max(cards) if cards and environment.can_use_cuda else None,
+        _needs(environment, target, size, replace(workload, gpus=1)),
+        max(free, default=None),
         environment.memory.available_bytes if environment.memory else None,
+        workload,
+        size.tower.tokens if size.tower else 0,
+        can_be_quantized=size.bits > 8,
+        split_needs=_needs(environment, target, size, workload) if workload.gpus > 1 else (),
+        split_free=min(free[: workload.gpus], default=None),
     )
 
 
-def estimate_need(size: Size, bits: int) -> MemoryNeed:
+def is_widened(environment: Environment, quantization: Quantization) -> bool:
+    """Whether no card here computes in this form, so that it can only be loaded as 16-bit floats."""
+    first_card = METHODS[quantization.method].first_card if quantization.method in METHODS else None
+    if first_card is None:
+        return False
+    return environment.is_cpu_only or any(capability < first_card for capability in environment.capabilities)
+
+
+def _needs(environment: Environment, target: Target, size: Size, workload: Workload) -> tuple[MemoryNeed, ...]:
+    if quantization := target.quantization:
+        if is_widened(environment, quantization):
+            return (replace(estimate_need(size, 16, workload), merging=None, full_training=None),)
+        return (replace(estimate_need(size, size.bits, workload), precision=quantization.short_name, merging=None),)
+    if size.bits <= 8:  # quantizing cannot be undone
+        return (estimate_need(size, size.bits, workload),)
+    needs = [estimate_need(size, bits, workload) for bits in PRECISIONS]
+    if size.expert_weights and not target.has_own_code and not environment.has("transformers", "<5"):
+        # transformers 5 stacks the experts in tensors that bitsandbytes passes over.
+        experts = size.expert_weights
+        partly = replace(size, block_weights=size.block_weights - experts, other_weights=size.other_weights + experts)
+        needs.insert(2, replace(estimate_need(partly, 4, workload), precision="bitsandbytes"))
+    return tuple(needs)
+
+
+def estimate_need(size: Size, bits: int, workload: Workload) -> MemoryNeed:
+    """On each of `workload.gpus` cards."""
     is_quantized = bits <= 8
-    blocks = size.block_weights * bits // 8
-    logits = TOKENS * size.vocabulary
+    gpus = workload.gpus or 1
+    length = workload.length + (size.tower.tokens if size.tower else 0)
+    tokens = workload.batch * length
+    weights = size.block_weights + size.other_weights
+    # A card that holds a share of the weights also needs whole tables and blocks, one or two at a time.
+    gathered = max(size.vocabulary * size.hidden, 2 * size.block_weights // size.layers) if gpus > 1 else 0
+
+    def loaded(item: int) -> int:
+        return RUNTIME + (size.block_weights * bits // 8 + size.other_weights * item) // gpus + gathered * item
 
     def one_block(item: int) -> int:
+        scores = size.heads * length * 2 * 4 if size.holds_scores else 0  # in fp32, before and after the softmax
         unpacked = size.largest_matrix * item if is_quantized else 0
-        return TOKENS * ((2 * size.widest + 6 * size.hidden) * item + size.heads * TOKENS * 4) + unpacked
+        text = tokens * ((2 * size.widest + 6 * size.hidden) * item + scores) + unpacked
+        if tower := size.tower:
+            return max(text, workload.batch * tower.patches * (2 * tower.mlp + 6 * tower.hidden) * item)
+        return text
+
+    def backward(item: int) -> int:
+        # The loss holds three fp32 copies of the logits.
+        return size.layers * tokens * size.hidden * item + 3 * one_block(item) + tokens * size.vocabulary * (item + 12)
 
     item = 4 if bits == 32 else 2
-    loaded = RUNTIME + blocks + size.other_weights * item
-    states = size.layers * TOKENS * size.hidden
-    inference = loaded + states * item + one_block(item) + logits * item
-    merging = RUNTIME + (size.block_weights + size.other_weights) * item + size.largest_matrix * 8
-    item = 4 if is_quantized else item  # prepare_model_for_kbit_training turns the rest into fp32
-    training = RUNTIME + blocks + (size.other_weights + states) * item + 3 * one_block(item) + logits * (item + 12)
-    return MemoryNeed(PRECISIONS.get(bits, f"int{bits}"), bits, inference, training, merging)
+    cache = size.layers * tokens * size.cache_width * item // gpus
+    logits = (tokens if size.holds_all_logits else workload.batch) * size.vocabulary * item
+    kept = 4 if is_quantized else item  # prepare_model_for_kbit_training turns the rest into fp32
+    updated = 4 if gpus > 1 else item  # ZeRO-3 and FSDP keep what they update in fp32
+    full_training = RUNTIME + FULL_TRAINING_COPIES * weights * updated // gpus + gathered * item + backward(item)
+    return MemoryNeed(
+        PRECISIONS.get(bits, f"int{bits}"),
+        bits,
+        inference=loaded(item) + cache + one_block(item) + logits,
+        training=loaded(kept) + backward(kept),
+        merging=RUNTIME + weights * item + size.largest_matrix * 8,
+        full_training=None if is_quantized else full_training,
+    )

@@ -7,6 +7,7 @@ from .repairs import (
     generation,
     loading,
     quantization,
+    saved_by_5,
     scripts,
     settings,
     tokenizer,
@@ -21,6 +22,7 @@ REPAIRS: tuple[Repair, ...] = tuple(
     for module in (
         files,
         settings,
+        saved_by_5,
         adapters,
         tokenizer,
         quantization,

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from glm_doctor.diagnose import diagnose
-from glm_doctor.facts import Facts
+from glm_doctor.facts import Facts, Workload
 from glm_doctor.fit import estimate_fit
-from support.hollow import hollow_chatglm2, write_hollow
+from support.hollow import hollow_chatglm2, hollow_flash, write_hollow
 from support.machines import GIB, card, machine
 from support.targets import probe_target
 from support.using import doctor, doctor_json
@@ -68,41 +68,56 @@ def test_the_table_in_each_format(targets):
     assert "\n| int4 | " in doctor("check", folder, "--format", "markdown").output
 
 
-def needs_of(folder):
-    return {need["bits"]: need for need in doctor_json("check", folder)["fit"][0]["needs"]}
+def needs_of(folder, *options):
+    return {need["bits"]: need for need in doctor_json("check", folder, *options)["fit"][0]["needs"]}
 
 
-# ChatGLM2-6B on 512 tokens, counted from its published shapes. These are numbers of values, not yet bytes.
+# ChatGLM2-6B, counted from its published shapes. These are numbers of values, not yet bytes.
 BLOCK_WEIGHTS = 28 * (4608 * 4096 + 4096 * 4096 + 27392 * 4096 + 4096 * 13696)
 TABLES = 2 * 65024 * 4096  # the embeddings and the output layer
 LARGEST_MATRIX = 27392 * 4096
-BLOCK_INPUTS = 28 * 512 * 4096  # what checkpointing keeps; for inference, it stands for the cache
-INSIDE_A_BLOCK = 512 * (2 * 27392 + 6 * 4096)
-SCORES = 32 * 512 * 512  # always in fp32
-LOGITS = 512 * 65024
-LIBRARIES = 0.6 * GIB
+# And these are for each token.
+CACHE = 28 * 2 * 2 * 128
+BLOCK_INPUTS = 28 * 4096  # what checkpointing keeps
+INSIDE_A_BLOCK = 2 * 27392 + 6 * 4096
+LOGITS = 65024
+LIBRARIES = 0.75 * GIB
+JOBS = pytest.mark.parametrize(("length", "batch"), [(512, 1), (4096, 3)])
 
 
+@JOBS
 @pytest.mark.parametrize(
     ("bits", "float_bytes", "unpacked"), [(32, 4, 0), (16, 2, 0), (8, 2, LARGEST_MATRIX), (4, 2, LARGEST_MATRIX)]
 )
-def test_inference_by_count(targets, bits, float_bytes, unpacked):
+def test_inference_by_count(targets, bits, float_bytes, unpacked, length, batch):
     weights = BLOCK_WEIGHTS * bits / 8 + TABLES * float_bytes
-    activations = (BLOCK_INPUTS + INSIDE_A_BLOCK + unpacked + LOGITS) * float_bytes + SCORES * 4
-    assert needs_of(targets[16].directory)[bits]["inference"] == pytest.approx(LIBRARIES + weights + activations, abs=1)
+    activations = (batch * (length * (CACHE + INSIDE_A_BLOCK) + LOGITS) + unpacked) * float_bytes
+    need = needs_of(targets[16].directory, "--length", length, "--batch", batch)[bits]
+    assert need["inference"] == pytest.approx(LIBRARIES + weights + activations, abs=1)
 
 
+def activations_of_training(tokens, float_bytes, unpacked=0):
+    backward = 3 * (tokens * INSIDE_A_BLOCK + unpacked) * float_bytes  # one block, run again, with its gradients
+    loss = LOGITS * float_bytes + 3 * LOGITS * 4  # in fp32: a copy, its log-softmax and its gradient
+    return tokens * (BLOCK_INPUTS * float_bytes + loss) + backward
+
+
+@JOBS
 @pytest.mark.parametrize(
     ("bits", "float_bytes", "unpacked"), [(32, 4, 0), (16, 2, 0), (8, 4, LARGEST_MATRIX), (4, 4, LARGEST_MATRIX)]
 )
-def test_training_by_count(targets, bits, float_bytes, unpacked):
+def test_training_by_count(targets, bits, float_bytes, unpacked, length, batch):
     """QLoRA keeps in fp32 whatever is not quantized."""
     weights = BLOCK_WEIGHTS * bits / 8 + TABLES * float_bytes
-    kept = BLOCK_INPUTS * float_bytes
-    backward = 3 * ((INSIDE_A_BLOCK + unpacked) * float_bytes + SCORES * 4)  # one block, run again, with its gradients
-    loss = LOGITS * float_bytes + 3 * LOGITS * 4  # in fp32: a copy, its log-softmax and its gradient
-    expected = LIBRARIES + weights + kept + backward + loss
-    assert needs_of(targets[16].directory)[bits]["training"] == pytest.approx(expected, abs=1)
+    expected = LIBRARIES + weights + activations_of_training(length * batch, float_bytes, unpacked)
+    need = needs_of(targets[16].directory, "--length", length, "--batch", batch)[bits]
+    assert need["training"] == pytest.approx(expected, abs=1)
+
+
+def test_full_training_by_count(targets):
+    needs = needs_of(targets[16].directory)
+    expected = LIBRARIES + 10 * (BLOCK_WEIGHTS + TABLES) + activations_of_training(512, 2)
+    assert (needs[16]["full_training"], needs[4]["full_training"]) == (pytest.approx(expected, abs=1), None)
 
 
 @pytest.mark.parametrize(("bits", "float_bytes"), [(32, 4), (16, 2), (8, 2), (4, 2)])
@@ -110,6 +125,49 @@ def test_merging_by_count(targets, bits, float_bytes):
     """peft merges into float weights, and works on two fp32 copies of one matrix."""
     expected = LIBRARIES + (BLOCK_WEIGHTS + TABLES) * float_bytes + 2 * LARGEST_MATRIX * 4
     assert needs_of(targets[16].directory)[bits]["merging"] == pytest.approx(expected, abs=1)
+
+
+def test_several_gpus(targets):
+    assert estimate_fit(with_card(23), targets[16]).split_needs == ()
+    for cards, fits in ((4, False), (8, True)):
+        fit = estimate_fit(with_card(23, cards), targets[16])
+        assert (fit.workload.gpus, fit.split_needs[1].full_training < fit.split_free) == (cards, fits)
+        assert fit.needs == estimate_fit(with_card(23), targets[16]).needs
+    assert estimate_fit(machine(), targets[16], Workload(gpus=8)).split_needs == fit.split_needs
+    assert "On each of 8 GPUs" in doctor("check", targets[16].directory, "--gpus", 8).output
+
+
+@pytest.mark.parametrize("option", ["--length", "--batch", "--gpus"])
+def test_a_count_that_is_no_count(targets, option):
+    assert doctor("check", targets[16].directory, option, 0).exit_code == 2
+
+
+def test_old_code_holds_every_score_and_logit(tmp_path):
+    folder = hollow_chatglm2(tmp_path, 16)
+    lean = needs_of(folder, "--length", 8192)[16]["inference"]
+    (folder / "modeling_chatglm.py").write_text("def attend(q, k): return (q @ k.T).softmax(-1)")
+    more = 2 * 32 * 8192**2 * 4 + 8191 * LOGITS * 2
+    assert needs_of(folder, "--length", 8192)[16]["inference"] == lean + more
+
+
+def test_an_image_adds_its_tokens_and_the_tower_stays_in_floats(tmp_path, targets):
+    tower = {"image_size": 1120, "patch_size": 14, "hidden_size": 1792, "intermediate_size": 15360}
+    layers = {
+        f"transformer.vision.transformer.layers.{n}.mlp.fc1.weight": ("float16", (15360, 1792)) for n in range(63)
+    }
+    seeing = probe_target(str(hollow_chatglm2(tmp_path, 16, layers, vision_config=tower)))
+    fit, blind = estimate_fit(machine(), seeing), estimate_fit(machine(), targets[16], Workload(512 + 1600))
+    assert fit.image_tokens == 1600
+    assert fit.needs[-1].inference >= blind.needs[-1].inference + 63 * 15360 * 1792 * 2
+
+
+@pytest.mark.parametrize(("transformers", "rows"), [("4.57.6", 4), ("5.27.1", 5)])
+def test_bitsandbytes_leaves_stacked_experts_in_floats(tmp_path, transformers, rows):
+    """At GLM-4.7-Flash's size, only our own int4 trains on a card of 24 GB."""
+    fit = estimate_fit(machine({"transformers": transformers}), probe_target(str(hollow_flash(tmp_path))))
+    needs = {need.precision: need.training / GIB for need in fit.needs}
+    assert (len(needs), 17 < needs["int4"] < 22) == (rows, True)
+    assert 104 < needs.get("bitsandbytes", 105) < 112
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +188,7 @@ def benchmark_model(tmp_path_factory):
         folder / "model.safetensors", {f"{name}.weight": ("bfloat16", shape) for name, shape in shapes.items()}
     )
     config = {"model_type": "glm", "hidden_size": 2048, "num_hidden_layers": 10, "num_attention_heads": 16}
-    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 65024}))
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 65024, "num_key_value_heads": 2}))
     return folder
 
 
@@ -149,4 +207,4 @@ def benchmark_model(tmp_path_factory):
 )
 def test_an_estimate_covers_the_measured_peak_and_is_near_it(benchmark_model, bits, job, measured):
     """The peaks are those that benchmarks/memory.py measured, in GiB."""
-    assert measured <= needs_of(benchmark_model)[bits][job] / GIB <= measured + 0.45
+    assert measured <= needs_of(benchmark_model)[bits][job] / GIB <= measured + 0.5

@@ -23,7 +23,7 @@ REPORT_ONLY = {"report-meta-move"}  # the pre-flight mends this one inside bitsa
 IN_CODE = [
     repair
     for repair in REPAIRS
-    if not re.search(r"\.(settings|adapters|scripts\.(?!autocast|serving))", repair.find.__module__)
+    if not re.search(r"\.(settings|saved_by_5|adapters|scripts\.(?!autocast|serving))", repair.find.__module__)
     or repair.name == "merge-on-cpu"
 ]
 

@@ -21,7 +21,7 @@ def write_hollow(path, tensors):
         file.truncate(len(header) + sum(ITEM_BYTES[dtype] * math.prod(shape) for dtype, shape in tensors.values()))
 
 
-def hollow_chatglm2(folder, bits):
+def hollow_chatglm2(folder, bits, more_tensors=(), **settings):
     tensors = {
         f"transformer.{name}.weight": ("float16", (65024, 4096))
         for name in ("embedding.word_embeddings", "output_layer")
@@ -31,13 +31,31 @@ def hollow_chatglm2(folder, bits):
             name = f"transformer.encoder.layers.{layer}.{name}.weight"
             packed = {name: ("int8", (rows, columns * bits // 8)), f"{name}_scale": ("float16", (rows,))}
             tensors |= {name: ("float16", (rows, columns))} if bits == 16 else packed
-    write_hollow(folder / "model.safetensors", tensors)
+    write_hollow(folder / "model.safetensors", tensors | dict(more_tensors))
     config = {
         "model_type": "chatglm",
         "hidden_size": 4096,
         "num_layers": 28,
         "num_attention_heads": 32,
+        "multi_query_group_num": 2,
         "padded_vocab_size": 65024,
+        **settings,
     }
     (folder / "config.json").write_text(json.dumps(config | {"quantization_bit": bits % 16}))
+    return folder
+
+
+def hollow_flash(folder):
+    """GLM-4.7-Flash's tables and experts, with its draft layer."""
+    shapes = {"model.embed_tokens": (154880, 2048), "lm_head": (154880, 2048)}
+    expert = {"gate_proj": (1536, 2048), "up_proj": (1536, 2048), "down_proj": (2048, 1536)}
+    for layer in range(48):
+        shapes[f"model.layers.{layer}.self_attn.o_proj"] = (2048, 5120)
+        for number in range(64 if layer else 0):
+            shapes |= {f"model.layers.{layer}.mlp.experts.{number}.{name}": shape for name, shape in expert.items()}
+    write_hollow(
+        folder / "model.safetensors", {f"{name}.weight": ("bfloat16", shape) for name, shape in shapes.items()}
+    )
+    config = {"model_type": "glm4_moe_lite", "hidden_size": 2048, "num_hidden_layers": 47, "vocab_size": 154880}
+    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
     return folder

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import click
 
 from ..diagnose import diagnose
-from ..facts import Facts
+from ..facts import Facts, Workload
 from ..facts.unread import Unread
 from ..ignore import without_ignored
 from ..packages.advice import with_package_plan
@@ -16,6 +17,7 @@ from ..probes.environment.probe import probe_environment
 from ..probes.target.probe import NoModelError, probe_targets
 from .output import ANY_PATH, Output, ignore_option, speaks
 
+COUNT = click.IntRange(1, 10**8)
 targets_argument = click.argument("targets", nargs=-1, type=ANY_PATH, metavar="[TARGET]...")
 python_option = click.option(
     "--python",
@@ -48,11 +50,26 @@ def gather_facts(names: Sequence[str], python: str | None) -> Facts:
     metavar="SECONDS",
     help="For each of those processes.",
 )
+@click.option(
+    "--length", type=COUNT, default=Workload.length, metavar="TOKENS", help="For the memory table.  [default: 512]"
+)
+@click.option("--batch", type=COUNT, default=Workload.batch, metavar="ROWS", help="For the memory table.  [default: 1]")
+@click.option("--gpus", type=COUNT, metavar="NUMBER", help="For the memory table.  [default: this machine's]")
 @python_option
 @ignore_option
 @click.option("-v", "--verbose", is_flag=True, help="Show every finding in full, and the skipped checks.")
 @speaks
-def check(output: Output, targets: Sequence[str], deep: bool, timeout: float, python: str | None, verbose: bool) -> int:
+def check(
+    output: Output,
+    targets: Sequence[str],
+    deep: bool,
+    timeout: float,
+    length: int,
+    batch: int,
+    gpus: int | None,
+    python: str | None,
+    verbose: bool,
+) -> int:
     """Say what will fail, why, and what to do. No model code is run.
 
     A TARGET is a model folder, a Hub or ModelScope id in the local cache, an adapter, a folder of model code, or a
@@ -62,7 +79,7 @@ def check(output: Output, targets: Sequence[str], deep: bool, timeout: float, py
     glm-doctor check THUDM/chatglm2-6b-int4
     glm-doctor check ./model train.py --python .venv/bin/python
     """
-    facts = gather_facts(targets, python)
+    facts = replace(gather_facts(targets, python), workload=Workload(length, batch, gpus or 0))
     extra = {}
     if deep:
         from ..deep.findings import diagnose_deeply

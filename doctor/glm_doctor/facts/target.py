@@ -11,7 +11,7 @@ from glm_doctor_quant.common.text import Text
 
 from .original import Comparison
 from .unread import Unread
-from .weights import AdapterFacts, Weights
+from .weights import AdapterFacts, Quantization, Weights
 
 TargetKind = Literal["model", "adapter", "code", "scripts", "script"]
 
@@ -31,6 +31,7 @@ class Target:
     architectures: tuple[str, ...] = ()
     dtype: str | None = None
     quantization_bit: int = 0
+    quantization: Quantization | None = None
     is_bitsandbytes: bool = False
     bitsandbytes_bits: int = 0  # of a checkpoint, or of a load that a script always quantizes
     base_model: str | None = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from glm_doctor_quant.checkpoint.reading import Fault
 from glm_doctor_quant.common.text import Text
+from glm_doctor_quant.common.towers import Tower
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,28 @@ class Size:
     heads: int
     vocabulary: int
     bits: int  # of the block weights as they are stored
+    cache_width: int  # the keys and values of one token in one layer
+    expert_weights: int  # among the block weights
+    holds_scores: bool  # attention's whole matrix, as old code does
+    holds_all_logits: bool  # of a prompt, when it generates
+    tower: Tower | None
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """By a tool other than ours."""
+
+    method: str  # as `quant_method` in config.json names it
+    bits: int  # 0 if that is not known
+    variant: str = ""  # such as Q4_K
+
+    def described(self, name: str) -> str:
+        detail = self.variant or (self.bits and f"{self.bits}-bit")
+        return f"{name} ({detail})" if detail else name
+
+    @property
+    def short_name(self) -> str:
+        return f"{self.bits}-bit" if self.bits else "as stored"
 
 
 @dataclass(frozen=True)
@@ -64,3 +87,4 @@ class AdapterFacts:
     still_named: tuple[str, ...] = ()  # as in a state dict: `lora_A.default.weight`
     renames: Mapping[str, str] = field(default_factory=dict)
     unmatched_targets: tuple[str, ...] = ()
+    on_stacked_experts: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 from . import demos, environment, live, scripts
 from .model import (
     adapters,
+    downloads,
     files,
     generation,
     loading,
@@ -33,6 +34,7 @@ SIGNATURES: dict[str, Signature] = {
         tokenizer,
         loading,
         quantization,
+        downloads,
         memory,
         *live.MODULES,
         vision,

@@ -10,13 +10,16 @@ from glm_doctor_fixes.libraries import Installed, assigned_texts, canonical, rea
 
 from ...facts.environment import TorchBuild
 from ...knowledge.libraries import LIBRARIES, OTHERS, SUPPORTING, TOKENIZER_LIBRARIES
+from ...knowledge.quantizations import PACKAGES
 
 TAKES_LABEL_COUNT = re.compile(r"\*\*loss_kwargs|Unpack\[KwargsForCausalLM\]")
 
 
 def probe_versions(installed: Installed) -> dict[str, str]:
     """The first of each on the import path, as the user's Python would pick."""
-    found = {name: _version(installed, name) for name in (*LIBRARIES, *TOKENIZER_LIBRARIES, *SUPPORTING, *OTHERS)}
+    found = {
+        name: _version(installed, name) for name in (*LIBRARIES, *TOKENIZER_LIBRARIES, *SUPPORTING, *OTHERS, *PACKAGES)
+    }
     return {name: version for name, version in found.items() if version}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from .model_folder import ModelFolder
 from .weights import WeightHeaders
 
 PACKED_WEIGHTS = ("qweight", "weight_packed", "W_q", "_data")  # what GPTQ, AWQ and others have in place of `weight`
+STACKED_EXPERTS = re.compile(r"\.experts(\.base_layer)*\.lora_")
 NO_BASE = Text("the base model was not found; name it beside the adapter", "找不到基座模型；请把它与适配器一起指定")
 BASE_NOT_WHOLE = Text("the base model's weights are missing or damaged", "基座模型的权重缺失或已损坏")
 NOT_WHOLE = Text("the adapter's config or weights are missing or damaged", "适配器的配置或权重缺失或已损坏")
@@ -38,6 +40,7 @@ def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> AdapterFacts
         empty=tuple(_empty(adapter, config)),
         not_finite=tuple(name for name in adapter.tensors if not adapter.is_finite(name)),
         has_base=base is not None,
+        on_stacked_experts=tuple(filter(STACKED_EXPERTS.search, adapter.tensors)),
         faults=tuple(other_generation(config, base)) if base else (),
     )
     if not config or not adapter.is_whole or facts.empty:

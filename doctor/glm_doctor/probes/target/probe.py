@@ -32,6 +32,7 @@ from .foreign_tokenizer import comparable_rows, foreign_tokenizer
 from .links import linked_weights
 from .model_folder import ModelFolder
 from .original import with_originals
+from .quantization import probe_quantization
 from .surroundings import carried_code, outside_imports, with_surroundings
 from .unread import LARGEST_ARGUMENTS_FILE, unread_parts
 from .vocabulary import added_ids, foreign_ids, has_paired_merges, read_added_tokens, read_vocabularies
@@ -173,6 +174,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         architectures=tuple(map(str, place.setting("architectures", list) or ())),
         dtype=place.setting("torch_dtype", str) or place.setting("dtype", str),
         quantization_bit=place.setting("quantization_bit", int) or 0,
+        quantization=probe_quantization(directory, place.config),
         is_bitsandbytes=bool(place.bitsandbytes_bits),
         bitsandbytes_bits=place.bitsandbytes_bits or code.bits_loaded,
         base_model=base_model,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -20,13 +19,13 @@ from glm_doctor_quant.checkpoint.reading import (
     is_plain_decoder,
     read_bytes,
     read_header,
-    setting,
     weight_files,
 )
 from glm_doctor_quant.common.families import ALL_SIZES, FAMILIES, PREFIX_ENCODER, UNKNOWN, WITH_CODE, family_of, of_all
 from glm_doctor_quant.common.text import Text
 
 from ...facts.weights import Prefix, Size, Weights
+from .size import probe_size
 
 NUMBER = re.compile(r"\.\d+(?=\.)")
 TABLES = tuple(f"{name}.weight" for name in of_all(lambda family: family.layers.embeddings, FAMILIES))
@@ -219,36 +218,12 @@ def _mismatches(checkpoint: WeightHeaders) -> Iterator[Text]:
 
 
 def _size(checkpoint: WeightHeaders) -> Size | None:
+    if checkpoint.embeddings is None:
+        return None
+    tensors = zip(checkpoint.tensors, checkpoint.patterns, checkpoint.tensors.values())
+    _, table = checkpoint.embeddings
     layers = checkpoint.layer_count
-    if checkpoint.embeddings is None or not layers:
-        return None
-    quantization = setting(checkpoint.config, "quantization_config", dict, checkpoint.directory / "config.json") or {}
-    stated = 4 if quantization.get("load_in_4bit") else quantization.get("bits")
-    bits = checkpoint.packed_bits
-    if quantization and not bits:
-        bits = stated if type(stated) is int and 0 < stated <= 8 else 8
-    matrices = [
-        info
-        for pattern, info in zip(checkpoint.patterns, checkpoint.tensors.values())
-        if ".0." in pattern and len(info.shape) > 1
-    ]
-    if not matrices:
-        return None
-    largest = max(matrices, key=lambda info: info.bytes)
-    bits = bits or 8 * ITEM_BYTES.get(largest.dtype, 2)
-    vocabulary, hidden = checkpoint.embeddings[1].shape
-    others = (info for pattern, info in checkpoint.samples.items() if ".0." not in pattern)
-    return Size(
-        block_weights=sum(info.bytes for info in matrices) * 8 // bits,
-        other_weights=sum(math.prod(info.shape) for _, info in others),
-        largest_matrix=largest.bytes * 8 // bits,
-        layers=layers,
-        hidden=hidden,
-        widest=min(largest.bytes * 8 // bits // max(hidden, 1), 8 * hidden),
-        heads=checkpoint.setting(*ALL_SIZES.heads)[1] or hidden // 128,
-        vocabulary=vocabulary,
-        bits=bits,
-    )
+    return probe_size(checkpoint.directory, checkpoint.config, tensors, table, layers, checkpoint.code_bits)
 
 
 def _prefix(checkpoint: WeightHeaders) -> Prefix | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from glm_doctor_quant.common.text import Text, verbatim
+from glm_doctor_quant.common.text import Text
 
 from ...facts.environment import Environment
 from ...facts.live import LiveModel
@@ -12,7 +12,7 @@ from ...facts.target import Target
 from ...findings import Severity
 from .. import needs
 from ..model.adapters import empty_adapter, idle_adapter
-from ..signature import Clue, Sighting, error_if, listed, signature_list
+from ..signature import Clue, Sighting, error_if, gibibytes, listed, signature_list
 
 SIGNATURES, define = signature_list()
 
@@ -88,9 +88,21 @@ LOADS_AS_NO_OP = define(
 )
 
 
+STAY_IN_FLOATS = Text(
+    "under bitsandbytes the experts stay in bf16, and take {size}", "使用 bitsandbytes 时专家层仍是 bf16，占用 {size}"
+)
+
+
 def _has_fused_experts(environment: Environment, target: Target) -> Iterator[Sighting]:
-    if "moe" in (target.model_type or "") and environment.has("transformers", ">=5"):
-        yield Sighting("info", verbatim(f"model_type {target.model_type}, {environment.stated('transformers')}"))
+    size = target.weights.size if target.weights else None
+    if (
+        size
+        and size.expert_weights
+        and size.bits > 8
+        and not target.has_own_code
+        and environment.has("transformers", ">=5")
+    ):
+        yield Sighting("info", STAY_IN_FLOATS.format(size=gibibytes(size.expert_weights * 2)))
 
 
 def _experts_passed_over(model: LiveModel) -> Iterator[Sighting]:
@@ -106,8 +118,8 @@ define(
         "transformers 5 把每层的专家存放在三维参数中，而它们占了模型的大部分。bitsandbytes 和按模块名匹配的 LoRA 只查找线性层。",
     ),
     Text(
-        "To train them, add `target_parameters=['mlp.experts.gate_up_proj', 'mlp.experts.down_proj']` to `LoraConfig` (peft 0.17 or later). To save memory, load a checkpoint whose experts are already quantized.",
-        "要训练它们，请在 `LoraConfig` 中加入 `target_parameters=['mlp.experts.gate_up_proj', 'mlp.experts.down_proj']`（需要 peft 0.17 及以上）。要节省显存，请加载专家层已量化的权重。",
+        "To train them, add `target_parameters=['mlp.experts.gate_up_proj', 'mlp.experts.down_proj']` to `LoraConfig` (peft 0.17 or later). To save memory, run `glm-doctor quantize MODEL --bits 4 --out DIR`, which packs the experts too, and train LoRA on that copy.",
+        "要训练它们，请在 `LoraConfig` 中加入 `target_parameters=['mlp.experts.gate_up_proj', 'mlp.experts.down_proj']`（需要 peft 0.17 及以上）。要节省显存，请运行 `glm-doctor quantize MODEL --bits 4 --out DIR`（它也会量化专家层），再在这份副本上训练 LoRA。",
     ),
     Text("A higher rank, which still reaches no expert.", "调高秩：仍然覆盖不到任何专家。"),
     area="run",

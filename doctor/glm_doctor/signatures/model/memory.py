@@ -22,6 +22,10 @@ NEEDS = Text(
     "inference in {precision} needs about {need}, and {free} is free",
     "以 {precision} 推理约需 {need}，而可用的只有 {free}",
 )
+ALREADY_QUANTIZED = Text(
+    "This model is quantized already. Free some memory, share it among several GPUs, or take a smaller model.",
+    "这个模型已经量化过了。请释放一些内存、把它分到多张显卡上，或改用更小的模型。",
+)
 WOULD_FIT = Text("In {precision} it needs about {need}.", "改用 {precision} 约需 {need}。")
 
 
@@ -40,6 +44,7 @@ def _shortage(fit: Fit, free: int | None) -> Iterator[Sighting]:
             "warning",
             NEEDS.format(precision=need.precision, need=gibibytes(need.inference), free=gibibytes(free)),
             WOULD_FIT.format(precision=smaller.precision, need=gibibytes(smaller.inference)) if smaller else None,
+            remedy=None if fit.can_be_quantized else ALREADY_QUANTIZED,
         )
 
 
@@ -201,7 +206,7 @@ def _too_big_even_quantized(environment: Environment, target: Target) -> Iterato
     fit = _fit_on_gpu(environment, target)
     smallest = fit.needs[-1]
     free = sum(gpu.free_bytes or 0 for gpu in environment.nvidia.visible_gpus)
-    if smallest.inference > free and not target.quantization_bit:
+    if smallest.inference > free and (fit.can_be_quantized or target.is_bitsandbytes):
         yield Sighting(
             "warning",
             NEEDS.format(precision=smallest.precision, need=gibibytes(smallest.inference), free=gibibytes(free)),
