@@ -113,10 +113,10 @@ def zebra(doctor, tmp_path_factory):
 
 def test_the_row_makes_check_know_the_code(doctor, tmp_path):
     folder = lay_out_zebra(tmp_path / "zebra")
-    assert "model-code-unrecognised" in found(folder)
+    assert "model-code-unproven" in found(folder)
     ids = findings(doctor, folder).keys()
     assert {"tokenizer-init-order", "remote-code-transformers-5", "runaway-or-garbage-output"} <= ids
-    assert "model-code-unrecognised" not in ids
+    assert "model-code-unproven" not in ids
 
 
 def test_check_holds_the_weights_against_the_rows_sizes(doctor, tmp_path):

@@ -46,7 +46,7 @@ def diagnose(facts: Facts, language: Language) -> Report:
             report.passed.append(signature.id)
         elif skips:
             report.skipped[signature.id] = (gaps or skips)[0].why(language)
-    report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    report.findings.sort(key=lambda found: (not SIGNATURES[found.id].comes_first, SEVERITIES.index(found.severity)))
     return report
 
 

@@ -17,7 +17,15 @@ from .editing.source import UNPARSABLE, Source, nodes
 from .libraries.installed import Installed
 from .libraries.versions import is_among
 from .project.files import Project, parse
-from .recognition import Class, ModelCode, find_configs, find_model_code, find_tokenizers, subclasses
+from .recognition import (
+    Class,
+    ModelCode,
+    find_configs,
+    find_model_code,
+    find_tokenizers,
+    is_module_of_a_model,
+    subclasses,
+)
 
 SETTINGS_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "adapter_config.json")
 HELPER_PREFIX = "glm_doctor_"
@@ -70,7 +78,7 @@ class Folder:
 
     @cached_property
     def model_code(self) -> list[ModelCode]:
-        return [code for source in self.sources.values() if (code := find_model_code(source))]
+        return [code for source in self.sources.values() for code in find_model_code(source, self._is_a_module(source))]
 
     @cached_property
     def models(self) -> list[Class]:
@@ -93,7 +101,9 @@ class Folder:
 
     @cached_property
     def configs(self) -> list[Class]:
-        return [config for source in self._companions for config in find_configs(source)]
+        return [
+            config for source in self.sources.values() for config in find_configs(source, self._is_a_module(source))
+        ]
 
     @cached_property
     def tokenizers(self) -> list[Class]:
@@ -144,7 +154,8 @@ class Folder:
 
     @cached_property
     def _known_tokenizers(self) -> list[Class]:
-        return [tokenizer for source in self._companions for tokenizer in find_tokenizers(source)]
+        sources = self.sources.values()
+        return [tokenizer for source in sources for tokenizer in find_tokenizers(source, self._is_a_module(source))]
 
     @cached_property
     def pads_only_left(self) -> bool:
@@ -157,16 +168,27 @@ class Folder:
         return {file for file, _ in self.known_classes}
 
     @cached_property
+    def model_sources(self) -> list[Source]:
+        return self.with_imported(*(self.sources[name] for name in sorted(self.model_files)))
+
+    @cached_property
     def scripts(self) -> list[Source]:
         """The user's own files: neither a model's, nor imported by one."""
-        of_models = {*self.model_files, *self.unrecognised}
-        of_models |= {f"{node.module}.py" for name in of_models for node in relative_imports(self.sources[name])}
-        return [source for name, source in self.sources.items() if name not in of_models]
+        of_models = self.with_imported(*self.model_sources, *(self.sources[name] for name in self.unrecognised))
+        return [source for source in self.sources.values() if source not in of_models]
 
-    @property
-    def _companions(self) -> list[Source]:
-        """Where to look for a config and a tokenizer. A model that we do not know is left alone as a whole."""
-        return [*self.sources.values()] if self.model_code or not self.unrecognised else []
+    def with_imported(self, *sources: Source) -> list[Source]:
+        """These files, and those beside them that they import, directly or not."""
+        found = [*sources]
+        for importer in found:
+            imported = dict.fromkeys(self.sources.get(f"{node.module}.py") for node in relative_imports(importer))
+            found += [other for other in imported if other and other not in found]
+        return found
+
+    def _is_a_module(self, source: Source) -> bool:
+        """Whether the file is part of a model's code, whoever made the model."""
+        named = map(file_and_class, auto_map_references(self.settings("config.json")))
+        return is_module_of_a_model(source) or source.name in dict([*named, *self._named_tokenizers])
 
 
 def auto_map_references(settings: Mapping[str, Any]) -> list[str]:

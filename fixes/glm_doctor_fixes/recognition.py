@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,14 @@ from glm_doctor_quant.common.families import WITH_CODE, Family, Quirk, embedding
 
 from .editing.source import Source, constant, last_name, mentions, method, nodes
 
+MODULE_NAME = re.compile(r"model+ing|configuration|tokenization")
+
 
 @dataclass(frozen=True)
 class Class:
     source: Source
     node: ast.ClassDef
-    families: list[Family]  # those that it may be of
+    families: list[Family]  # those that it may be of; none, for a model that has no row
     has_marks: bool = True  # False if only its name says so
 
     @property
@@ -26,13 +29,16 @@ class Class:
     def method(self, name: str) -> ast.FunctionDef | None:
         return method(self.node, name)
 
+    def inherits(self, name: str) -> bool:
+        return any(last_name(base) == name for base in self.node.bases)
+
     def family_with(self, quirk: Quirk) -> Family | None:
         return next((family for family in self.families if quirk in family.quirks), None)
 
 
 @dataclass(frozen=True)
 class ModelCode:
-    """One modeling file: the class under all of its models, and those models."""
+    """The class under some models of a modeling file, and those models. A model can be its own base."""
 
     base: Class
     models: tuple[Class, ...]
@@ -43,7 +49,11 @@ class ModelCode:
 
     @property
     def generators(self) -> list[Class]:
-        return [model for model in self.models if model.method("prepare_inputs_for_generation")]
+        return [
+            model
+            for model in self.models
+            if model.method("prepare_inputs_for_generation") or model.inherits("GenerationMixin")
+        ]
 
     def classes(self, name_part: str) -> list[ast.ClassDef]:
         return [node for node in _classes(self.source) if name_part in node.name]
@@ -69,12 +79,27 @@ class ModelCode:
         return [family for family in families if not family.mark]
 
 
-def find_model_code(source: Source) -> ModelCode | None:
-    for base in subclasses(source, "PreTrainedModel"):
-        models = subclasses(source, base.name)
-        if models and (families := _code_families(source)):
-            return ModelCode(Class(source, base, families), tuple(Class(source, node, families) for node in models))
-    return None
+def is_module_of_a_model(source: Source) -> bool:
+    """By the names that transformers gives such files. A script can define a model too, and is not repaired as one."""
+    is_in_a_library = any(node.level > 1 for node in source.tree.body if isinstance(node, ast.ImportFrom))
+    return bool(MODULE_NAME.match(source.name)) and not is_in_a_library
+
+
+def find_model_code(source: Source, any_family: bool) -> list[ModelCode]:
+    """`any_family` also takes code that fits no row of the family table."""
+    bases, own = [], set()
+    for node in _classes(source):  # in order, because some files name their own base `PreTrainedModel` too
+        if any(name.endswith("PreTrainedModel") and name not in own for name in map(last_name, node.bases)):
+            bases.append(node)
+        own.add(node.name)
+    families = _code_families(source) if bases else []
+    found = []
+    for base in bases:
+        models = [base] if method(base, "forward") else [it for it in subclasses(source, base.name) if it is not base]
+        if models and (families or any_family):
+            classes = tuple(Class(source, node, families) for node in models)
+            found.append(ModelCode(Class(source, base, families), classes))
+    return found
 
 
 def _code_families(source: Source) -> list[Family]:
@@ -84,16 +109,17 @@ def _code_families(source: Source) -> list[Family]:
     return [family for family in fitting if best and family.model_type == best.model_type]
 
 
-def find_configs(source: Source) -> list[Class]:
+def find_configs(source: Source, any_family: bool) -> list[Class]:
     found = []
     for node in subclasses(source, "PretrainedConfig", "PreTrainedConfig"):
         types = (declared_model_type(node), node.name.lower().removesuffix("config"))
-        if families := [family for family in WITH_CODE if family.model_type in types]:
+        families = [family for family in WITH_CODE if family.model_type in types]
+        if families or any_family:
             found.append(Class(source, node, families))
     return found
 
 
-def find_tokenizers(source: Source) -> list[Class]:
+def find_tokenizers(source: Source, any_family: bool) -> list[Class]:
     found = []
     for node in subclasses(source, "PreTrainedTokenizer"):
         names = [family.tokenizer_name for family in WITH_CODE if family.tokenizer_name in node.name.lower()]
@@ -101,6 +127,8 @@ def find_tokenizers(source: Source) -> list[Class]:
             named = [family for family in WITH_CODE if family.tokenizer_name == max(names, key=len)]
             marked = _tokenizer_families(source, node, named)
             found.append(Class(source, node, marked or named, has_marks=bool(marked)))
+        elif any_family:
+            found.append(Class(source, node, [], has_marks=False))
     return found
 
 

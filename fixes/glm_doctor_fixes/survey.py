@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ from .context import Context
 from .editing.document import UnparsableError
 from .editing.source import Source, calls, constant, defaults, last_name, mentions, nodes
 from .folder import HELPER_PREFIX, Folder, auto_map_references, file_and_class, relative_imports
+from .libraries.installed import read_if_possible
 from .plan import reported_defects, stale_files
 from .recognition import subclasses
 from .repair import Defect
@@ -101,6 +103,20 @@ class Survey(Folder):
         if quantization.unrecognised_quantization(self):
             files.add(quantization.FILE)
         return files
+
+    @property
+    def unproven_code(self) -> tuple[str, ...]:
+        """The modeling files that are repaired by their shape alone, since they fit no row of the family table."""
+        return tuple(dict.fromkeys(code.source.name for code in self.model_code if not code.base.families))
+
+    @property
+    def native_port(self) -> str | None:
+        """The class of the installed transformers that has the type and the name of such a model."""
+        kind = str(self.settings("config.json").get("model_type"))
+        names = "|".join(model.name for model in self.generators if not model.families)
+        path = self.installed.source(f"transformers.models.{kind}.modeling_{kind}") if names else None
+        found = path and re.search(rf"(?im)^class ({names})\(", read_if_possible(path))
+        return found[1] if found else None
 
     @property
     def unknown_companions(self) -> list[str]:

@@ -27,7 +27,7 @@ if not __package__:  # imported by a script and not by transformers: the helpers
 # A tokenizer and a config load without torch, so their modules have a file of their own. It always holds them all,
 # because a tokenizer from one folder is often saved over a model from another.
 COMMON_FILE = f"{HELPER_PREFIX}common"
-COMMON_MODULES = ("backports", "config", "tokenizer")
+COMMON_MODULES = ("backports", "config", "tokenizer", "tool_calls")
 MODELING_FILE = f"{HELPER_PREFIX}modeling"
 
 HELPER_HEADER = "# Part of glm-doctor's repairs. `glm-doctor fix` replaces this file.\n"

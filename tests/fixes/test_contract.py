@@ -17,7 +17,18 @@ from support import scripts
 from support.models import edit, lay_out, snapshot
 from support.using import bitsandbytes_runs_on_cpu, doctor, doctor_json
 
-PATIENTS = ("glm1", "glm2", "glm2-first", "glm2-early", "glm4", "baichuan", "resaved", "scripts", "glm4v")
+PATIENTS = (
+    "glm1",
+    "glm2",
+    "glm2-first",
+    "glm2-early",
+    "glm4",
+    "baichuan",
+    "okapi-cache",
+    "resaved",
+    "scripts",
+    "glm4v",
+)
 REPORT_ONLY = {"report-meta-move"}  # the pre-flight mends this one inside bitsandbytes
 # The others need the installed libraries, weights or a second target, and are tested through the commands.
 IN_CODE = [
@@ -94,6 +105,7 @@ def test_all_repairs_through_the_commands(tmp_path, name, newline):
     left = {
         "dynamic-module-bad-path",
         "params4bit-rewrapped",
+        "model-code-unproven",
         *["torch-cannot-use-gpu"] * (not bitsandbytes_runs_on_cpu()),
     }
     assert {finding["id"] for finding in applied["findings"]} <= left

@@ -80,7 +80,7 @@ HEALTHY = [
         "if not is_first_forward:",
         "if not is_first_forward and past_key_values:",
     ),
-    ("dynamic-cache-into-legacy-code", "glm2", "modeling", "logger = ", "CACHE = DynamicCache\nlogger = "),
+    ("dynamic-cache-into-legacy-code", "glm2", "modeling", "logger = ", "CACHE = Cache\nlogger = "),
     ("eval-on-model-output", "glm2", "modeling", "eval(content", "self.eval(content"),
     ("accumulated-loss-not-averaged", "baichuan", "modeling", "(logits, labels)", "(logits, labels, **kwargs)"),
     ("special-token-read-as-text", "baichuan", "tokenization", 'AddedToken("</s>", single_word=True)', '"</s>"'),
@@ -185,12 +185,12 @@ def test_scripts(script):
     assert ids({"script.py": script.encode()}) == set()
 
 
-def test_model_of_another_shape_is_left_alone(tmp_path):
-    folder = lay_out("glm2", tmp_path / "model")
-    edit(folder / "modeling_chatglm.py", "dense_h_to_4h", "up")
-    before = snapshot(folder)
-    assert "left alone" in doctor("fix", folder, "--apply").output
-    assert (found(folder), snapshot(folder)) == ({"model-code-unrecognised": "warning"}, before)
+def test_a_subclass_of_a_built_in_model_is_left_alone(tmp_path):
+    (tmp_path / "config.json").write_text('{"auto_map": {"AutoModel": "modeling_own.Own"}}')
+    (tmp_path / "modeling_own.py").write_text("from transformers import LlamaModel\nclass Own(LlamaModel): ...\n")
+    before = snapshot(tmp_path)
+    assert "left alone" in doctor("fix", tmp_path, "--apply").output
+    assert (found(tmp_path)["model-code-unrecognised"], snapshot(tmp_path)) == ("warning", before)
 
 
 def test_quantization_in_another_format_is_left_alone(tmp_path):

@@ -74,6 +74,37 @@ REVISIONS = {
             "",
         ),
     ],
+    "okapi-cache": [  # as code of 2024 has it
+        (
+            "modeling",
+            "from transformers.mod",
+            "from transformers.cache_utils import Cache, DynamicCache\nfrom transformers.mod",
+        ),
+        (
+            "modeling",
+            "        earlier = 0 if past_key_values is None else past_key_values[0][0].shape[2]\n",
+            "        is_legacy = not isinstance(past_key_values, Cache)\n"
+            "        if is_legacy:\n"
+            "            past_key_values = DynamicCache.from_legacy_cache(past_key_values)\n"
+            "        earlier = past_key_values.get_usable_length(x.shape[1])\n",
+        ),
+        (
+            "modeling",
+            "presents += (present,)",
+            "past_key_values.update(*(part[:, :, earlier:] for part in present), index)",
+        ),
+        (
+            "modeling",
+            "presents = presents if use_cache else None",
+            "kept = past_key_values.to_legacy_cache() if is_legacy else past_key_values\n        presents = kept if use_cache else None",
+        ),
+        (
+            "modeling",
+            "        new = slice(None) if past_key_values is None else slice(-1, None)\n",
+            "        new = slice(None) if past_key_values is None else slice(-1, None)\n"
+            "        assert not isinstance(past_key_values, Cache) or past_key_values.get_max_length() is None\n",
+        ),
+    ],
     "glm2-asserting": [
         (
             "quantization",
@@ -101,6 +132,8 @@ TOKENIZER_SETTINGS = {
 def lay_out(name, folder):
     if name in REAL:
         return Path(shutil.copytree(REAL[name], folder))
+    if name.startswith("okapi"):
+        return _okapi(name, folder)
     if name in WITH_IMAGES:
         return _with_images(name, lay_out("glm4", folder))
     family, _, variant = name.partition("-")
@@ -116,6 +149,28 @@ def lay_out(name, folder):
     _write_settings(folder, family, bits)
     (folder / "tokenizer.model").write_bytes(_sentencepiece_model())
     torch.save(weights(family, bits), folder / "pytorch_model.bin")
+    return folder
+
+
+def _okapi(name, folder):
+    """A model of no known family, with `zebra`'s tokenizer. Its checkpoint leaves out the tied head."""
+    for part in ("common", "okapi"):
+        shutil.copytree(SOURCES / part, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(SOURCES / "zebra/tokenization_zebra.py", folder)
+    for kind, old, new in REVISIONS.get(name, ()):
+        edit(folder / f"{kind}_okapi.py", old, new)
+    auto_map = {
+        "AutoConfig": "configuration_okapi.OkapiConfig",
+        "AutoModelForCausalLM": "modeling_okapi.OkapiForCausalLM",
+    }
+    edit_json(folder / "config.json", model_type="okapi", auto_map=auto_map, torch_dtype="float32", rope_scaling=None)
+    auto_map = {"AutoTokenizer": ["tokenization_zebra.ZebraTokenizer", None]}
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="ZebraTokenizer", auto_map=auto_map, pad_token="<unk>")
+    (folder / "tokenizer.model").write_bytes(_sentencepiece_model())
+    block = {"norm": (SIZE,), "query_key_value": (3 * SIZE, SIZE), "c_proj": (SIZE, SIZE)}
+    shapes = {"wte": (VOCABULARY, SIZE)} | {f"h.{index}.{part}": block[part] for index in range(2) for part in block}
+    state = {f"{part}.weight": _draw(part, *shape) * (1 if part == "wte" else 3) for part, shape in shapes.items()}
+    torch.save(state, folder / "pytorch_model.bin")
     return folder
 
 

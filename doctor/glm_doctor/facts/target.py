@@ -45,6 +45,8 @@ class Target:
     imports: tuple[str, ...] = ()
     defects: tuple[Defect, ...] = ()
     unrecognised: tuple[str, ...] = ()
+    unproven_code: tuple[str, ...] = ()  # repaired by its shape alone
+    native_port: str | None = None  # of that code: the class that the installed transformers has for it
     unknown_classes: tuple[str, ...] = ()  # beside code that is recognised, or among scripts
     unreadable: Mapping[str, Text] = field(default_factory=dict)
     passed_over: Mapping[str, str] = field(default_factory=dict)  # a folder's unreadable scripts, with the cause

@@ -83,6 +83,7 @@ class Signature:
     area: Area = "code"
     log: tuple[Clue, ...] = ()
     leads_to: tuple[str, ...] = ()  # the ids that this can show as, which it then ranks above
+    comes_first: bool = False  # advice that can make the other findings needless
     has_package_plan: bool = False  # whether `fix --packages` may have one
     # How bad a defect of this id is, where a repair's finder reports one that affects the installed transformers.
     in_code: Rating | None = None

@@ -6,13 +6,22 @@ import ast
 import re
 from collections.abc import Iterator
 
-from ..editing.source import calls, constant, keyword, last_name, mentions, nodes
+from ..editing.source import Edit, calls, constant, keyword, last_name, mentions, methods, nodes, parameters
 from ..folder import Folder
+from ..recognition import Class, subclasses
 from ..repair import Defect, Wire, call, defect, repair_list
 from .scripts.edits import remove_item
 
 REPAIRS, repair = repair_list()
 PRIVATE_SAMPLING_HELPERS = ("_get_logits_warper", "_get_logits_processor", "_get_stopping_criteria")
+STREAM_PACKAGE = "transformers_stream_generator"
+SWAPPED_METHOD = re.compile(r"NewGenerationMixin\.\w+|PreTrainedModel\.generate")
+# What cache objects have lost, each with a name for the release that took it.
+OLD_CACHE_MEMBERS = {
+    "max-length": ("get_max_length",),
+    "usable-length": ("get_usable_length", "seen_tokens"),
+    "tuples": ("from_legacy_cache", "to_legacy_cache"),
+}
 
 
 @repair(
@@ -44,23 +53,46 @@ def read_cache_directly(folder: Folder) -> Iterator[Defect]:
 def bridge_generate(folder: Folder) -> Iterator[Defect]:
     for model in folder.generators:
         source = model.source
-        prepare = model.method("prepare_inputs_for_generation")
-        assert prepare is not None
-        takes_cache_objects = mentions(source.tree, "Cache", "DynamicCache")
-        helper = "generation.inherit_generation" if takes_cache_objects else "generation.bridge_generation"
-        wire = call(helper, model.name)
-        if not any(last_name(base) == "GenerationMixin" for base in model.node.bases):
-            yield defect("remote-code-transformers-5", source, model.node, wire, form="no-generation-mixin")
-        if takes_cache_objects:
+        prepare, forward = model.method("prepare_inputs_for_generation"), model.method("forward")
+        is_bridged = _prepares_as_in_2024(model)
+        helper = "generation.bridge_generation" if is_bridged else "generation.take_cache_by_old_name"
+        wires = [call(helper, cls.name) for cls in (model.node, *subclasses(source, model.name))]
+        if not model.inherits("GenerationMixin"):
+            yield defect("remote-code-transformers-5", source, model.node, *wires, form="no-generation-mixin")
+        elif forward and {"past_key_values", "cache"} & parameters(forward) == {"past_key_values"}:
+            yield defect("remote-code-transformers-5", source, forward, *wires, form="old-cache-name")
+        if not (prepare and is_bridged) or mentions(source.tree, "Cache"):
             continue
         update = model.method("_update_model_kwargs_for_generation")
         form = "own-cache-update" if update else "inherited-cache-update"
-        yield defect("dynamic-cache-into-legacy-code", source, prepare, wire, form=form)
+        yield defect("dynamic-cache-into-legacy-code", source, prepare, *wires, form=form)
         if update and model.method("_reorder_cache"):
-            yield defect("beam-cache-not-reordered", source, update, wire)
+            yield defect("beam-cache-not-reordered", source, update, *wires)
         for branch in nodes(prepare, ast.If):
             if mentions(branch.test, "is_first_forward") and not mentions(branch, "past_key_values"):
-                yield defect("generate-without-cache-wrong", source, branch, wire)
+                yield defect("generate-without-cache-wrong", source, branch, *wires)
+
+
+def _prepares_as_in_2024(model: Class) -> bool:
+    """Whether it works out each step's inputs all by itself, and makes its own cache when it is given none."""
+    prepare, tree = model.method("prepare_inputs_for_generation"), model.source.tree
+    if prepare is None or calls(prepare, prepare.name) or parameters(prepare) & {"cache", "next_sequence_length"}:
+        return False
+    return bool(mentions(tree, "DynamicCache")) or not mentions(tree, "Cache")
+
+
+@repair("keep-old-cache", "give the model's cache the methods that it calls", "为模型的缓存补上它调用的方法")
+def keep_old_cache(folder: Folder) -> Iterator[Defect]:
+    for code in folder.model_code:
+        tree = code.source.tree
+        imports = (alias.name for node in tree.body if isinstance(node, ast.ImportFrom) for alias in node.names)
+        if "DynamicCache" not in imports:
+            continue
+        wires = [Wire("old_cache", "OldCache", "DynamicCache = OldCache")]
+        wires += [call("old_cache.use_old_cache", model.name) for model in code.models]
+        for form, members in OLD_CACHE_MEMBERS.items():
+            if place := mentions(tree, *members):
+                yield defect("cache-method-removed", code.source, place, *wires, form=form)
 
 
 @repair(
@@ -79,6 +111,36 @@ def stream_through_generate(folder: Folder) -> Iterator[Defect]:
 
 
 @repair(
+    "stream-without-package",
+    "stream replies without transformers_stream_generator",
+    "流式输出不再依赖 transformers_stream_generator",
+)
+def stream_without_package(folder: Folder) -> Iterator[Defect]:
+    wires = Wire("streaming", "StreamGenerationConfig"), Wire("streaming", "stream_tokens")
+    for model in folder.generators:
+        source = model.source
+        for chat in methods(model.node):
+            if not (place := mentions(chat, "StreamGenerationConfig")):
+                continue
+            imports = [node for node in nodes(chat, ast.ImportFrom) if (node.module or "").startswith(STREAM_PACKAGE)]
+            # It puts the package's methods on the model's class, and the library's back.
+            swaps = [node for node in nodes(chat, ast.Assign) if SWAPPED_METHOD.fullmatch(ast.unparse(node.value))]
+            loops = (node.iter for node in nodes(chat, ast.For) if isinstance(node.iter, ast.Call))
+            streams = [
+                use for use in loops if use.args and ast.unparse(use.func) in ("self.generate", "self.generate_stream")
+            ]
+            if calls(chat, "stream_tokens"):
+                yield defect("stream-package-unusable", source, place, *wires)
+            elif imports and streams and all(map(source.has_own_lines, (*imports, *swaps))):
+                edits = [Edit(*source.line_span(node), "") for node in (*imports, *swaps)]
+                for use in streams:
+                    start, first = source.span(use)[0], source.span(use.args[0])[0]
+                    opening = source.between(source.span(use.func)[1], first)
+                    edits.append(Edit(start, first, f"stream_tokens{opening}self, "))
+                yield defect("stream-package-unusable", source, imports[0], *edits, *wires)
+
+
+@repair(
     "read-tool-calls-as-data",
     "parse the model's tool calls instead of running them",
     "解析模型的工具调用，而不是执行它",
@@ -90,6 +152,13 @@ def read_tool_calls_as_data(folder: Folder) -> Iterator[Defect]:
             if isinstance(use.func, ast.Name) and len(use.args) == 1:
                 edits = [model.source.replace(use.func, wire.name)] if use.func.id == "eval" else []
                 yield defect("eval-on-model-output", model.source, use, wire, *edits)
+    # Others parse the call, and then run each argument that is more than a literal.
+    wire = Wire("tool_calls", "read_argument")
+    for source in folder.model_sources:
+        for use in calls(source.tree, "eval", wire.name):
+            if isinstance(use.func, ast.Name) and len(use.args) == 1 and last_name(use.args[0]) == "unparse":
+                edits = [source.replace(use.func, wire.name)] if use.func.id == "eval" else []
+                yield defect("eval-on-model-output", source, use, wire, *edits)
 
 
 @repair("accept-one-line-replies", "take a reply of one line as its content", "把只有一行的回复当作正文")

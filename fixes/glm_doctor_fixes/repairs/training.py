@@ -73,6 +73,7 @@ def keep_gradient_path(folder: Folder) -> Iterator[Defect]:
             if (
                 len(use.args) > 1
                 and isinstance(use.args[1], ast.Name)
+                and re.fullmatch(r"x|h|hidden\w*", use.args[1].id)  # ids and masks can have no gradient
                 and constant(keyword(use, "use_reentrant")) is not False
             ):
                 edit = source.replace(use.args[1], f"{use.args[1].id}.requires_grad_()")

@@ -20,6 +20,11 @@ def keep_generation_settings(config_class: Any) -> None:
         config_class.max_length = None  # a number here would make saving fail
 
 
+def keep_rope_scaling(config_class: Any) -> None:
+    """transformers 5 makes it another name for `rope_parameters`, which is never None and has more keys."""
+    config_class.rope_scaling = None
+
+
 def supply_standard_names(config_class: Any, model_type: str) -> None:
     """peft reads `model_type` and `vocab_size`, which ChatGLM2's first revisions do not set."""
     config_class.model_type = config_class.model_type or model_type

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,35 +13,61 @@ from transformers import PreTrainedModel
 
 from .patching import Function, after_init, after_loading, wrap
 
+logger = logging.getLogger("glm_doctor")
+
 LOADER_NEEDS_POST_INIT = hasattr(PreTrainedModel, "get_expanded_tied_weights_keys")
 
 
 def call_post_init(model_class: type) -> None:
     """transformers 5 cannot load a model whose constructor does not end with `post_init()`."""
-    if LOADER_NEEDS_POST_INIT:
-        after_init(model_class, lambda model: model.post_init())
+    if not LOADER_NEEDS_POST_INIT:
+        return
+
+    @wrap(model_class, "init_weights")
+    def _(original: Function, self: Any) -> None:
+        """Code of 2021 calls this in its place."""
+        if hasattr(self, "all_tied_weights_keys"):
+            original(self)
+        else:
+            self.post_init()
+
+    after_init(model_class, lambda model: model.post_init())
 
 
-def declare_tied_head(model_class: Any, head: str, embedding: str) -> None:
+def accept_tying_options(model_class: type) -> None:
+    """transformers 5 passes options to `tie_weights`, which the model's own method does not take."""
+    wrap(model_class, "tie_weights")(lambda original, self, **options: original(self))
+
+
+def declare_tied_head(model_class: Any) -> None:
     """Early releases tied every output head by default. Later ones tie, and save, only what is declared."""
-    model_class._tied_weights_keys = {head: embedding} if LOADER_NEEDS_POST_INIT else [head]
 
-    @wrap(model_class, "__init__")
-    def _(original: Function, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    def declare(model: Any) -> None:
+        config, head, ties = model.config, model.get_output_embeddings(), {}
         config.tie_word_embeddings = getattr(config, "tie_word_embeddings", True)
-        original(self, config, *args, **kwargs)
+        if config.tie_word_embeddings and head is not None and head is not model.get_input_embeddings():
+            names = {module: f"{name}.weight" for name, module in model.named_modules()}
+            ties[names[head]] = names[model.get_input_embeddings()]
+        if LOADER_NEEDS_POST_INIT:
+            model._tied_weights_keys = ties
+        elif not getattr(model, "_tied_weights_keys", None):
+            model._tied_weights_keys = [*ties]
+
+    if not LOADER_NEEDS_POST_INIT:
+        return after_init(model_class, declare)
+
+    @wrap(model_class, "post_init")
+    def _(original: Function, self: Any) -> None:
+        declare(self)
+        original(self)
 
     def tie_equal_copies(model: Any, missing_keys: set[str]) -> None:
         """transformers 5.0 leaves them apart if the checkpoint holds both."""
-        output, shared = model.get_output_embeddings(), model.get_input_embeddings().weight
-        apart = model.config.tie_word_embeddings and output.weight is not shared
-        if (
-            apart
-            and output.weight.device == shared.device
-            and not shared.is_meta
-            and torch.equal(output.weight, shared)
-        ):
-            output.weight = shared
+        for head, table in model._tied_weights_keys.items():
+            output, shared = (model.get_parameter_or_buffer(name) for name in (head, table))
+            is_apart = output is not shared and output.device == shared.device and not shared.is_meta
+            if is_apart and torch.equal(output, shared):
+                model.get_output_embeddings().weight = shared
 
     after_loading(model_class, tie_equal_copies)
 
@@ -53,45 +83,102 @@ def parse_torch_dtype(model_class: type) -> None:
 
 
 def choose_attention(model_class: type) -> None:
-    """Before transformers 4.36, nothing chooses the attention implementation that the model looks up."""
+    """Before transformers 4.36 nothing chooses the attention. Later, config.json can name one that the code lacks."""
 
     @wrap(model_class, "__init__")
     def _(original: Function, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        has_sdpa = getattr(self, "_supports_sdpa", False)
         if not hasattr(config, "_attn_implementation"):
             # What later releases choose. On the class, so that it is not saved.
-            type(config)._attn_implementation = "sdpa" if getattr(self, "_supports_sdpa", False) else "eager"
+            type(config)._attn_implementation = "sdpa" if has_sdpa else "eager"
+        elif config._attn_implementation == "sdpa" and not has_sdpa:
+            logger.warning("This model's code does not declare sdpa attention, so it uses eager attention.")
+            config._attn_implementation = "eager"
         original(self, config, *args, **kwargs)
 
 
 def keep_loaded_weights(base_class: type) -> None:
-    """transformers 5.0 and 5.1 call `_init_weights` on loaded modules too, and cannot guard writes through `.data`."""
+    """transformers 5 calls `_init_weights` on loaded modules too, and cannot guard writes through `.data`."""
 
     @wrap(base_class, "_init_weights")
     def _(original: Function, self: Any, module: torch.nn.Module) -> None:
-        parameters = list(module.parameters(recurse=False))
-        if not parameters or not all(getattr(parameter, "_is_hf_initialized", False) for parameter in parameters):
+        own = [*map(_is_loaded, module.parameters(recurse=False))]
+        # For a module with no weights of its own, some models draw those of its children.
+        if not all(own) or not any(map(_is_loaded, module.parameters())):
             original(self, module)
 
 
-def keep_computed_tables(base_class: type, table_class: type) -> None:
+def keep_computed_tables(model_class: type) -> None:
     """transformers 5 builds on the meta device, so a table that is computed and not loaded ends empty or as garbage."""
+    if not LOADER_NEEDS_POST_INIT:
+        return
 
-    @wrap(table_class, "__init__")
+    @wrap(model_class, "__init__")
     def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
         if not torch.empty(0).is_meta:
             return original(self, *args, **kwargs)
-        with torch.device("cpu"):
+        with _only_parameters_on_meta():
             original(self, *args, **kwargs)
-        self.computed_tables = dict(self.named_buffers(recurse=False))
+        for module in self.modules():
+            vars(module).pop("_is_hf_initialized", None)  # no weight was really drawn
+            module.computed_tables = {name: it for name, it in module.named_buffers(recurse=False) if not it.is_meta}
 
-    def restore(model: Any, missing_keys: set[str]) -> None:
-        for prefix, module in model.named_modules():
+    @wrap(model_class, "initialize_weights")
+    def _(original: Function, self: Any) -> None:
+        """The loader calls this when it has read the checkpoint, and given the other tensors empty memory."""
+        for module in self.modules():
             for name, table in vars(module).pop("computed_tables", {}).items():
-                loaded = getattr(module, name)
-                if name in module._non_persistent_buffers_set or f"{prefix}.{name}" in missing_keys:
-                    setattr(module, name, table if loaded.is_meta else table.to(loaded.device))
+                present = getattr(module, name, None)
+                if present is not None and (not _is_loaded(present) or _is_rounded(present, table)):
+                    setattr(module, name, table if present.is_meta else table.to(present.device))
+                    getattr(module, name)._is_hf_initialized = True
+        original(self)
 
-    after_loading(base_class, restore)
+
+def recompute_when_widened(table_class: Any) -> None:
+    """transformers 5 loads in the checkpoint's dtype, so `model.float()` would keep a table that is rounded to it."""
+
+    def remember_arguments(cls: type, *args: Any, **kwargs: Any) -> Any:
+        layer: Any = object.__new__(cls)
+        layer.built_with = args, kwargs
+        return layer
+
+    table_class.__new__ = remember_arguments
+
+    @wrap(table_class, "_apply")
+    def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+        before = dict(self.named_buffers(recurse=False))
+        original(self, *args, **kwargs)
+        widened = [name for name, old in before.items() if getattr(self, name).element_size() > old.element_size()]
+        if widened:
+            exact = type(self)(*self.built_with[0], **self.built_with[1])
+            for name in widened:
+                if _is_rounded(before[name], getattr(exact, name)):
+                    getattr(self, name).data = getattr(exact, name).to(getattr(self, name))
+        return self
+
+
+@contextmanager
+def _only_parameters_on_meta() -> Iterator[None]:
+    """As transformers 4 builds a model."""
+    builder = threading.get_ident()
+
+    def to_meta(module: torch.nn.Module, name: str, parameter: Any) -> Any:
+        if type(parameter) is torch.nn.Parameter and not parameter.is_meta and threading.get_ident() == builder:
+            return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        return None
+
+    with torch.device("cpu"), torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _is_loaded(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
+def _is_rounded(loaded: torch.Tensor, table: torch.Tensor) -> bool:
+    """Whether `loaded` is the table, cast to the dtype of the weights."""
+    return loaded.dtype != table.dtype and not loaded.is_meta and torch.equal(table.to(loaded), loaded)
 
 
 def refuse_lost_adapter(base_class: type) -> None:

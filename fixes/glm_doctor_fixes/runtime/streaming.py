@@ -12,6 +12,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from .generation import inherit_generation
 
@@ -24,6 +25,19 @@ def stream_through_generate(model_class: Any, yields_last_token: bool) -> None:
     inherit_generation(model_class)
     model_class.streams_last_token = yields_last_token
     model_class.stream_generate = torch.inference_mode()(stream_generate)
+
+
+class StreamGenerationConfig(GenerationConfig):
+    """As transformers_stream_generator names it."""
+
+
+@torch.no_grad()
+def stream_tokens(model: Any, input_ids: torch.Tensor, seed: int = -1, **kwargs: Any) -> Iterator[torch.Tensor]:
+    """Yield each new token, as `generate` does under transformers_stream_generator."""
+    if seed != -1:
+        torch.manual_seed(seed)
+    for ids in stream_generate(model, input_ids, **kwargs):
+        yield ids[:, -1]
 
 
 def stream_generate(
@@ -57,7 +71,7 @@ def stream_generate(
         input_ids = torch.cat([input_ids, tokens], dim=-1)
         model_kwargs = self._update_model_kwargs_for_generation(outputs, model_kwargs)
         finished |= (tokens == end_ids).any(-1) | prepared["_get_stopping_criteria"](input_ids, scores)
-        if self.streams_last_token or not finished.all():
+        if getattr(self, "streams_last_token", True) or not finished.all():
             yield (input_ids, outputs.past_key_values) if return_past_key_values else input_ids
 
 

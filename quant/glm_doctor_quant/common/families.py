@@ -19,7 +19,6 @@ Quirk = Literal[
     "chat_encodes_batches",  # the model's `chat` calls the tokenizer's `batch_encode_plus`
     "single_word_tokens",  # its settings let a special token count only between blanks
     "tokens_only_in_settings",  # its special tokens and chat template stand in tokenizer_config.json alone
-    "tied_head",  # its head shares the embeddings, which lie directly under `transformer`
     "hidden_head",  # its head lies inside the body, where transformers does not look
     "only_padded_size",  # its config may have `padded_vocab_size` and no `vocab_size`
     "own_classifier",  # its task head is one that neither transformers nor peft knows
@@ -217,7 +216,7 @@ FAMILIES = (
         # It calls baddbmm(beta=0) on an empty tensor, which gives NaN on narrower heads in torch 2.0.
         twin={"hidden_size": 128, "num_attention_heads": 2},
         native_type="",
-        quirks=("rows_without_pieces", "tied_head"),
+        quirks=("rows_without_pieces",),
         why_not_native=Text(
             "ChatGLM-6B has 2-D positions, attention in both directions over the prompt, LayerNorm and scaled "
             "residuals, none of which the native GLM has. Keep its own code; `glm-doctor check` tells what that needs",

@@ -25,6 +25,8 @@ def with_code(target: Target, code: Survey) -> Target:
         imports=tuple(sorted({*target.imports, *code.code_imports})),
         defects=code.defects,
         unrecognised=tuple(sorted(unrecognised)),
+        unproven_code=code.unproven_code,
+        native_port=code.native_port,
         unknown_classes=tuple(sorted({*code.unknown_classes()} - unrecognised)),
         has_modeling_code=bool(code.model_code),
         has_tokenizer_code=bool(code.tokenizers),

@@ -291,8 +291,8 @@ define(
     "model-code-unrecognised",
     Text("Some model code was not recognised, and is left alone", "部分模型代码无法识别，保持原样"),
     Text(
-        "It does not have the shape of ChatGLM, GLM-4 or Baichuan, so it was neither checked nor repaired.",
-        "它不具有 ChatGLM、GLM-4 或 Baichuan 的代码结构，因此既未检查也未修复。",
+        "It has a shape that no repair knows, such as a subclass of a built-in model, so it was neither checked nor repaired.",
+        "它的结构不属于任何已知的修复（例如继承自内置模型），因此既未检查也未修复。",
     ),
     Text("Use the transformers release that it was written for.", "请使用编写该代码时对应的 transformers 版本。"),
     in_target=lambda environment, target: [Sighting("warning", verbatim(name)) for name in target.unrecognised],

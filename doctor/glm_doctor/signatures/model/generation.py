@@ -82,6 +82,26 @@ define(
 )
 
 define(
+    "cache-method-removed",
+    Text("The model calls a method that its cache no longer has", "模型调用了缓存对象已不再提供的方法"),
+    Text(
+        "Cache objects lost `get_max_length` in transformers 4.49, `get_usable_length` and `seen_tokens` in 4.54, and the conversions to and from tuples in 5.",
+        "缓存对象在 transformers 4.49 中删除了 `get_max_length`，在 4.54 中删除了 `get_usable_length` 和 `seen_tokens`，在 5 中删除了与元组互相转换的方法。",
+    ),
+    wrong_remedy=Text("`use_cache=False`, which makes generation slow.", "`use_cache=False`：生成会变得很慢。"),
+    log=(
+        Clue("'DynamicCache' has no attribute 'from_legacy_cache'"),
+        *(
+            Clue(f"'DynamicCache' object has no attribute '{name}'")
+            for name in ("get_max_length", "get_usable_length", "seen_tokens", "to_legacy_cache")
+        ),
+    ),
+    in_code="error",
+    affects={"max-length": ">=4.49", "usable-length": ">=4.54", "tuples": ">=5"},
+    repairs=("keep-old-cache",),
+)
+
+define(
     "beam-cache-not-reordered",
     Text("Beam search is silently wrong", "束搜索的结果会悄悄出错"),
     Text(
@@ -123,11 +143,24 @@ define(
 )
 
 define(
+    "stream-package-unusable",
+    Text("The model needs a streaming package that no longer imports", "模型依赖的流式输出包已无法导入"),
+    Text(
+        "Its chat imports transformers_stream_generator, which fails from transformers 4.57. transformers checks that import as it loads the model, so the model fails even if you do not stream.",
+        "它的对话方法会导入 transformers_stream_generator，而该包从 transformers 4.57 起无法导入。transformers 在加载模型时就会检查这条导入，因此即使不用流式输出也会失败。",
+    ),
+    wrong_remedy=Text("Installing that package again.", "重新安装该包。"),
+    log=(Clue("cannot import name '{name}' from 'transformers", also=("transformers_stream_generator",)),),
+    in_code=lambda environment, target: "error" if environment.has("transformers", ">=4.57") else "warning",
+    repairs=("stream-without-package",),
+)
+
+define(
     "eval-on-model-output",
     Text("A chat with tools runs the model's reply as Python", "带工具的对话会把模型的回复当作 Python 执行"),
     Text(
-        "`process_response` passes the reply to `eval`, so whoever writes the prompt can run code.",
-        "`process_response` 把回复传给 `eval`，因此能写提示词的人就能执行代码。",
+        "The model's code passes the reply to `eval`, so whoever writes the prompt can run code.",
+        "模型代码把回复传给 `eval`，因此能写提示词的人就能执行代码。",
     ),
     wrong_remedy=Text(
         "Filtering the prompt: a reply can spell code in any way.", "过滤提示词：回复可以用任意方式拼出代码。"

@@ -1,0 +1,160 @@
+"""Models that have no row in the family table are repaired by the shape of their code."""
+
+import ast
+import sys
+
+import pytest
+import torch
+import transformers
+
+from glm_doctor_fixes.folder import Folder, read_files
+from glm_doctor_fixes.plan import open_defects
+from glm_doctor_fixes.runtime.tool_calls import read_argument
+from support import journeys
+from support.models import edit, edit_json, lay_out, repair
+from support.using import assert_close, doctor_json, found, installed, load, load_as_saved, logits, prompt
+
+JOURNEYS = (
+    journeys.load_weights,
+    journeys.load_with_device_map,
+    journeys.compute_as_built,
+    journeys.generate,
+    journeys.generate_batch,
+    journeys.generate_without_cache,
+    journeys.beam_search,
+    journeys.lora_then_generate,
+    journeys.save_with_tied_head,
+    journeys.save_tokenizer,
+)
+
+
+def defects(folder):
+    return {(defect.id, defect.form) for _, defect in open_defects(Folder(read_files(folder)))}
+
+
+@pytest.mark.parametrize("journey", JOURNEYS, ids=lambda journey: journey.__name__)
+@pytest.mark.parametrize("name", ["okapi", "okapi-cache"])
+def test_repaired_model(model_folder, name, journey):
+    journeys.needs(name == "okapi" or installed("transformers", ">=4.36"))
+    torch.manual_seed(0)
+    journey(model_folder(name))
+
+
+def test_chat_streams_without_the_package(model_folder):
+    model, ids = load(model_folder("okapi")), prompt(model_folder("okapi"))
+    settings, reply = transformers.GenerationConfig(**journeys.GREEDY), journeys.step_by_step(model, ids)[0][-6:]
+    assert [*model.chat(ids, settings, stream=True)] == model.chat(ids, settings) == reply
+
+
+def test_a_table_is_exact_again_when_the_model_is_widened(model_folder):
+    folder = model_folder("okapi")
+    narrow = load_as_saved(folder, torch_dtype=torch.bfloat16)
+    assert narrow.turns.angles.dtype == torch.bfloat16
+    assert torch.equal(narrow.float().turns.angles, load(folder).turns.angles.cpu())
+
+
+def test_rope_scaling_is_used_and_saved_as_config_json_has_it(tmp_path, model_folder):
+    folder = lay_out("okapi", tmp_path / "stretched")
+    edit_json(folder / "config.json", rope_scaling={"type": "linear", "factor": 2.0})
+    model = load(repair(folder))
+    assert_close(2 * model.turns.angles, load(model_folder("okapi")).turns.angles)
+    with journeys.saved(model) as copy:
+        assert load(copy).config.rope_scaling == {"type": "linear", "factor": 2.0}
+
+
+def test_an_undeclared_head_is_tied_as_it_once_was(tmp_path):
+    folder = lay_out("okapi", tmp_path / "undeclared")
+    edit(folder / "modeling_okapi.py", '    _tied_weights_keys = ["lm_head.weight"]\n', "")
+    journeys.save_with_tied_head(repair(folder))
+
+
+def test_sdpa_in_the_settings_of_code_that_lacks_it(tmp_path, model_folder):
+    folder, ids = lay_out("okapi", tmp_path / "sdpa"), prompt(model_folder("okapi"))
+    edit_json(folder / "config.json", attn_implementation="sdpa")
+    assert ("remote-code-transformers-5", "sdpa-undeclared") in defects(folder)
+    assert_close(logits(load(repair(folder)), ids), logits(load(model_folder("okapi")), ids))
+
+
+def test_no_repair_reaches_the_library(model_folder):
+    journeys.needs(installed("transformers", ">=5"))
+    journeys.generate(model_folder("okapi-cache"))
+    assert not hasattr(transformers.DynamicCache, "from_legacy_cache")
+    assert not hasattr(transformers.PreTrainedModel, "get_head_mask")
+    assert not hasattr(transformers.utils, "is_torch_fx_available")
+    assert not torch.nn.Linear(2, 2).weight.is_meta
+
+
+def test_check_and_fix_call_it_unproven(tmp_path):
+    folder = lay_out("okapi-cache", tmp_path / "model")
+    expected = {"model-code-unproven", "remote-code-name-removed", "stream-package-unusable", "cache-method-removed"}
+    before = found(folder)
+    assert expected <= before.keys()
+    assert (before["remote-code-name-removed"] == "error") == installed("transformers", ">=5")
+    left = {finding["id"]: finding["remedy"] for finding in doctor_json("fix", folder, "--apply")["findings"]}
+    assert expected & left.keys() == {"model-code-unproven"}
+    assert "glm-doctor rehearse" in left["model-code-unproven"]
+    assert "model-code-unproven" not in found(lay_out("baichuan", tmp_path / "known"))
+
+
+@pytest.mark.parametrize(("name", "is_ported"), [("LlamaForCausalLM", True), ("OkapiForCausalLM", False)])
+def test_a_native_port_is_named_first(tmp_path, name, is_ported):
+    folder = lay_out("okapi", tmp_path / "model")
+    edit_json(folder / "config.json", model_type="llama")
+    for file in ("config.json", "modeling_okapi.py"):
+        edit(folder / file, "OkapiForCausalLM", name)
+    assert (next(iter(found(folder))) == "native-port-exists") == is_ported
+
+
+ON_5 = "remote-code-transformers-5"
+# A defect, and the changes to the modeling file or the config that make the code healthy.
+HEALTHY = [
+    ((ON_5, "tied-keys-in-a-list"), "modeling", '["lm_head.weight"]', '{"lm_head.weight": "wte.weight"}'),
+    ((ON_5, "own-rope-scaling"), "configuration", "self.rope_scaling =", "self.rope_parameters ="),
+    ((ON_5, "removed-member"), "modeling", "self.get_head_mask", "own", "config.pad_token_id", "0"),
+    (
+        (ON_5, "computed-table"),
+        "modeling",
+        ".to(torch.get_default_dtype())",
+        "",
+        "(self, module):",
+        "(self, module):\n        fill(module.angles, module.gain)",
+    ),
+    (("weights-reinitialised", "draws-children"), "modeling", "module.named_parameters()", "()"),
+    (("remote-code-name-removed", ""), "modeling", "transformers.utils import is", ".maths import is"),
+    (("stream-package-unusable", ""), "modeling", "transformers_stream_generator.main", ".maths"),
+    (("cache-method-removed", "usable-length"), "modeling", "get_usable_length(x.shape[1])", "get_seq_length()"),
+]
+
+
+@pytest.mark.parametrize("case", HEALTHY, ids=lambda case: ":".join(case[0]))
+def test_near_miss(tmp_path, case):
+    defect, file, *changes = case
+    folder = lay_out("okapi-cache", tmp_path / "model")
+    assert defect in defects(folder)
+    for old, new in zip(changes[::2], changes[1::2]):
+        edit(folder / f"{file}_okapi.py", old, new)
+    assert not Folder(read_files(folder)).unreadable
+    assert defect not in defects(folder)
+
+
+def test_a_script_that_defines_a_model_is_not_repaired_as_one(tmp_path):
+    code = (lay_out("okapi", tmp_path / "model") / "modeling_okapi.py").read_bytes()
+    assert Folder({"modeling_okapi.py": code}).model_code
+    assert not Folder({"train.py": code}).model_code
+
+
+def test_a_tool_calls_arguments_are_not_run(tmp_path):
+    folder = lay_out("okapi", tmp_path / "model")
+    with (folder / "tokenization_zebra.py").open("a") as file:
+        file.write("\n\ndef argument(node):\n    import ast\n\n    return eval(ast.unparse(node))\n")
+    tokenizer = journeys.load_tokenizer(repair(folder))
+    argument = sys.modules[type(tokenizer).__module__].argument
+    assert argument(ast.parse("60 * 60 + 2 ** -1")) == 3600.5
+    with pytest.raises(ValueError, match="malformed"):
+        argument(ast.parse("1 + len('ran')"))
+
+
+@pytest.mark.parametrize("code", ["9 ** 9 ** 9", "'a' * 10", "'%s' % 1"])
+def test_arithmetic_that_could_fill_the_memory_is_refused(code):
+    with pytest.raises(ValueError, match="plain arithmetic"):
+        read_argument(code)
