@@ -15,6 +15,7 @@ from .facts.target import Target
 from .findings import SEVERITIES, Confidence, Finding, Report, worst
 from .fix_command import run_fix, why_not_fix
 from .signatures import SIGNATURES
+from .signatures.model.loss import loss_curves
 from .signatures.needs import MODEL_CODE, NO_TARGET, Need
 from .signatures.signature import Sighting, Signature, UnknownError
 
@@ -32,7 +33,7 @@ Outcome = Union[Finding, Skipped, None]  # None: it passed
 
 def diagnose(facts: Facts, language: Language) -> Report:
     unread = [*facts.unread, *(item for target in facts.targets for item in target.unread)]
-    report = Report([], facts=facts, unread=[*dict.fromkeys(unread)])
+    report = Report([], facts=facts, unread=[*dict.fromkeys(unread)], pictures=[*loss_curves(facts.targets)])
     for signature in SIGNATURES.values():
         outcomes = list(_outcomes(signature, facts, language))
         findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,23 @@ class KnownModel:
 
 
 @dataclass(frozen=True)
+class NamedFolder:
+    """What is known of a model or an adapter that a script or its arguments name."""
+
+    families: tuple[str, ...] = ()  # that it may be of
+    is_bfloat16: bool = False
+    is_for_chat: bool = False
+    is_descendant: bool = False  # a later architecture with the vocabulary of those families
+    is_adapter: bool = False
+    has_tokenizer: bool = True
+    base: str | None = None  # an adapter's, if it is on disk
+
+
+def _nothing(name: str) -> None:
+    return None
+
+
+@dataclass(frozen=True)
 class Context:
     libraries: tuple[str, ...] = ()  # the import path of the Python that will run a script
     model: KnownModel | None = None
@@ -31,6 +49,8 @@ class Context:
     absent_paths: tuple[str, ...] = ()  # paths that the scripts load from, and that do not exist
     without_adapter: tuple[str, ...] = ()  # those that exist, and hold no adapter
     packed_bits: int = 0  # of the folder's weights
+    layers_without_draft: int = 0  # their number, if the weights lack the draft layer that the config announces
+    look_up: Callable[[str], NamedFolder | None] = field(default_factory=lambda: _nothing)
     added_tokens: tuple[tuple[str, int], ...] = ()
 
 

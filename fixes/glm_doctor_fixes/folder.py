@@ -134,7 +134,7 @@ class Folder:
         return [
             (file, name)
             for file, name in self._named_tokenizers
-            if file in self.sources and self.sources[file].tree.body and not _may_define(self.sources[file], name)
+            if file in self.sources and self.sources[file].tree.body and not may_define(self.sources[file], name)
         ]
 
     @cached_property
@@ -206,7 +206,7 @@ def file_and_class(reference: str) -> tuple[str, str]:
     return f"{module}.py", name
 
 
-def _may_define(source: Source, name: str) -> bool:
+def may_define(source: Source, name: str) -> bool:
     imported = {alias.asname or alias.name for alias in nodes(source.tree, ast.alias)}
     defined = {node.name for node in nodes(source.tree, ast.ClassDef)}
     assigned = {node.id for node in nodes(source.tree, ast.Name) if isinstance(node.ctx, ast.Store)}

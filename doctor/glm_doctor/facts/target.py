@@ -10,10 +10,11 @@ from glm_doctor_fixes import NO_CONTEXT, Context, Defect
 from glm_doctor_quant.common.text import Text
 
 from .original import Comparison
+from .training import TrainingRun
 from .unread import Unread
 from .weights import AdapterFacts, Quantization, Weights
 
-TargetKind = Literal["model", "adapter", "code", "scripts", "script"]
+TargetKind = Literal["model", "adapter", "code", "scripts", "script", "run"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Target:
     can_rewrite_merges: bool = False  # for the installed tokenizers, which cannot read pairs
     foreign_ids: tuple[Text, ...] = ()  # settings that name a token beyond the vocabulary
     adapter: AdapterFacts | None = None
+    training: TrainingRun | None = None
+    beside_adapter: Literal["merged", "unknown"] | None = None  # the weights of a model that has one in its folder
     comparison: Comparison | None = None  # with the model that it was made from
     cuda_calls: tuple[str, ...] = ()  # the places where a script moves to a GPU without asking for one
     carried_code: tuple[str, ...] = ()  # a project's subfolders with a copy of a model's code that is not repaired

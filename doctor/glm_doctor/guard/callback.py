@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from ..facts.training import TrainingRun
 from ..probes.live.lookups import failed_lookup
 from ..probes.live.samples import table_rows
 from ..probes.live.tuning import saves_empty_adapter
 from ..signatures.live.adapters import STATE_DICT_REPLACED, WEIGHTS_EMPTY
 from ..signatures.live.data import ID_OUT_OF_RANGE, looked_up
+from ..signatures.model.loss import FEW_STEPS, TOO_FEW_STEPS, too_few_steps
 from ..signatures.signature import Sighting, Signature
 from .messages import faults_reported, ignored
 from .watcher import RunWatcher, empty_adapters
@@ -32,12 +34,14 @@ class DoctorCallback(TrainerCallback):
         self._hooks = ExitStack()
         self._first_step = ExitStack()
         self._has_saved = False
+        self._losses: dict[int, list[Tensor]] = {}  # of each batch, while the run is short
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any = None, optimizer: Any = None, **_: Any
     ) -> None:
         self._hooks.close()  # of a run that was interrupted, as in a notebook
         self._has_saved = False
+        self._losses = {}
         self._watcher = watcher = RunWatcher(model, optimizer, ignore=self._ignored, steps_done=state.global_step)
         self._hooks.callback(watcher.close)
         with faults_reported("callback"):
@@ -50,6 +54,8 @@ class DoctorCallback(TrainerCallback):
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         if self._watcher and self._tap.loss is not None:
             self._watcher.accumulate(self._tap.loss, self._tap.labels)
+            if self._watcher.steps < FEW_STEPS:
+                self._losses.setdefault(self._watcher.steps, []).append(self._tap.loss)
             self._tap.loss = self._tap.labels = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -69,11 +75,13 @@ class DoctorCallback(TrainerCallback):
             self._has_saved = True
             self._watcher.judge(lambda: empty_adapters(Path(args.output_dir, f"checkpoint-{state.global_step}")))
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         watcher, self._watcher = self._watcher, None
         with self._hooks:
             if watcher:
                 watcher.finish()
+                if args.should_save and args.max_steps <= 0:  # or else the user chose the number of steps
+                    watcher.judge(lambda: _too_short(state.global_step, self._losses), in_loop=False)
 
     def _check_ids(self, watcher: RunWatcher) -> None:
         """At the table itself, since a model may map its inputs first, and before a GPU's assert that names nothing."""
@@ -91,6 +99,15 @@ class DoctorCallback(TrainerCallback):
 
         first_step = watcher.steps
         self._first_step.enter_context(table.register_forward_pre_hook(check))
+
+
+def _too_short(steps: int, batches: Mapping[int, list[Tensor]]) -> list[tuple[Signature, Sighting]]:
+    """Only whole steps compare, since Trainer divides the loss of some models by the batches in a step."""
+    whole = max(map(len, batches.values()), default=0)
+    losses = {step: sum(map(float, losses)) for step, losses in batches.items() if len(losses) == whole}
+    if len(losses) < 2 or not all(map(math.isfinite, losses.values())):
+        return []
+    return [(TOO_FEW_STEPS, sighting) for sighting in too_few_steps(TrainingRun("Trainer", steps, True, losses))]
 
 
 def _will_save_nothing(model: Any) -> list[tuple[Signature, Sighting]]:

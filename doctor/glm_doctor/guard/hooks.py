@@ -32,6 +32,7 @@ def install_hooks() -> None:
     bridge_libraries(say_bridged, faults_reported)
     stage_imported_code(cache(say_once_a_job), say_code_repaired)
     on_import("transformers.dynamic_module_utils", _stage_code)
+    on_import("transformers.generation.utils", _watch_generation)
     on_import("bitsandbytes", _keep_packed_classes)
     on_import("torch", _watch_autocast)
     on_import("peft", _watch_adapters)
@@ -45,6 +46,12 @@ def _stage_code(dynamic_modules: Any) -> None:
     from glm_doctor_fixes.apply import stage_remote_code
 
     stage_remote_code(dynamic_modules, cache(say_once_a_job), say_code_repaired)
+
+
+def _watch_generation(generation: Any) -> None:
+    from .generation import guard_generation
+
+    guard_generation(generation)
 
 
 def _keep_packed_classes(bitsandbytes: Any) -> None:

@@ -29,9 +29,14 @@ KINDS = {
     "adapter": Text("adapter", "适配器"),
     "code": Text("model code", "模型代码"),
     "scripts": Text("scripts", "脚本目录"),
+    "run": Text("training output", "训练输出"),
     "script": Text("script", "脚本"),
 }
 NAMES_NOT_READ = Text("not examined: {names}", "未检查：{names}")
+VALUES_NOT_READ = Text(
+    "{words}; their values were not read: `glm-doctor verify` does that",
+    "{words}；未读取其中的数值，可用 `glm-doctor verify` 检查",
+)
 NONE = Text("none", "无")
 NOT_KNOWN = Text("unknown", "未知")
 
@@ -126,6 +131,8 @@ def _target_lines(target: Target) -> Iterator[AreaLine]:
         noun = "tensor" if weights.tensors == 1 else "tensors"
         words = Text("{tensors} {noun}, {size} ({dtypes})", "{tensors} 个张量，{size}（{dtypes}）")
         words = words.format(tensors=weights.tensors, noun=noun, size=size, dtypes=", ".join(weights.bytes_by_dtype))
+        if target.kind == "model":
+            words = VALUES_NOT_READ.format(words=words)
         yield _line("weights", words, unread_weights, target)
     elif weights or unread_weights:
         yield _line("weights", None, unread_weights, target)

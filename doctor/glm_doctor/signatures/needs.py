@@ -103,8 +103,8 @@ PREFIX = _subject(
 )
 TUNED = _subject(
     lambda target: target.adapter or (target.weights and target.weights.prefix),
-    "no target has an adapter's tensors; a model's own are not read",
-    "目标中没有适配器的张量；模型自身的张量不会被读取",
+    "no target has an adapter's tensors; `glm-doctor verify` reads a model's own",
+    "目标中没有适配器的张量；模型自身的张量请用 `glm-doctor verify` 读取",
 )
 
 WEIGHTS = _fact(

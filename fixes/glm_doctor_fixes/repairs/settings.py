@@ -7,16 +7,23 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from glm_doctor_quant.common.families import families_of
+from glm_doctor_quant.common.families import DRAFT_LAYERS, families_of
 from glm_doctor_quant.common.text import Text
 
 from ..editing.document import Document, Entry
-from ..folder import Folder
+from ..folder import Folder, file_and_class, may_define
 from ..repair import Defect, Severity, repair_list, setting_defect
 
 REPAIRS, repair = repair_list()
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer_config.json"
 WITHOUT_PAIRS = "<0.20"  # the releases of tokenizers that read merges only as text
+USUAL_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM")
+NO_CLASS = Text("{file} has no class {name}.", "{file} 中没有类 {name}。")
+HOLDS = Text(
+    "config.json announces {announced} layers, and the weights hold {held}. "
+    "`glm-doctor merge` keeps the draft layer. To do without it:",
+    "config.json 声明了 {announced} 层，而权重中只有 {held} 层。`glm-doctor merge` 会保留草稿层。如果不需要它：",
+)
 LACKS = Text("It should list {tokens}.", "其中应包含 {tokens}。")
 
 
@@ -53,6 +60,19 @@ def declare_quantization(folder: Folder) -> Iterator[Defect]:
         yield _set("quantization-bit-missing", folder.documents[CONFIG], "quantization_bit", bits, "error", advice)
 
 
+@repair(
+    "declare-no-draft-layer", "state in config.json that there is no draft layer", "在 config.json 中写明没有草稿层"
+)
+def declare_no_draft_layer(folder: Folder) -> Iterator[Defect]:
+    """Only speculative decoding uses that layer, so the model's answers stay as they are."""
+    if held := folder.context.layers_without_draft:
+        document = folder.documents[CONFIG]
+        for entry in (table[DRAFT_LAYERS] for table in document.tables if DRAFT_LAYERS in table):
+            if type(entry.value) is int and entry.value:
+                advice = HOLDS.format(announced=held + entry.value, held=held)
+                yield setting_defect("mtp-layer-dropped", document, entry, document.replace(entry, 0), advice=advice)
+
+
 @repair("pad-on-the-left", "set the padding side that the tokenizer insists on", "设置为分词器唯一支持的左侧填充")
 def pad_on_the_left(folder: Folder) -> Iterator[Defect]:
     if folder.settings(TOKENIZER).get("padding_side") == "right" and folder.pads_only_left:
@@ -61,18 +81,30 @@ def pad_on_the_left(folder: Folder) -> Iterator[Defect]:
 
 @repair("restore-stop-ids", "stop generating where a reply ends", "让生成在回复结束处停止")
 def restore_stop_ids(folder: Folder) -> Iterator[Defect]:
+    name, stops = _stop_ids(folder)
+    _, absent = reply_ends(folder)
+    if absent:
+        advice = LACKS.format(tokens=", ".join(f"{id} ({token})" for token, id in absent.items()))
+        complete = [*stops, *absent.values()]
+        yield _set("runaway-or-garbage-output", folder.documents[name], "eos_token_id", complete, "warning", advice)
+
+
+def reply_ends(folder: Folder) -> tuple[dict[str, int], dict[str, int]]:
+    """The tokens that end the model's replies, and those of them that its files do not stop at."""
     ids = dict(folder.context.added_tokens)
-    # generate reads the first of these files, and then nothing of the second.
+    ends = {token: ids[token] for token in _stop_tokens(folder, ids)}
+    name, stops = _stop_ids(folder)
+    are_stated = folder.settings(name) and "text_config" not in folder.settings(name)
+    return ends, {token: id for token, id in ends.items() if are_stated and id not in stops}
+
+
+def _stop_ids(folder: Folder) -> tuple[str, list[Any]]:
+    """With their file. `generate` reads the first of these, and then nothing of the second."""
     name = GENERATION if GENERATION in folder.files else CONFIG
-    settings = folder.settings(name)
-    stops = settings.get("eos_token_id")
+    stops = folder.settings(name).get("eos_token_id")
     if not isinstance(stops, list):
         stops = [] if stops is None else [stops]
-    absent = [token for token in _stop_tokens(folder, ids) if ids[token] not in stops]
-    if absent and settings and "text_config" not in settings:
-        advice = LACKS.format(tokens=", ".join(f"{ids[token]} ({token})" for token in absent))
-        complete = [*stops, *(ids[token] for token in absent)]
-        yield _set("runaway-or-garbage-output", folder.documents[name], "eos_token_id", complete, "warning", advice)
+    return name, stops
 
 
 def _stop_tokens(folder: Folder, ids: dict[str, int]) -> tuple[str, ...]:
@@ -98,6 +130,29 @@ def write_merges_as_text(folder: Folder) -> Iterator[Defect]:
     if merges and is_understood and all(isinstance(pair, list) and " " not in "".join(pair) for pair in merges):
         text = json.dumps({**settings, "model": {**model, "merges": [*map(" ".join, merges)]}}, ensure_ascii=False)
         yield Defect("tokenizer-json-too-new", "tokenizer.json", 1, "merges", files={"tokenizer.json": text.encode()})
+
+
+@repair(
+    "report-absent-classes",
+    "find classes that auto_map names and their files lack",
+    "查找 auto_map 中声明而文件中没有的类",
+)
+def report_absent_classes(folder: Folder) -> Iterator[Defect]:
+    """Those of config.json. A tokenizer's is reported as another model's tokenizer."""
+    auto_map = folder.settings(CONFIG).get("auto_map")
+    if not isinstance(auto_map, dict):
+        return
+    for auto_class, reference in auto_map.items():
+        if not isinstance(reference, str) or "--" in reference:
+            continue
+        file, name = file_and_class(reference)
+        source = folder.sources.get(file)
+        if source and source.tree.body and not may_define(source, name):
+            document = folder.documents[CONFIG]
+            entry = next(table[auto_class] for table in document.tables if auto_class in table)
+            severity: Severity = "error" if auto_class in USUAL_CLASSES else "warning"
+            advice = NO_CLASS.format(file=file, name=name)
+            yield setting_defect("auto-map-class-missing", document, entry, severity=severity, advice=advice)
 
 
 def _reference(file: str, cls: str) -> str:

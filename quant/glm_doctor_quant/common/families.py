@@ -59,6 +59,13 @@ class Sizes(NamedTuple):
     positions: Strings = ("max_position_embeddings",)
 
 
+class Templates(NamedTuple):
+    """The values of each training framework's `template` that fit, in any of its releases."""
+
+    llama_factory: Strings = ()
+    swift: Strings = ()
+
+
 class Prompt(NamedTuple):
     template: str = ""  # for a converted tokenizer that brings none
     start: Strings = ()  # the tokens before every text
@@ -70,6 +77,7 @@ class Prompt(NamedTuple):
     # The settings with the ids that the model searches its input for, each with the published ids, the default first.
     marker_ids: Mapping[str, tuple[int, ...]] = {}
     end_ids: Strings = ()  # those of them that end every prompt
+    templates: Templates = Templates()
 
 
 class Family(NamedTuple):
@@ -100,6 +108,7 @@ class Family(NamedTuple):
     patch_merge: int = 1  # a square of patches with this side is one image token, unless the tower's config says
 
     twin: Mapping[str, int] = {}  # the most that a rehearsal's twin has of a setting, beyond or instead of the usual
+    is_bfloat16: bool = False  # its published weights
     reads_quantization_bit: bool = False  # or else a quantized copy gets a `quantization_config`
     native_type: str = ""  # the model of transformers that `convert` turns it into
     native_names: Mapping[str, Strings] = {}  # the native modules that hold each module's rows; `*` is a number
@@ -114,6 +123,14 @@ _GLM_START = ("[gMASK]", "<sop>")
 # ChatGLM2 and 3 call the last two `sop` and `eop`. A fast tokenizer would find those in "philosophy" and "people".
 _GLM_MARKERS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 _GLM_4_STOPS = ("<|endoftext|>", "<|user|>", "<|observation|>")
+# GLM-4 and its successors share their markers, so each of these gives a prompt that the others can follow.
+_GLM_4_TEMPLATES = Templates(
+    ("glm4", "glmz1", "codegeex4", "glm4v", "glm4_moe", "glm4_5v", "glm4_7", "glm_ocr"),
+    (
+        *("glm4", "chatglm4", "chatglm3", "codegeex4", "glm4_0414", "glm4_z1_rumination", "glm4v", "chatglm4v"),
+        *("glm4_1v", "glm4_5", "glm4_5v", "glm4_7", "glm_ocr", "glm_edge_v", "glm5_1", "glm5_2", "glm5_3", "glm5_next"),
+    ),
+)
 _CHATGLM_VARIANTS = r"-6b(-base|-32k|-128k)?(-int[48])?"
 _GLM_BLOCK = {
     "input_layernorm": ["input_layernorm"],
@@ -179,7 +196,8 @@ _NATIVE_GLM = Family(
     "glm",
     owners=_GLM_OWNERS,
     layers=Layers(mlp_in=("gate_up_proj",)),
-    prompt=Prompt(stops=_GLM_4_STOPS),
+    prompt=Prompt(stops=_GLM_4_STOPS, templates=_GLM_4_TEMPLATES),
+    is_bfloat16=True,
 )
 _COGVLM = Family(
     "CogVLM",
@@ -236,6 +254,7 @@ FAMILIES = (
             stops=("</s>",),
             builder="build_prompt",
             helpers=("get_command",),
+            templates=Templates(("chatglm2",), ("chatglm2",)),
         ),
         pieces={65024: 64789},
         quirks=("rows_without_pieces", "chat_encodes_batches", "hidden_head", "only_padded_size", "own_classifier"),
@@ -252,6 +271,7 @@ FAMILIES = (
             stops=("</s>", "<|user|>", "<|observation|>"),
             builder="build_chat_input",
             helpers=("get_command", "build_single_message"),
+            templates=Templates(("chatglm3", "chatglm3_system"), ("chatglm3", "chatglm4", "glm4")),
         ),
         pieces={65024: 64789},
         quirks=("rows_without_pieces", "hidden_head", "only_padded_size", "own_classifier"),
@@ -261,7 +281,8 @@ FAMILIES = (
         tokenizer_marks=("mergeable_ranks", "tiktoken"),
         published=r"glm-4-9b(-chat)?(-1m)?",
         lineage=r"glm-?4(?=[-_]9b)|codegeex4",
-        prompt=Prompt(chat_templates.GLM4, start=_GLM_START, stops=_GLM_4_STOPS),
+        prompt=Prompt(chat_templates.GLM4, start=_GLM_START, stops=_GLM_4_STOPS, templates=_GLM_4_TEMPLATES),
+        is_bfloat16=True,
         word_pattern=(
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
             r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -278,6 +299,7 @@ FAMILIES = (
         published=r"baichuan2?-(7|13)b(-base|-chat)?",
         lineage=r"baichuan2?(?=[-_]\d+b)",
         layers=Layers(attention=("W_pack",), lora=("W_pack",)),
+        prompt=Prompt(templates=Templates(("baichuan2", "baichuan"), ("baichuan",))),
         pieces={64000: 64000, 125696: 125696},
         reads_quantization_bit=True,
         quirks=("single_word_tokens", "own_bitsandbytes"),
@@ -323,7 +345,16 @@ UNKNOWN = Family(
         embeddings=("shared", "embed_in", "tok_embeddings", "embedding", "embeddings"),
         task_heads=("pre_classifier", "classifier", "qa_outputs"),
     ),
-    prompt=Prompt(helpers=("build_inputs_for_generation",)),
+    prompt=Prompt(
+        helpers=("build_inputs_for_generation",),
+        templates=Templates(
+            (
+                *("default", "alpaca", "vicuna", "chatml", "llama2", "llama2_zh", "llama3", "mistral", "gemma", "yi"),
+                *("qwen", "qwen3", "qwen3_nothink", "qwen2_vl", "deepseek", "deepseek3", "deepseekr1", "intern2"),
+            ),
+            ("llama", "llama3_2", "qwen2_5"),
+        ),
+    ),
     vocabulary_files=("spiece.model", "vocab.txt"),
     has_plain_vocabulary=False,
 )
@@ -345,6 +376,9 @@ HEADS = of_all(lambda family: [family.layers.head])
 TASK_HEADS = of_all(lambda family: family.layers.task_heads)
 NEW_MODULES = (*TASK_HEADS, "v_head", "pooler")  # what training may add to a base model
 DRAFT_LAYERS = "num_nextn_predict_layers"  # the setting for those after the last, which guess further tokens
+NOT_FOR_CHAT = (
+    r"[-_]base(?![a-z])|glm-?4-9b(-hf)?$|codegeex2|baichuan-7b"  # in the names of models with no prompt format
+)
 PREFIX_ENCODER = "prefix_encoder"  # P-tuning v2's module, in any model whose code brings one
 VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
 LINEAGE = "|".join(of_all(lambda family: [family.lineage]))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from glm_doctor_quant.checkpoint.reading import (
+    PEFT_PREFIX,
     BaseModel,
     Match,
     Shape,
@@ -19,7 +20,7 @@ from glm_doctor_quant.common.text import DoctorError, Text
 
 from ...facts.weights import AdapterFacts
 from .model_folder import ModelFolder
-from .weights import WeightHeaders
+from .weights import NUMBER, WeightHeaders
 
 PACKED_WEIGHTS = ("qweight", "weight_packed", "W_q", "_data")  # what GPTQ, AWQ and others have in place of `weight`
 STACKED_EXPERTS = re.compile(r"\.experts(\.base_layer)*\.lora_")
@@ -66,6 +67,25 @@ def probe_adapter(place: ModelFolder, named: ModelFolder | None) -> AdapterFacts
         renames=renames if can_rename and all(fault.kind not in ("unloaded", "untrained") for fault in faults) else {},
         unmatched_targets=tuple(unmatched_targets(config, base)) if base and match.faults else (),
     )
+
+
+def weights_beside_adapter(place: ModelFolder) -> Literal["merged", "unknown"] | None:
+    """None if the model's folder has no adapter, or if its weights are the adapter's base."""
+    if not place.adapter_config or not is_lora(place.adapter_config):
+        return None
+    model = place.checkpoint
+    if not model.is_whole or any(name.startswith(PEFT_PREFIX) or ".lora_" in name for name in model.samples):
+        return None
+    if (folder := _recorded_base(place)) is None or not folder.checkpoint.is_whole:
+        return "unknown"
+    base, targets = folder.checkpoint, place.adapter_config.get("target_modules")
+    matrices = [name for name, info in model.tensors.items() if len(info.shape) > 1 and NUMBER.search(name)]
+    if isinstance(targets, list):
+        matrices = [name for name in matrices if name.endswith(tuple(f"{target}.weight" for target in targets))]
+    samples = [name for name in (*matrices[:4], *matrices[-4:]) if name in base.tensors]
+    if not samples or any(model.tensors[name].dtype != base.tensors[name].dtype for name in samples):
+        return "unknown"
+    return "merged" if any(model.sample_of(name) != base.sample_of(name) for name in samples) else None
 
 
 def _recorded_base(place: ModelFolder) -> ModelFolder | None:

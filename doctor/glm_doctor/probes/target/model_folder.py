@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_fixes import KnownModel, Survey, read_files
+from glm_doctor_fixes import SETTINGS_FILES, Context, Folder, KnownModel, Survey, read_files
 from glm_doctor_quant.checkpoint.reading import read_settings, setting
 
 from ...shell import user_path
 from .caches import find_cached
-from .vocabulary import marker_ids
+from .vocabulary import marker_ids, read_added_tokens, special_tokens
 from .weights import WeightHeaders
 
 
@@ -50,6 +51,13 @@ class ModelFolder:
     def setting(self, name: str, kind: type) -> Any:
         return setting(self.config, name, kind, self.directory / "config.json")
 
+    @property
+    def settings(self) -> Folder:
+        """Its JSON files, as the repairs see them."""
+        files = {name: data for name, data in read_files(self.directory).items() if name in SETTINGS_FILES}
+        added = read_added_tokens(self.directory, read_settings(self.directory / "tokenizer_config.json"))
+        return Folder(files, Context(added_tokens=special_tokens(added)))
+
     @cached_property
     def known(self) -> KnownModel:
         code = Survey(read_files(self.directory))
@@ -74,3 +82,8 @@ def existing_path(name: str, *beside: Path) -> Path | None:
         return next((path.absolute() for root in (Path(), *beside) if (path := root / user_path(name)).exists()), None)
     except (OSError, ValueError):
         return None
+
+
+def last_part(name: str) -> str:
+    """Of a path from any system, or of a Hub id."""
+    return re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower()

@@ -13,7 +13,7 @@ from glm_doctor_quant.common.text import DoctorError
 
 from ...facts.original import Comparison
 from ...facts.target import Target
-from .model_folder import ModelFolder
+from .model_folder import ModelFolder, last_part
 
 PUBLISHED = "|".join(of_all(lambda family: [family.published], FAMILIES))
 DERIVED = r"(?<![a-z])(merge|export|sft|lora|qlora|dpo|fine|tuned|ft\b|quant|int[48]|convert|native|checkpoint|out)"
@@ -90,11 +90,11 @@ def _recorded_name(model: ModelFolder) -> str:
 
 
 def _looks_like_its_original(model: ModelFolder, other: ModelFolder) -> bool:
-    own_name, other_name = _last_part(model.name), _last_part(other.name)
-    if recorded := _last_part(_recorded_name(model)):
+    own_name, other_name = last_part(model.name), last_part(other.name)
+    if recorded := last_part(_recorded_name(model)):
         if recorded == other_name:
             return True
-        if recorded != _last_part(_recorded_name(other)):
+        if recorded != last_part(_recorded_name(other)):
             return False
     if re.fullmatch(ORIGINAL, own_name) or re.search(DERIVED, other_name):
         return False
@@ -103,10 +103,6 @@ def _looks_like_its_original(model: ModelFolder, other: ModelFolder) -> bool:
 
 def _is_published(model: ModelFolder) -> bool:
     return re.fullmatch(PUBLISHED, model.directory.name, re.I) is not None
-
-
-def _last_part(name: str) -> str:
-    return re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower()
 
 
 def _is_same_shape(model: ModelFolder, original: ModelFolder) -> bool:

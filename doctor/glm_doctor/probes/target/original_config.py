@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from glm_doctor_fixes import Setting, Severity
+from glm_doctor_fixes import ROPE_NUMBERS, Setting, Severity
 from glm_doctor_quant.checkpoint.reading import ROPE_BASE, read_config, rotation
 from glm_doctor_quant.common.families import ALL_SIZES, FAMILIES, NATIVE_TYPES, Sizes, family_of, of_all
 from glm_doctor_quant.common.text import Text
@@ -74,7 +74,7 @@ class Config:
         if self.family.native_type and isinstance(ratio, (int, float)):
             meaning = rotation(ratio, self.code or other.code) or {"rope_scaling": {"rope_ratio": ratio}}
             values = self.usual_rope | meaning
-        rope = {name: values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+        rope = {name: values.get(name) for name in ROPE_NUMBERS}
         stated = values.get("rope_scaling") or values.get("rope_parameters")  # the first replaces the second whole
         if isinstance(stated, dict):
             rope |= stated
@@ -153,7 +153,7 @@ def _as_in(new: Config, old: Config) -> tuple[Setting, ...]:
     if "rope_parameters" in new.values:
         wanted["rope_parameters"] = {"rope_type": "default"} | rope
     if "rope_parameters" not in new.values or new.values.keys() & {"rope_theta", "rope_scaling"}:
-        scaling = {name: value for name, value in rope.items() if name not in ("rope_theta", "partial_rotary_factor")}
+        scaling = {name: value for name, value in rope.items() if name not in ROPE_NUMBERS}
         wanted |= {"rope_theta": rope["rope_theta"], "rope_scaling": scaling or None}
     if "partial_rotary_factor" in rope:
         wanted["partial_rotary_factor"] = rope["partial_rotary_factor"]

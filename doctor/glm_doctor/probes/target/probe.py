@@ -25,17 +25,19 @@ from ...facts.target import Target, TargetKind
 from ...facts.weights import Weights
 from ...knowledge.libraries import COMPANIONS, LIBRARIES
 from ...shell import user_path
-from .adapter import probe_adapter
+from .adapter import probe_adapter, weights_beside_adapter
 from .caches import MODEL_ID, find_cached, is_in_a_cache
 from .code import with_code
 from .foreign_tokenizer import comparable_rows, foreign_tokenizer
 from .links import linked_weights
 from .model_folder import ModelFolder
+from .named_folders import NamedFolders
 from .original import with_originals
 from .quantization import probe_quantization
 from .surroundings import carried_code, outside_imports, with_surroundings
+from .training import STATE, probe_training, state_file
 from .unread import LARGEST_ARGUMENTS_FILE, unread_parts
-from .vocabulary import added_ids, foreign_ids, has_paired_merges, read_added_tokens, read_vocabularies
+from .vocabulary import added_ids, foreign_ids, has_paired_merges, read_added_tokens, read_vocabularies, special_tokens
 from .weights import probe_weights
 from .writable import with_place_to_write
 
@@ -50,10 +52,10 @@ def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tupl
     folders = {name: ModelFolder(name, path) for name, path in paths.items() if path.is_dir()}
     models = [folder for folder in folders.values() if folder.is_model]
     model = models[0] if len(models) == 1 else None
-    context = Context(libraries)
     resolved = {path.resolve() for path in paths.values()}
 
     def probe(name: str, model: ModelFolder | None) -> Target:
+        context = Context(libraries, look_up=NamedFolders(paths[name] if name in folders else paths[name].parent))
         if name in folders:
             return _probe_folder(folders[name], context, model, resolved)
         return _probe_file(name, paths[name], context, model, resolved)
@@ -81,7 +83,7 @@ def target_files(target: Target) -> dict[str, bytes]:
 def _locate(name: str) -> Path:
     path = user_path(name)
     if path.exists():
-        return path.absolute().parent if path.name in SETTINGS_FILES and path.is_file() else path.absolute()
+        return path.absolute().parent if path.name in (*SETTINGS_FILES, STATE) and path.is_file() else path.absolute()
     if cached := find_cached(name):
         return cached.absolute()
     if MODEL_ID.fullmatch(name):
@@ -157,7 +159,8 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
     context = replace(
         context,
         packed_bits=checkpoint.packed_bits,
-        added_tokens=tuple((token, id) for token, id in added_tokens.items() if token.startswith("<")),
+        layers_without_draft=checkpoint.layers_without_draft,
+        added_tokens=special_tokens(added_tokens),
     )
     loads = code.loads(containing="from_pretrained")
     context = with_surroundings(context, loads, directory, place if place.is_model else model)
@@ -195,6 +198,8 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         can_rewrite_merges=is_paired and can_rewrite_merges(directory / "tokenizer.json", context),
         foreign_ids=tuple(foreign_ids(place.config)),
         adapter=probe_adapter(place, model) if kind == "adapter" and weights and not weights.prefix else None,
+        training=probe_training(directory, is_needed=kind == "run"),
+        beside_adapter=weights_beside_adapter(place) if kind == "model" else None,
         context=context,
     )
     target = with_code(target, Survey(code.files, context))
@@ -216,6 +221,8 @@ def _kind(place: ModelFolder, code: Survey, weights: Weights | None) -> TargetKi
         or any(re.search(b"transformers|output_dir", code.files[name]) for name in code.unreadable)
     ):
         return "scripts"
+    if state_file(place.directory):
+        return "run"
     raise NoModelError(
         f"{place.name} is not a model folder: it has no model config, adapter, model code or training script",
         f"{place.name} 不是模型目录：其中没有模型的 config.json、适配器、模型代码或训练脚本",

@@ -133,6 +133,10 @@ def read_added_tokens(directory: Path, settings: dict[str, Any]) -> dict[str, in
         return {}
 
 
+def special_tokens(added_tokens: dict[str, int]) -> tuple[tuple[str, int], ...]:
+    return tuple((token, id) for token, id in added_tokens.items() if token.startswith("<"))
+
+
 def added_ids(directory: Path, added_tokens: dict[str, int]) -> set[int]:
     """With those of added_tokens.json, which is their only place before transformers 4.34."""
     try:

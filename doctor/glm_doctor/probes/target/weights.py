@@ -21,7 +21,17 @@ from glm_doctor_quant.checkpoint.reading import (
     read_header,
     weight_files,
 )
-from glm_doctor_quant.common.families import ALL_SIZES, FAMILIES, PREFIX_ENCODER, UNKNOWN, WITH_CODE, family_of, of_all
+from glm_doctor_quant.common.families import (
+    ALL_SIZES,
+    DRAFT_LAYERS,
+    FAMILIES,
+    PREFIX_ENCODER,
+    UNKNOWN,
+    WITH_CODE,
+    Sizes,
+    family_of,
+    of_all,
+)
 from glm_doctor_quant.common.text import Text
 
 from ...facts.weights import Prefix, Size, Weights
@@ -108,6 +118,18 @@ class WeightHeaders:
         in_blocks = (pattern for pattern in counts if f".{pattern}".partition(".0.")[0].endswith(BLOCK_LISTS))
         of_text = (pattern for pattern in in_blocks if not NOT_TEXT.search(pattern))
         return max((counts[pattern] for pattern in of_text if pattern.count(".0.") == 1), default=0)
+
+    @property
+    def layers_without_draft(self) -> int:
+        """Their number, if the config announces a draft layer after them and the folder has none. Else 0."""
+        inner = self.config.get("text_config")
+        config = inner if isinstance(inner, dict) else self.config
+        if not (self.is_whole and config.get(DRAFT_LAYERS)):
+            return 0
+        names = (*self.samples, *(path.name for path in self.directory.iterdir()))
+        is_elsewhere = any(re.search(r"(^|[._-])(mtp|nextn)", name) for name in names)
+        is_lacking = not is_elsewhere and self.layer_count == config.get(Sizes().layers[0])
+        return self.layer_count if is_lacking else 0
 
     @property
     def has_scales(self) -> bool:

@@ -15,12 +15,21 @@ from ...facts.target import Target
 from ...facts.weights import AdapterFacts
 from ...findings import Severity
 from .. import needs
-from ..signature import Clue, Sighting, UnknownError, clues, listed, signature_list
+from ..signature import Clue, Sighting, UnknownError, clues, error_if, listed, signature_list
+from .loss import non_finite_run
 from .weights import NEW_WEIGHTS, what_is_missing
 
 SIGNATURES, define = signature_list(area="weights")
 
 TargetTest = Callable[[Environment, Target], Iterable[Sighting]]
+MERGED = Text(
+    "its weights differ from the base's where the adapter changes them, and adapter_config.json lies beside them",
+    "在适配器作用的层上，它的权重已与基座模型不同，而旁边还有 adapter_config.json",
+)
+BOTH = Text(
+    "adapter_config.json lies beside a whole model, which may be merged; it could not be compared with the base",
+    "adapter_config.json 与一个完整的模型放在一起，该模型可能已经合并过；无法与基座模型比对",
+)
 TRAIN_AGAIN = Text(
     "It has learned nothing, so train it again. Call `glm_doctor.preflight(model)` before training, to look for the cause.",
     "它没有学到任何东西。请重新训练，并在训练前调用 `glm_doctor.preflight(model)` 查找原因。",
@@ -83,6 +92,8 @@ def non_finite_adapter(environment: Environment, target: Target) -> Iterator[Sig
     elif target.weights and target.weights.prefix and not target.weights.prefix.is_finite:
         names = [PREFIX_ENCODER]
     yield from listed("error", names, "NaN or infinite in", "含有 NaN 或无穷大")
+    if target.training:
+        yield from non_finite_run(target.training)
 
 
 def _no_config(environment: Environment, target: Target) -> Iterator[Sighting]:
@@ -129,6 +140,33 @@ define(
         when=_is_a_training_output,
     ),
     leads_to=("model-path-or-hub-unreachable",),
+    in_code="error",
+    code_needs=needs.SCRIPT_CODE,
+    repairs=("load-from-the-base",),
+)
+
+
+def _merged_beside(environment: Environment, target: Target) -> Iterator[Sighting]:
+    if target.beside_adapter:
+        is_merged = target.beside_adapter == "merged"
+        # Earlier releases pass over the folder's weights, and load the adapter's base in their place.
+        yield Sighting(error_if(is_merged and environment.has("transformers", ">=5.4")), MERGED if is_merged else BOTH)
+
+
+define(
+    "merged-beside-adapter",
+    Text("The folder has both a merged model and its adapter", "目录中既有合并后的模型，又有它的适配器"),
+    Text(
+        "transformers loads any adapter that it finds in a model's folder. From 5.4 it adds it to the merged weights, so the LoRA applies twice. Earlier releases ignore the merged weights, and load the base again.",
+        "transformers 会加载模型目录中的任何适配器。从 5.4 起它会叠加在已合并的权重上，LoRA 因此生效两次；更早的版本则忽略合并后的权重，重新加载基座模型。",
+    ),
+    Text(
+        "Move adapter_config.json and adapter_model.* to a folder of their own. The merged weights are sound.",
+        "把 adapter_config.json 和 adapter_model.* 移到单独的目录。合并后的权重本身没有问题。",
+    ),
+    Text("Halving `lora_alpha`, or training again.", "把 `lora_alpha` 减半，或重新训练。"),
+    in_target=_merged_beside,
+    target_needs=(needs.MODEL, needs.WEIGHTS),
 )
 
 define(

@@ -43,6 +43,24 @@ TOKENIZER_OF_ANOTHER_MODEL = define(
 )
 
 define(
+    "auto-map-class-missing",
+    Text("config.json names a class that its file does not have", "config.json 指定的类在对应文件中不存在"),
+    Text(
+        "The file is another model's, or older than config.json. Models of different generations use the same file names.",
+        "该文件属于另一个模型，或者比 config.json 更旧。不同代的模型使用相同的文件名。",
+    ),
+    Text(
+        "Copy config.json and the .py files again, all from the model that these weights come from.",
+        "从这份权重所属的模型重新复制 config.json 和全部 .py 文件。",
+    ),
+    Text("Renaming the class, or clearing the cache.", "给类改名，或清空缓存。"),
+    area="model",
+    leads_to=("dynamic-module-cache-race",),
+    in_code="error",
+    code_needs=(needs.MODEL, needs.OWN_CODE, needs.ALL_CODE),
+)
+
+define(
     "tokenizer-model-file-corrupt",
     Text("The tokenizer's vocabulary file is missing or damaged", "分词器的词表文件缺失或已损坏"),
     Text(

@@ -13,6 +13,12 @@ from ..signature import Clue, Sighting, clues, signature_list
 
 SIGNATURES, define = signature_list()
 FIRST_SOUND_TIKTOKEN = "0.5"
+# It is never called passed: a template that we do not know may be wrong too.
+NAMES_A_TEMPLATE = needs.Need(
+    lambda environment, target: False,
+    Text("only well-known templates are held against models that are known", "只会把常见的模板与已知的模型进行比对"),
+    leaves_a_gap=False,
+)
 
 define(
     "prompt-template-mismatch",
@@ -39,6 +45,9 @@ define(
             ),
         ),
     ),
+    in_code="warning",
+    repairs=("use-the-models-template",),
+    code_needs=(NAMES_A_TEMPLATE,),
 )
 
 

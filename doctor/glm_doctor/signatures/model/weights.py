@@ -288,4 +288,26 @@ define(
         Clue("missing tensor 'blk.{layer}.nextn."),
         Clue("missing tensor 'blk.{layer}.attn_norm.weight'", when=lambda values: values["layer"] in DRAFT_NUMBERS),
     ),
+    in_code="warning",
+    code_needs=(needs.MODEL, needs.WEIGHTS),
+    repairs=("declare-no-draft-layer",),
+)
+
+define(
+    "bf16-model-in-fp16",
+    Text("A bfloat16 model is loaded in float16", "以 float16 加载了 bfloat16 模型"),
+    Text(
+        "Its activations can pass 65504, the most that float16 holds. It then prints `!!!!` or nothing, or its loss is NaN. Some models do so on every prompt, and some never.",
+        "它的激活值可能超过 float16 的上限 65504，这时模型会输出 `!!!!` 或什么都不输出，或者 loss 为 NaN。有的模型每次都会溢出，有的则从不溢出。",
+    ),
+    Text(
+        "Load it in bfloat16, or in float32 on a GPU that lacks that. `glm-doctor verify MODEL --dtype float16` tells how close it comes to the limit.",
+        "以 bfloat16 加载；显卡不支持时用 float32。运行 `glm-doctor verify 模型 --dtype float16` 可以知道它离上限有多近。",
+    ),
+    Text("Changing the sampling settings or the prompt.", "调整采样参数或修改提示词。"),
+    area="code",
+    leads_to=("non-finite-loss-or-logits",),
+    in_code="warning",
+    code_needs=(*needs.SCRIPT_CODE, needs.SCRIPTS_MODEL),
+    repairs=("load-in-bfloat16",),
 )

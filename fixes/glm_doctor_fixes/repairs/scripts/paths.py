@@ -43,7 +43,7 @@ def loaded_paths(script: Source) -> Iterator[tuple[str, ast.Call, bool]]:
     for load in calls(script.tree, "from_pretrained"):
         is_adapter = last_name(owner_of(load)).startswith("PeftModel")
         places = load.args[1:2] if is_adapter else load.args[:1]
-        if places and (is_adapter or load in models) and (path := _input(script, only_value(script, places[0]))):
+        if places and (is_adapter or load in models) and (path := fixed_path(script, only_value(script, places[0]))):
             yield path, load, is_adapter
 
 
@@ -51,10 +51,10 @@ def loaded_paths(script: Source) -> Iterator[tuple[str, ast.Call, bool]]:
 def model_names(script: Source) -> frozenset[str]:
     """The names that its models may be loaded from, defaults included."""
     ends = trace_values(script, (place for load in model_loads(script) for place in load.args[:1])).ends
-    return frozenset(filter(None, (_input(script, end) for end in ends)))
+    return frozenset(filter(None, (fixed_path(script, end) for end in ends)))
 
 
-def _input(script: Source, value: ast.AST) -> str | None:
+def fixed_path(script: Source, value: ast.AST) -> str | None:
     """The path that `value` spells, unless the script also saves there."""
     if not isinstance(path := constant(value), str) or len(path) > LONGEST_PATH:
         return None
