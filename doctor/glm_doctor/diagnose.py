@@ -124,7 +124,7 @@ def _unmet(needs: Sequence[Need], facts: Facts, target: Target) -> Skipped | Non
 
 def _defect_sighting(signature: Signature, defect: Defect, facts: Facts, target: Target) -> Sighting:
     environment = facts.environment
-    place = f"{defect.file}:{defect.line}: {defect.code}"
+    place = f"{defect.place}: {defect.code}"
     releases = signature.affected_releases(defect.form)
     if releases and not environment.has("transformers", releases):
         # `fix` repairs it all the same, so that the folder works on every stack.

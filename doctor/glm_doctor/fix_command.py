@@ -29,12 +29,18 @@ MODEL_FIRST = Text(
 
 def fix_command(targets: Sequence[Target], python: Interpreter, *flags: str) -> str | None:
     """None if `fix` would refuse these targets."""
+    if len(targets) > 1:  # a model that a project only names has a command of its own
+        targets = [target for target in targets if not target.found_in]
     if any(target.script and (target.cached or target.is_read_only) for target in targets):
         return None
     outs = [target.out for target in targets if target.out]
     if outs and len(targets) > 1:  # --out takes one target
         return None
-    words = [*(shell_word(target.name) for target in targets), "--apply", *flags]
+    words = [
+        *(shell_word(str(target.found_in) if target.is_carried else target.name) for target in targets),
+        "--apply",
+        *flags,
+    ]
     if outs:
         words += ["--out", shell_word(outs[0])]
     if python.given:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,6 @@ class KnownModel:
     members: tuple[str, ...] | None = None  # what its own code defines
     tokenizer_members: tuple[str, ...] | None = None
     pads_only_left: bool = False
-    is_named: bool = False  # by the user, as a target
     is_guessed: bool = False  # from its name alone
 
 
@@ -44,14 +44,25 @@ def _nothing(name: str) -> None:
 @dataclass(frozen=True)
 class Context:
     libraries: tuple[str, ...] = ()  # the import path of the Python that will run a script
-    model: KnownModel | None = None
-    launched: tuple[str, ...] = ()  # the scripts that a shell script beside them starts in several processes
+    model: KnownModel | None = None  # that the user named beside the scripts
+    models: tuple[tuple[str, KnownModel], ...] = ()  # otherwise each file's own, by the file's name
     absent_paths: tuple[str, ...] = ()  # paths that the scripts load from, and that do not exist
     without_adapter: tuple[str, ...] = ()  # those that exist, and hold no adapter
     packed_bits: int = 0  # of the folder's weights
     layers_without_draft: int = 0  # their number, if the weights lack the draft layer that the config announces
     look_up: Callable[[str], NamedFolder | None] = field(default_factory=lambda: _nothing)
     added_tokens: tuple[tuple[str, int], ...] = ()
+
+    @cached_property
+    def _by_file(self) -> dict[str, KnownModel]:
+        return dict(self.models)
+
+    @property
+    def all_models(self) -> list[KnownModel]:
+        return [self.model] if self.model else [*self._by_file.values()]
+
+    def model_of(self, file: str) -> KnownModel | None:
+        return self.model or self._by_file.get(file)
 
 
 NO_CONTEXT = Context()

@@ -11,12 +11,14 @@ from typing import Any
 from glm_doctor_quant.common.families import Family
 
 from .context import NO_CONTEXT, Context
+from .editing.commands import Commands
 from .editing.document import SUFFIXES, Document
 from .editing.memory import remembered
+from .editing.notebook import Notebook
 from .editing.source import UNPARSABLE, Source, nodes
 from .libraries.installed import Installed
 from .libraries.versions import is_among
-from .project.files import Project, parse
+from .project.files import Project, is_script, is_shell_script, parse
 from .recognition import (
     Class,
     ModelCode,
@@ -49,7 +51,7 @@ def _cause(error: Exception) -> str:
 
 
 class Folder:
-    """A model's folder, or as much of a project as is parsed at one time. `project` has all of its files."""
+    """A model's folder; or, given the `project` with all of its files, as many of its scripts as are parsed at once."""
 
     def __init__(
         self, files: Mapping[str, bytes], context: Context = NO_CONTEXT, project: Project | None = None
@@ -59,15 +61,27 @@ class Folder:
         self.installed = self.project.installed
         self.documents: dict[str, Document] = {}
         self.sources: dict[str, Source] = {}
+        self.commands: dict[str, Commands] = {}  # of shell scripts and notebooks
         self.unreadable: dict[str, str] = {}
+        self._is_of_scripts = project is not None
         for name, data in files.items():
             try:
                 if name.lower().endswith(SUFFIXES):
                     self.documents[name] = _open(name, data)
-                elif name.lower().endswith(".py") and not name.startswith(HELPER_PREFIX):
-                    self.sources[name] = parse(name, data)
+                elif is_shell_script(name):
+                    self.commands[name] = Commands(name, data)
+                elif is_script(name) and not name.startswith(HELPER_PREFIX):
+                    source = self.sources[name] = parse(name, data)
+                    if isinstance(source, Notebook):
+                        self.commands[name] = source.commands
+                        self.unreadable |= {f"{name}:cell {cell}": why for cell, why in source.broken_cells.items()}
             except UNPARSABLE as error:
                 self.unreadable[name] = _cause(error)
+
+    @property
+    def arguments(self) -> dict[str, Document]:
+        """The files of arguments and the launch commands, whose `tables` hold the options."""
+        return {name: file for name, file in (self.documents | self.commands).items() if name not in SETTINGS_FILES}
 
     def settings(self, name: str) -> dict[str, Any]:
         return self.documents[name].settings if name in self.documents else {}
@@ -174,6 +188,8 @@ class Folder:
     @cached_property
     def scripts(self) -> list[Source]:
         """The user's own files: neither a model's, nor imported by one."""
+        if self._is_of_scripts:
+            return [*self.sources.values()]
         of_models = self.with_imported(*self.model_sources, *(self.sources[name] for name in self.unrecognised))
         return [source for source in self.sources.values() if source not in of_models]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -11,8 +11,12 @@ from glm_doctor_quant.common.text import DoctorError
 
 from .context import NO_CONTEXT, Context
 from .editing.document import Document
+from .editing.memory import remembered
 from .editing.source import Edit, Source
-from .folder import Folder, relative_imports
+from .folder import HELPER_PREFIX, Folder, relative_imports
+from .libraries.installed import Installed
+from .project.files import Project
+from .project.parts import batches
 from .registry import REPAIRS
 from .repair import Defect, Repair, Wire
 from .wiring import block_edit, block_lines, helper_files, is_wired
@@ -26,11 +30,23 @@ class Change:
     before: bytes | None  # None: the file is new
     after: bytes
 
+    @property
+    def is_helper(self) -> bool:
+        return self.name.rpartition("/")[2].startswith(HELPER_PREFIX)
+
 
 @dataclass(frozen=True)
 class Plan:
     changes: tuple[Change, ...]
     repairs: tuple[Repair, ...]
+
+
+class TooDeepError(DoctorError):
+    def __init__(self, files: Iterable[str]) -> None:
+        names = ", ".join(files)
+        super().__init__(
+            f"one of these is nested too deeply to examine: {names}", f"以下文件之一嵌套过深，无法检查：{names}"
+        )
 
 
 def open_defects(folder: Folder) -> list[tuple[Repair, Defect]]:
@@ -58,9 +74,14 @@ def plan_repairs(
     unsafe: bool = False,
     context: Context = NO_CONTEXT,
     ignore: frozenset[str] = frozenset(),
+    only: Collection[str] | None = None,
 ) -> Plan:
-    """Scripts are rewritten for the libraries of `context`; model code, for all. Defects in `ignore` stay."""
-    return _plan(tuple(files.items()), tuple(repairs), unsafe, context, ignore)
+    """Scripts are rewritten for the libraries of `context`; model code, for all. Defects in `ignore` stay.
+
+    `files` are a model's folder; or a project, of which `only` names the scripts and arguments to repair.
+    """
+    names = None if only is None else frozenset(only)
+    return _plan(tuple(files.items()), tuple(repairs), unsafe, context, ignore, names)
 
 
 @lru_cache(maxsize=8)  # `fix` asks again just before it writes, and the pre-flight for each class that is loaded
@@ -70,29 +91,30 @@ def _plan(
     unsafe: bool,
     context: Context,
     ignore: frozenset[str],
+    only: frozenset[str] | None,
 ) -> Plan:
     files = dict(contents)
     current = dict(files)
+    installed = Installed(context.libraries)
     used = set()
-    broken_before = Folder(files).unreadable
-    for _ in range(MOST_PASSES):
-        folder = Folder(current, context)
-        if broken := sorted(folder.unreadable.keys() - broken_before.keys()):  # which no longer compile
-            name = broken[0]
-            cause = folder.unreadable[name]
-            raise DoctorError(
-                f"repairing {name} would break it ({cause}); nothing was changed",
-                f"修复 {name} 会破坏该文件（{cause}），未做任何修改",
-            )
-        wanted = []
-        for repair, defect in _all_defects(folder):
-            if _is_repaired(defect, folder):
-                wanted.append(defect)
-            elif repair in repairs and defect.has_changes and (defect.safe or unsafe) and defect.id not in ignore:
-                wanted.append(defect)
-                used.add(repair)
-        # One kind of change a pass, because each is located in the text that the one before it leaves.
-        changed = _replace_files(folder, wanted) or _edit(folder, wanted) or _rewire(folder, wanted)
+    broken_before: set[str] = set()
+    for number in range(MOST_PASSES):
+        changed: dict[str, bytes] = {}
+        project = Project(current, installed)
+        for batch in [current] if only is None else batches(current, only):
+            folder = Folder(batch, context, None if only is None else project)
+            if number == 0:
+                broken_before.update(folder.unreadable)
+            _require_unbroken(folder, broken_before)
+            wanted = []
+            for repair, defect in _all_defects(folder):
+                if _is_repaired(defect, folder):
+                    wanted.append(defect)
+                elif repair in repairs and defect.has_changes and (defect.safe or unsafe) and defect.id not in ignore:
+                    wanted.append(defect)
+                    used.add(repair)
+            # One kind of change a pass, because each is located in the text that the one before it leaves.
+            changed |= _replace_files(folder, wanted) or _edit(folder, wanted) or _rewire(folder, wanted)
         if not changed:
             changes = (Change(name, files.get(name), data) for name, data in current.items() if data != files.get(name))
             return Plan(tuple(changes), tuple(repair for repair in REPAIRS if repair in used))
@@ -100,15 +122,21 @@ def _plan(
     raise AssertionError(f"the repairs keep changing {sorted(changed)}")
 
 
-@lru_cache(maxsize=2)  # `check` asks twice about each folder
+def _require_unbroken(folder: Folder, broken_before: set[str]) -> None:
+    if broken := sorted(folder.unreadable.keys() - broken_before):  # which no longer compile
+        name, cause = broken[0], folder.unreadable[broken[0]]
+        raise DoctorError(
+            f"repairing {name} would break it ({cause}); nothing was changed",
+            f"修复 {name} 会破坏该文件（{cause}），未做任何修改",
+        )
+
+
+@remembered  # `check` asks twice about each folder
 def _all_defects(folder: Folder) -> list[tuple[Repair, Defect]]:
     try:
         return [(repair, defect) for repair in REPAIRS for defect in repair.find(folder)]
     except RecursionError:
-        names = ", ".join(folder.files)
-        raise DoctorError(
-            f"one of these is nested too deeply to examine: {names}", f"以下文件之一嵌套过深，无法检查：{names}"
-        ) from None
+        raise TooDeepError(folder.files) from None
 
 
 def _is_repaired(defect: Defect, folder: Folder) -> bool:
@@ -136,7 +164,7 @@ def _edit(folder: Folder, defects: Iterable[Defect]) -> dict[str, bytes]:
             by_file[defect.file] += defect.edits
             replaced[defect.file] |= covers
             inserted[defect.file] |= points
-    editable: dict[str, Source | Document] = {**folder.sources, **folder.documents}
+    editable: dict[str, Source | Document] = {**folder.commands, **folder.sources, **folder.documents}
     return {name: editable[name].edited(edits) for name, edits in by_file.items() if edits}
 
 

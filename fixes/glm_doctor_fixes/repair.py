@@ -47,15 +47,25 @@ class Defect:
     severity: Severity | None = None  # where the finder knows better than the signature
     advice: Text | None = None
     repair: str | None = None  # set by `reported_defects`: the name of the repair that has changes for it
+    cell: int | None = None  # of a notebook; `line` then counts within it
+
+    @property
+    def place(self) -> str:
+        return place(self.file, self.cell, self.line)
 
     @property
     def has_changes(self) -> bool:
         return bool(self.edits or self.wires or self.files)
 
 
+def place(file: str, cell: int | None, line: int) -> str:
+    return f"{file}:cell {cell}:{line}" if cell else f"{file}:{line}"
+
+
 def setting_defect(id: str, document: Document, entry: Entry, *edits: Edit, **fields: Any) -> Defect:
     edits = edits if document.can_take(edits) else ()
-    return Defect(id, document.name, entry.line, document.code(entry), edits=edits, **fields)
+    cell, line = document.locate(entry.line)
+    return Defect(id, document.name, line, document.code(entry), edits=edits, cell=cell, **fields)
 
 
 def defect(id: str, source: Source, node: Located, *changes: Edit | Wire, **fields: Any) -> Defect:
@@ -63,7 +73,8 @@ def defect(id: str, source: Source, node: Located, *changes: Edit | Wire, **fiel
     code = source.lines[node.lineno - 1].decode().strip()[:100]
     edits = tuple(change for change in changes if isinstance(change, Edit))
     wires = tuple(change for change in changes if isinstance(change, Wire))
-    return Defect(id, source.name, node.lineno, code, edits=edits, wires=wires, **fields)
+    cell, line = source.locate(node.lineno)
+    return Defect(id, source.name, line, code, edits=edits, wires=wires, cell=cell, **fields)
 
 
 @dataclass(frozen=True)

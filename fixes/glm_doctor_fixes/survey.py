@@ -4,37 +4,41 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from .context import Context
-from .editing.document import UnparsableError
-from .editing.source import Source, calls, constant, defaults, last_name, mentions, nodes
-from .folder import HELPER_PREFIX, Folder, auto_map_references, file_and_class, relative_imports
+from .editing.document import UnparsableError, tables_with
+from .editing.memory import forgetting
+from .editing.source import Source, constant, defaults, last_name, mentions, nodes
+from .folder import HELPER_PREFIX, SETTINGS_FILES, Folder, auto_map_references, file_and_class, relative_imports
 from .libraries.installed import read_if_possible
 from .plan import reported_defects, stale_files
-from .recognition import subclasses
-from .repair import Defect
+from .recognition import MODULE_NAME, subclasses
+from .repair import Defect, place
 from .repairs import quantization
 from .repairs.adapters import FIRST_RELEASES
 from .repairs.scripts.arguments import FICKLE_WORD
+from .repairs.scripts.devices import gpu_lines
 from .repairs.scripts.flow import certain_bits, is_conditional, model_loads
-from .repairs.scripts.paths import count_models, loaded_paths, model_names
+from .repairs.scripts.paths import MODEL_OPTION, count_models, loaded_paths, model_names, named_models
 from .repairs.settings import WITHOUT_PAIRS, write_merges_as_text
-from .wiring import BLOCK
 
 READERS = {"sentencepiece": "SentencePieceProcessor", "tiktoken": "tiktoken"}  # of each format of vocabulary
+DEEPSPEED = re.compile("deepspeed")
+MODEL_CLASS = re.compile(rb"\nclass \w+\([^()]*Pre[Tt]rained(?:Model|Tokenizer|Config)")
+BESIDE = re.compile(rb"\bfrom \.(\w+) import")
 
 
 @dataclass(frozen=True)
 class Loads:
-    """What some scripts load."""
+    """What a script, a shell script or a file of arguments loads."""
 
     paths: list[str]  # the fixed names of models and adapters
-    models: set[str]  # the names that their models may be loaded from, defaults included
-    cuda_calls: tuple[str, ...]  # the places that move to a GPU without asking for one
+    models: frozenset[str]  # the names that its model may be loaded from, defaults included
+    has_load: bool  # whether it loads a model itself, by whatever name
 
 
 @dataclass(frozen=True)
@@ -204,16 +208,32 @@ class Survey(Folder):
             (certain_bits(script, load) for script, load in loads if not is_conditional(script, load)), default=0
         )
 
-    def loads(self, containing: str = "") -> Loads | None:
-        """Of the scripts that contain this text. None if there is none."""
-        scripts = [script for script in self.scripts if containing in script.text]
-        if not scripts:
-            return None
-        return Loads(
-            [path for script in scripts for path, _, _ in loaded_paths(script)],
-            {name for script in scripts for name in model_names(script)},
-            tuple(place for script in scripts for place in _cuda_calls(script)),
-        )
+    @property
+    def cuda_calls(self) -> tuple[str, ...]:
+        return tuple(place(script.name, *script.locate(line)) for script in self.scripts for line in gpu_lines(script))
+
+    @property
+    def loads(self) -> dict[str, Loads]:
+        """By file."""
+        found = {}
+        for name, document in self.arguments.items():
+            names = named_models(tables_with(document, MODEL_OPTION))
+            found[name] = Loads([], names, has_load=bool(names))
+        for script in self.scripts:
+            passed = named_models(launch.options for launch in self.project.launches.get(script.name, ()))
+            names = passed or model_names(script) or (found[script.name].models if script.name in found else passed)
+            paths = [path for path, _, _ in loaded_paths(script)]
+            found[script.name] = Loads(paths, names, has_load=count_models(script) > 0)
+        return found
+
+    @property
+    def deepspeed_settings(self) -> Iterator[tuple[str, bool]]:
+        """The places that make Trainer start DeepSpeed, each with whether it is in a file of arguments."""
+        for name, document in self.arguments.items():
+            for table in tables_with(document, DEEPSPEED):
+                entry = table.get("deepspeed")
+                if entry and entry.value and table.keys() & {"output_dir", "learning_rate"}:
+                    yield place(name, *document.locate(entry.line)), name in self.documents
 
     def passed_over(self) -> Iterator[tuple[str, str]]:
         """The scripts and arguments that cannot be read, each with the cause."""
@@ -226,15 +246,31 @@ class Survey(Folder):
                 yield document.name, error.cause
 
 
+def model_code_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Of one folder's files, those that are a model's code, with its helpers and settings. The rest are scripts."""
+    found = [name for name, data in files.items() if _is_model_code(name, data)]
+    names = {*found}
+    for importer in found:
+        imported = {f"{module.decode()}.py" for module in BESIDE.findall(files[importer])} & files.keys()
+        found += imported - names
+        names |= imported
+    if names:
+        names |= {quantization.FILE, *SETTINGS_FILES, *(name for name in files if name.startswith(HELPER_PREFIX))}
+    return {name: data for name, data in files.items() if name in names}
+
+
+def _is_model_code(name: str, data: bytes) -> bool:
+    if not name.endswith(".py") or name.startswith(HELPER_PREFIX) or not MODEL_CLASS.search(data):
+        return False
+    with forgetting():
+        return bool(MODULE_NAME.match(name) or Folder({name: data}).model_files)
+
+
 def can_rewrite_merges(path: Path, context: Context) -> bool:
     """Whether the examined tokenizers cannot read this tokenizer.json, and could read it rewritten."""
     if not Folder({}, context).has("tokenizers", WITHOUT_PAIRS):  # which spares the parsing of a large file
         return False
     return any(write_merges_as_text.find(Folder({path.name: path.read_bytes()}, context)))
-
-
-def is_repaired(code: bytes) -> bool:
-    return BLOCK.search(code) is not None
 
 
 def _top_imports(sources: list[Source]) -> set[str]:
@@ -261,12 +297,3 @@ def _vocabulary_files(source: Source) -> Iterator[str]:
         for key, value in zip(table.keys, table.values):
             if constant(key) == "vocab_file" and isinstance(name := constant(value), str):
                 yield name
-
-
-def _cuda_calls(script: Source) -> Iterator[str]:
-    if "is_available" in script.text:
-        return
-    for move in calls(script.tree, "cuda", "to"):
-        names_cuda = last_name(move) == "cuda" or (move.args and str(constant(move.args[0])).startswith("cuda"))
-        if names_cuda and isinstance(move.func, ast.Attribute) and not is_conditional(script, move):
-            yield f"{script.name}:{move.lineno}"

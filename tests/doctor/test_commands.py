@@ -80,7 +80,8 @@ def test_a_folders_name_stays_text(tmp_path):
 
 
 def test_with_no_target_the_current_folder_is_examined(folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
     assert (doctor("check").exit_code, doctor_json("check")["facts"]["targets"]) == (0, [])
     monkeypatch.chdir(folder)
     assert doctor_json("check")["facts"]["targets"][0]["quantization_bit"] == 4
@@ -112,7 +113,7 @@ def write(name, text):
         (lambda folder: [folder / "absent"], "absent", "does not exist"),
         (lambda folder: ["nobody/nothing"], "nobody/nothing", "cache"),
         (lambda folder: (folder / "empty").mkdir() or [folder / "empty"], "empty", "not a model folder"),
-        (lambda folder: [folder / "tokenizer.model"], "tokenizer.model", "is not a model folder, a Python script"),
+        (lambda folder: [folder / "tokenizer.model"], "tokenizer.model", "is not a model folder, a project"),
         (write("config.json", '{"model_type": "chatglm",\n}'), "config.json", "not valid JSON"),
         (write("config.json", "[]"), "config.json", "JSON object"),
         (

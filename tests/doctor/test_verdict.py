@@ -133,9 +133,9 @@ def on_the_hub(folder):
         ("glm", lambda folder: (folder / "pytorch_model.bin").unlink(), "weights-absent", "model.safetensors"),
         ("glm", write("train.yaml", "output_dir: x"), "arguments-beside-model", "train.yaml"),
         ("project", write("old.py", "print 1"), "unparsable", "old.py"),
-        ("project", write("src/deep/down/model.py"), "subfolder", "src/"),
-        ("project", write("tune.ipynb", "{}"), "notebook", "tune.ipynb"),
-        ("project", write("run.sh", "python train.py"), "shell-script", "run.sh"),
+        ("project", write("out/checkpoint-5/config.json"), "subfolder", "out/checkpoint-5/"),
+        ("glm", write("tune.ipynb", "{}"), "notebook", "tune.ipynb"),
+        ("project", write("run.ps1", "python train.py"), "shell-script", "run.ps1"),
         ("project", write("big.yaml", "# x\n" * 200_000 + "output_dir: x"), "large-arguments", "big.yaml"),
     ],
 )
@@ -166,8 +166,8 @@ def test_data_and_by_products_are_not_listed(glm):
 
 
 def test_a_subfolder_that_is_a_target_too_is_not_listed(project):
-    model = repair(lay_out("glm2", project / "models/glm"))
-    assert [unread["name"] for unread in doctor_json("check", project)["unread"]] == ["models/"]
+    model = repair(lay_out("glm2", project / "checkpoint-5"))
+    assert [unread["name"] for unread in doctor_json("check", project)["unread"]] == ["checkpoint-5/"]
     assert doctor_json("check", project, model)["unread"] == []
 
 
@@ -192,7 +192,7 @@ def test_ignoring_a_finding_does_not_hide_that_code_was_not_examined(glm):
 
 @pytest.mark.parametrize("command", [["check"], ["fix"], ["fix", "--apply"]])
 def test_a_current_folder_that_is_no_target(tmp_path, monkeypatch, command):
-    write("src/train.py", SCRIPT)(tmp_path)
+    write("src/hello.py", "print(1)")(tmp_path)
     monkeypatch.chdir(tmp_path)
     assert "Not examined: the current folder" in doctor(*command).stdout.splitlines()[-1]
     assert [unread["kind"] for unread in doctor_json(*command)["unread"]] == ["no-target"]

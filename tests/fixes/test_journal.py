@@ -130,7 +130,7 @@ def test_a_journal_cannot_reach_outside(folder, tmp_path, field, value):
 
 def test_later_formats_are_refused(folder):
     doctor("fix", folder, "--apply")
-    edit(journal_of(folder), '"format": 1', '"format": 2')
+    edit(journal_of(folder), '"format": 1', '"format": 3')
     assert "later glm-doctor" in doctor("undo", folder).output
     edit(folder / MODELING, "repairs, format 2", "repairs, format 3")
     assert "later glm-doctor" in doctor("fix", folder, "--apply").output

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from glm_doctor.probes.target.surroundings import with_surroundings
+from glm_doctor.probes.target.surroundings import Surroundings
 from glm_doctor_fixes.context import Context
 from glm_doctor_fixes.plan import open_defects, plan_repairs
 from glm_doctor_fixes.survey import Survey
@@ -50,7 +50,7 @@ def lines_run(shape, count, directory, libraries):
     earlier = sys.gettrace()
     sys.settrace(count_line)
     try:
-        context = with_surroundings(Context(libraries), Survey(files).loads(), directory, None)
+        context = Surroundings(directory, None).added_to(Context(libraries), Survey(files).loads)
         folder = Survey(files, context)
         assert open_defects(folder)
         folder.bits_loaded, plan_repairs(files, context=context, unsafe=True)

@@ -371,7 +371,7 @@ def test_an_automatic_map_under_a_launcher(script, tmp_path, monkeypatch):
 )
 def test_a_script_against_the_model_named_beside_it(script, model_folder, line, id):
     path = script(f"model = AutoModelForCausalLM.from_pretrained(path)\n{line}\n")
-    assert [*found(model_folder("glm2"), path)] == [id] * bool(id)
+    assert [*found("--ignore", "remote-code-not-trusted", model_folder("glm2"), path)] == [id] * bool(id)
 
 
 @pytest.mark.parametrize(
@@ -404,15 +404,6 @@ def test_a_move_to_a_gpu_that_is_not_there(script):
     assert "script-needs-gpu" in ids(machine(), "model.half().cuda()")
     assert "script-needs-gpu" not in ids(machine(nvidia=card()), "model.half().cuda()")
     assert "script-needs-gpu" not in ids(machine(), "if use_gpu:\n    model.cuda()\nmodel.to('cpu')")
-
-
-def test_a_projects_own_copy_of_model_code(script, tmp_path):
-    script("")
-    copy = lay_out("glm2", tmp_path / "remote scripts/glm")
-    [finding] = doctor_json("check")["findings"]
-    assert finding["remedy"].startswith("Run `glm-doctor fix 'remote scripts/glm' --apply`.")
-    doctor("fix", copy, "--apply")
-    assert found() == {}
 
 
 @pytest.mark.parametrize(

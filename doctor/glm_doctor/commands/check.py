@@ -15,6 +15,7 @@ from ..packages.advice import with_package_plan
 from ..probes.environment.interpreter import probe_interpreter
 from ..probes.environment.probe import probe_environment
 from ..probes.target.probe import NoModelError, probe_targets
+from ..probes.target.tree import TooLargeError
 from .output import ANY_PATH, Output, ignore_option, speaks
 
 COUNT = click.IntRange(1, 10**8)
@@ -32,10 +33,11 @@ def gather_facts(names: Sequence[str], python: str | None) -> Facts:
     interpreter = probe_interpreter(python)
     try:
         targets = probe_targets(names or ["."], interpreter.path)
-    except NoModelError:
+    except (NoModelError, TooLargeError) as error:
         if names:
             raise
-        return Facts(probe_environment(interpreter), unread=(Unread("no-target", "."),))
+        unread = Unread("too-large" if isinstance(error, TooLargeError) else "no-target", ".")
+        return Facts(probe_environment(interpreter), unread=(unread,))
     return Facts(probe_environment(interpreter, targets), targets)
 
 
@@ -72,10 +74,11 @@ def check(
 ) -> int:
     """Say what will fail, why, and what to do. No model code is run.
 
-    A TARGET is a model folder, a Hub or ModelScope id in the local cache, an adapter, a folder of model code, or a
-    script. The default is the current folder. The environment is always examined.
+    A TARGET is a model folder, a Hub or ModelScope id in the local cache, an adapter, a whole project, or one
+    script, notebook or file of arguments. The default is the current folder. The environment is always examined.
 
     \b
+    glm-doctor check .
     glm-doctor check THUDM/chatglm2-6b-int4
     glm-doctor check ./model train.py --python .venv/bin/python
     """

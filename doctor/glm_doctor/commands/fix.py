@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from glm_doctor_fixes import COPY_WEIGHTS, HELPER_PREFIX, Plan
+from glm_doctor_fixes import COPY_WEIGHTS, Plan
 from glm_doctor_fixes.apply import (
     copy_files,
     exclusive,
@@ -25,6 +25,7 @@ from ..diagnose import diagnose
 from ..facts import Facts
 from ..facts.target import Target
 from ..findings import Finding, Report
+from ..fix_command import fix_command
 from ..ignore import ignored_ids, without_ignored
 from ..packages.advice import with_package_plan
 from ..packages.installer import require_installer
@@ -38,7 +39,7 @@ from ..shell import shell_word
 from ..signatures.model.files import REFRESH
 from ..signatures.signature import some
 from .check import gather_facts, python_option, targets_argument
-from .fix_plan import TargetFix, plan_fix, plan_target, write_copy
+from .fix_plan import TargetFix, plan_fixes, plan_with_contents, write_copy
 from .output import ANY_PATH, Output, ignore_option, speaks
 from .package_changes import change_packages, packages_as_data, preview_packages
 from .progress import progress_of
@@ -70,6 +71,10 @@ DRY_RUN = Text(
     "Nothing was written. Add {flags} to make these changes.", "尚未写入任何内容。加上 {flags} 即可执行这些修改。"
 )
 HELPERS = Text("Helper files (-v shows them): {names}", "辅助文件（用 -v 查看内容）：{names}")
+OUTSIDE = Text(
+    "{name}: this model is not repaired with the project that uses it. To repair it, run `{command}`.",
+    "{name}：该模型不会随使用它的项目一起修复。要修复它，请运行 `{command}`。",
+)
 RECOVERED = Text("{name}: an interrupted run was rolled back first.", "{name}：已先回滚一次被中断的操作。")
 
 
@@ -100,9 +105,11 @@ def fix(
     """Show the repairs as a diff; with --apply, make them.
 
     A repaired folder works on every supported stack, without glm-doctor. A model in a download cache is never
-    edited: its repaired copy goes to --out, by default ./NAME-fixed.
+    edited: its repaired copy goes to --out, by default ./NAME-fixed. A project is repaired with the models that lie
+    inside it; one that lies elsewhere is repaired only if you name it.
 
     \b
+    glm-doctor fix . --apply
     glm-doctor fix ./chatglm2-6b-int4
     glm-doctor fix ./chatglm2-6b-int4 merge.py --apply
     glm-doctor fix ./merged --against ./glm-4-9b-chat --apply
@@ -111,9 +118,11 @@ def fix(
     if trust_remote_code and not apply:
         raise DoctorError("--trust-remote-code needs --apply", "--trust-remote-code 需要与 --apply 一起使用")
     facts = held_against(gather_facts(targets, python), against)
-    if out and (len(facts.targets) != 1 or facts.targets[0].script):
+    if apply and not out and _recover(output, facts):
+        facts = held_against(gather_facts(targets, python), against)
+    if out and (sum(not target.found_in for target in facts.targets) != 1 or facts.targets[0].script):
         raise DoctorError("--out takes one model folder as the target", "--out 只能用于单个模型目录")
-    fixes = [plan_fix(target, unsafe, ignored_ids(output.ignore), out) for target in facts.targets]
+    fixes = plan_fixes(facts.targets, unsafe, ignored_ids(output.ignore), out)
     if not apply:
         return _dry_run(output, facts, fixes, verbose, has_out=bool(out))
     for planned in fixes:  # before the first write, so that a refusal changes nothing
@@ -128,6 +137,7 @@ def fix(
     assert report.facts
     for done in fixes:
         _say_what_was_done(output, done, _what_is_left(report, done.repaired_name, report.findings))
+    _name_outside_models(output, report)
     change = plan_packages(report.facts, report.findings, unsafe or not packages)
     extra: dict[str, Any] = {
         "fixes": [*map(_target_data, fixes)] if output.format == "json" else [],
@@ -145,6 +155,24 @@ def fix(
         report, extra["rehearsals"] = with_rehearsals(output, report)
     output.lines([" "])
     return output.report(report, verbose, applied=True, **extra)
+
+
+def _recover(output: Output, facts: Facts) -> bool:
+    """Roll back the interrupted runs. Returns whether there was one."""
+    in_place = (target for target in facts.targets if not (target.found_in or target.cached))
+    recovered = [target for target in in_place if journal.recover(Path(target.directory))]
+    for target in recovered:
+        output.say(RECOVERED.format(name=target.name))
+    return bool(recovered)
+
+
+def _name_outside_models(output: Output, report: Report) -> None:
+    assert report.facts
+    for model in report.facts.targets:
+        has_repairs = any(found.repair and found.target == model.name for found in report.findings)
+        if model.found_in and not model.is_carried and has_repairs:
+            command = fix_command([model], report.facts.environment.python)
+            output.say(OUTSIDE.format(name=model.name, command=command))
 
 
 def _require_room(planned: TargetFix) -> None:
@@ -179,12 +207,15 @@ def _dry_run(output: Output, facts: Facts, fixes: Sequence[TargetFix], verbose: 
     # The diff and the package plan stand for the findings that they repair.
     plans = [planned.plan for planned in fixes]
     repairs = {REFRESH, *(repair.name for plan in plans for repair in plan.repairs)}
+    outside = {target.name for target in facts.targets if target.found_in and not target.is_carried}
     standing = [found for found in report.findings if found.repair not in repairs and not change.covers(found)]
-    for target, plan in zip(facts.targets, plans):
-        _preview(output, target, plan, _what_is_left(report, target.name, standing), verbose)
+    standing = [found for found in standing if not (found.repair and found.target in outside)]
+    for planned in fixes:
+        _preview(output, planned.target, planned.plan, _what_is_left(report, planned.target.name, standing), verbose)
+    _name_outside_models(output, report)
     output.report(Report(standing))
     if any(plan.changes or plan.repairs for plan in plans):
-        outs = [target.out for target in facts.targets if target.out and not has_out]
+        outs = [planned.target.out for planned in fixes if planned.target.out and not has_out]
         output.say(DRY_RUN.format(flags=f"--apply --out {shell_word(outs[0])}" if outs else "--apply"))
     preview_packages(output, change, facts)
     output.lines(["", Public(totals_line(report, output.language))])
@@ -193,16 +224,18 @@ def _dry_run(output: Output, facts: Facts, fixes: Sequence[TargetFix], verbose: 
 
 def _what_is_left(report: Report, name: str, findings: Sequence[Finding]) -> list[Text]:
     """Why the target may not be called sound."""
+    assert report.facts
+    names = {name, *(target.name for target in report.facts.targets if target.found_in == name)}
     left = []
     for severity, words in (("error", ERRORS_LEFT), ("warning", WARNINGS_LEFT)):
         # A warning about the machine, such as too little memory, is no fault of the target's files.
         ids = [
             found.id
             for found in findings
-            if (found.target, found.severity) == (name, severity) and (severity == "error" or found.area in OF_FILES)
+            if found.target in names and found.severity == severity and (severity == "error" or found.area in OF_FILES)
         ]
         if ids:
-            left.append(words.format(ids=some(ids, shown=3)))
+            left.append(words.format(ids=some([*dict.fromkeys(ids)], shown=3)))
     if any(item.target == name for item in report.unread):
         left.append(PARTS_LEFT)
     return left
@@ -229,10 +262,8 @@ def _apply(output: Output, planned: TargetFix, unsafe: bool) -> TargetFix:
     directory = Path(target.directory)
     progress = partial(progress_of(output), COPYING)
     with exclusive(directory):
-        if not planned.copy and journal.recover(directory):
-            output.say(RECOVERED.format(name=target.name))
         # Again: an earlier target, or another run, may have changed its files.
-        plan = plan_target(target, unsafe, ignored_ids(output.ignore))
+        plan = plan_with_contents(target, planned.carried, unsafe, ignored_ids(output.ignore))
         if planned.copy:
             write_copy(target, plan, planned.copy, progress)
         else:
@@ -254,7 +285,7 @@ def _preview(output: Output, target: Target, plan: Plan, left: Sequence[Text], v
     else:
         _say(output, (NO_REPAIR if left else NOTHING).format(name=target.name), *left)
     _list_repairs(output, plan)
-    helpers = [] if verbose else [change.name for change in plan.changes if change.name.startswith(HELPER_PREFIX)]
+    helpers = [] if verbose else [change.name for change in plan.changes if change.is_helper]
     shown = [change for change in plan.changes if change.name not in helpers]
     output.lines(diff_lines(shown, whole=verbose, markdown=output.format == "markdown"))
     if helpers:

@@ -71,7 +71,7 @@ def with_rehearsals(output: Output, report: Report) -> tuple[Report, list[dict[s
     findings: list[Finding] = []
     results = []
     for target in report.facts.targets:
-        if target.kind != "model":
+        if target.kind != "model" or target.found_in:  # the user trusts only the models that they named
             continue
         stages = rehearse_model(Path(target.directory), report.facts.environment.python, True, output.language)
         output.lines([*_lines(output, target.name, stages), ""])

@@ -12,7 +12,7 @@ from glm_doctor_quant.common.text import DoctorError, Text
 from ..packages.records import Record, recorded, undo_commands, undo_packages
 from ..probes.environment.interpreter import probe_interpreter
 from ..report.markup import plain
-from ..shell import shell_command, user_path
+from ..shell import shell_command, shell_word, user_path
 from .output import ANY_PATH, Output, speaks
 
 UNDONE = Text("{name}: restored to how it was before the last fix.", "{name}：已恢复到上一次修复之前的状态。")
@@ -49,6 +49,7 @@ def undo(output: Output, target: str | None, python: str | None) -> int:
     same_fix = change[1].places.get(place) if change else None
     restored = []
     if not change or (same_fix and same_fix.was_repaired and same_fix.latest_fix == latest):
+        _refuse_part_of_a_project(name, directory, file)
         restored = journal.undo(directory, file)
         output.say(UNDONE.format(name=name))
     if change:
@@ -62,6 +63,20 @@ def undo(output: Output, target: str | None, python: str | None) -> int:
     if earlier:
         output.say(EARLIER.format(count=earlier))
     return 0
+
+
+def _refuse_part_of_a_project(name: str, directory: Path, file: str | None) -> None:
+    """What was repaired with a project is taken back with all of it, so the user must name the project."""
+    if journal.fixes(directory, file):
+        return
+    path = directory.resolve() / (file or "")
+    for project in directory.resolve().parents:
+        if journal.fixes(project, path.relative_to(project).as_posix()):
+            command = f"glm-doctor undo {shell_word(str(project))}"
+            raise DoctorError(
+                f"{name} was repaired with its project; `{command}` restores all of that",
+                f"{name} 是随所在项目一起修复的；运行 `{command}` 可整体恢复",
+            )
 
 
 def _last_package_change(place: str, latest_fix: int, python: str | None, anywhere: bool) -> tuple[Path, Record] | None:

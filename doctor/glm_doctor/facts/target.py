@@ -18,6 +18,18 @@ TargetKind = Literal["model", "adapter", "code", "scripts", "script", "run"]
 
 
 @dataclass(frozen=True)
+class Required:
+    """A package that a requirements file lists, or that a training argument turns on."""
+
+    name: str
+    place: str
+    found: str | None  # the installed release
+    releases: str = ""
+    is_setting: bool = False
+    is_used: bool = False  # by a file of arguments, where a command may be one of several
+
+
+@dataclass(frozen=True)
 class Target:
     name: str  # as the user gave it
     kind: TargetKind
@@ -27,6 +39,9 @@ class Target:
     is_read_only: bool = False
     out: str | None = None  # a free name for `fix --out`, where `fix` would refuse the target without one
     repaired_with: str | None = None  # the model among the targets, if `fix` needs it for this target's repairs
+    models: tuple[str, ...] = ()  # the folders of the models that a project names or carries
+    found_in: str | None = None  # for such a model, that project
+    is_carried: bool = False  # whether it lies inside the project, and is repaired with it
     unread: tuple[Unread, ...] = ()
     model_type: str | None = None
     architectures: tuple[str, ...] = ()
@@ -44,6 +59,8 @@ class Target:
     has_tokenizer_code: bool = False
     scripts: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()
+    script_imports: tuple[str, ...] = ()  # the project's own modules included
+    required: tuple[Required, ...] = ()
     defects: tuple[Defect, ...] = ()
     unrecognised: tuple[str, ...] = ()
     unproven_code: tuple[str, ...] = ()  # repaired by its shape alone
@@ -70,6 +87,10 @@ class Target:
     carried_code: tuple[str, ...] = ()  # a project's subfolders with a copy of a model's code that is not repaired
     wants: tuple[str, ...] = ()  # the releases of peft that know an adapter's settings
     context: Context = NO_CONTEXT
+
+    @property
+    def is_project(self) -> bool:
+        return self.kind in ("code", "scripts")
 
     @property
     def has_own_code(self) -> bool:

@@ -7,11 +7,17 @@ from typing import Literal
 
 Kind = Literal[
     "no-target",
+    "too-large",
     "unknown-code",
     "hub-code",
     "broken-code",
     "unparsable",
     "subfolder",
+    "data",
+    "closed",
+    "large-file",
+    "no-model",
+    "more-models",
     "imported",
     "several-models",
     "no-base",
@@ -38,7 +44,7 @@ class Unread:
 
     @property
     def is_script(self) -> bool:
-        return self.kind in ("unparsable", "subfolder", "imported", "notebook")
+        return self.kind in ("unparsable", "subfolder", "closed", "large-file", "imported", "notebook")
 
     @property
     def is_weights(self) -> bool:
@@ -47,4 +53,4 @@ class Unread:
     @property
     def is_code(self) -> bool:
         """Not a file that was read, and only lacked a model to be compared with."""
-        return not self.is_weights and self.kind not in ("several-models", "no-base")
+        return not self.is_weights and self.kind not in ("several-models", "no-base", "no-model", "more-models", "data")

@@ -77,7 +77,7 @@ def quoted(text: str, names: Collection[str] = ()) -> str:
 def _names_in(report: Report) -> Iterator[str]:
     """What the report is about: the machine, its packages, and the targets with their files."""
     yield from (line.words("en") for line in area_lines(report) if line.area != "model")
-    yield from (item.name for item in report.unread if item.kind != "hub-code")  # which a config names
+    yield from (item.name for item in report.unread if item.kind not in ("hub-code", "no-model"))  # names in a file
     if facts := report.facts:
         yield from (f"{name} {version}" for name, version in facts.environment.packages.items())
         for target in facts.targets:

@@ -1,6 +1,6 @@
 """Every signature, in the order in which a job meets them, so that a report has its root cause first."""
 
-from . import demos, environment, live, scripts
+from . import demos, environment, live, project, scripts
 from .model import (
     adapters,
     downloads,
@@ -44,6 +44,7 @@ SIGNATURES: dict[str, Signature] = {
         generation,
         measured,
         speed,
+        project,
     )
     for signature in module.SIGNATURES
 }

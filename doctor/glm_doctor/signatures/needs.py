@@ -80,6 +80,11 @@ CHECKPOINT = _subject(
     "目标中没有模型或适配器",
 )
 PROJECT = _subject(lambda target: target.kind == "scripts", "no target is a folder of scripts", "目标中没有脚本目录")
+REQUIREMENTS = _subject(
+    lambda target: any(required.releases for required in target.required),
+    "no target has a requirements file that names a release",
+    "目标中没有指定版本的依赖清单",
+)
 SCRIPTS = _subject(lambda target: target.scripts or target.passed_over, "no target has a script", "目标中没有脚本")
 OWN_CODE = _subject(lambda target: target.has_own_code, "no target has model code", "目标中没有模型代码")
 PYTHON = _subject(
@@ -142,7 +147,7 @@ ALL_SCRIPTS = _fact(
     "部分脚本未做检查",
 )
 SCRIPTS_MODEL = _fact(
-    lambda target: target.context.model and target.context.model.layers and not target.context.model.is_guessed,
+    lambda target: any(model.layers and not model.is_guessed for model in target.context.all_models),
     "the script's model was not found; name it as another target",
     "找不到脚本所用的模型；请把它作为另一个目标传入",
 )

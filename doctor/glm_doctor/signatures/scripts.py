@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
 from glm_doctor_fixes import FICKLE, RENAMED_ARGUMENTS, RENAMED_IMPORTS
 from glm_doctor_quant.common.text import Text, verbatim
 
-from ..facts.environment import Environment
-from ..facts.target import Target
-from ..shell import shell_word
 from . import needs
-from .signature import Clue, Sighting, clues, file_faults, listed, signature_list
+from .signature import Clue, Sighting, clues, file_faults, signature_list
 
 SIGNATURES, define = signature_list()
 
@@ -265,6 +261,7 @@ define(
         "requires you to execute the modeling file in that repo",
         unless=("Trying to load config.json instead", "hf-to-gguf:Failed to load model config"),  # llama.cpp goes on
     ),
+    repairs=("trust-the-models-code",),
 )
 
 define(
@@ -375,28 +372,23 @@ define(
 define(
     "script-needs-gpu",
     Text("The script moves the model to a GPU, and none can be used", "脚本要把模型移到 GPU，但没有可用的 GPU"),
-    Text("It calls `.cuda()` without asking whether there is one.", "它没有先判断是否有 GPU 就调用了 `.cuda()`。"),
     Text(
-        "To run on this machine's CPU, take the call out; a repaired model runs and quantizes there. `glm-doctor merge BASE ADAPTER --out DIR --bits 4` does a merge script's job with no GPU.",
-        "要在本机 CPU 上运行，请去掉该调用；修复后的模型可以在 CPU 上运行和量化。合并脚本的工作可由 `glm-doctor merge BASE ADAPTER --out DIR --bits 4` 完成，不需要 GPU。",
+        "It calls `.cuda()`, or names a CUDA device, without asking whether there is one.",
+        "它没有先判断是否有 GPU，就调用了 `.cuda()` 或指定了 CUDA 设备。",
+    ),
+    Text(
+        'To run on this machine\'s CPU, take the call out, or write `"cpu"` for the device; a repaired model runs and quantizes there.',
+        '要在本机 CPU 上运行，请去掉该调用，或把设备改为 `"cpu"`；修复后的模型可以在 CPU 上运行和量化。',
     ),
     Text(
         "Installing a CUDA build of torch on a machine with no NVIDIA card.",
         "在没有 NVIDIA 显卡的机器上安装 CUDA 版 torch。",
     ),
-    in_target=lambda environment, target: listed(
-        "warning", target.cuda_calls if environment.is_cpu_only else (), "at", "位于"
-    ),
+    in_target=lambda environment, target: [
+        Sighting("warning", verbatim(place)) for place in target.cuda_calls if environment.is_cpu_only
+    ],
     target_needs=(*needs.SCRIPT_CODE, needs.DEVICE),
 )
-
-
-def _carried_code(environment: Environment, target: Target) -> Iterator[Sighting]:
-    folders = " ".join(shell_word(str(Path(target.name, folder))) for folder in target.carried_code)
-    advice = Text("Run `glm-doctor fix {folders} --apply`.", "运行 `glm-doctor fix {folders} --apply`。").format(
-        folders=folders
-    )
-    return (Sighting("warning", verbatim(folder), advice) for folder in target.carried_code)
 
 
 define(
@@ -406,8 +398,8 @@ define(
         "Scripts import such a copy, or write it over a model that they save, which undoes that model's repairs.",
         "脚本会导入这份副本，或用它覆盖保存出的模型，使该模型的修复失效。",
     ),
-    Text("A subfolder is repaired only if you name it as a target.", "子目录只有被指定为目标时才会修复。"),
-    in_target=_carried_code,
+    Text("Repair the copy too: see the findings for its files.", "请同时修复这份副本：见针对其中文件的各项结果。"),
+    in_target=lambda environment, target: [Sighting("warning", verbatim(folder)) for folder in target.carried_code],
     target_needs=(needs.PROJECT, needs.ALL_SCRIPTS),
 )
 

@@ -17,7 +17,6 @@ from pathlib import Path
 
 from glm_doctor_quant.common.text import DoctorError
 
-from ..folder import HELPER_PREFIX
 from ..plan import Change, Plan
 from .atomic import (
     clear_temporary,
@@ -29,10 +28,11 @@ from .atomic import (
     temporary_beside,
 )
 
-FORMAT = 1
+FORMAT = 2  # 2 has names in subfolders. A fix without one is recorded as 1, which the first release can undo too.
 DIRECTORY = ".glm-doctor"
 PENDING = "pending.json"
 APPLIED = "applied.json"
+IGNORE_FILE = ".gitignore"
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ def apply_plan(directory: Path, plan: Plan) -> None:
     with exclusive(directory):
         for change in plan.changes:
             path = directory / change.name
+            if not (_is_inside(path, directory) and _is_plain(change.name.split("/"))):
+                raise DoctorError(
+                    f"a change to {path} could not be undone; rename it", f"对 {path} 的修改将无法撤销，请先给它改名"
+                )
             if read_if_present(path) != change.before:
                 raise DoctorError(
                     f"{path} changed while the fix was planned; run it again",
@@ -56,15 +60,16 @@ def apply_plan(directory: Path, plan: Plan) -> None:
                 )
         entry = directory / DIRECTORY / f"{max((int(entry.name) for entry in _entries(directory)), default=0) + 1:04}"
         # Helpers first, so that no file ever imports one that is not there yet.
-        changes = sorted(plan.changes, key=lambda change: not change.name.startswith(HELPER_PREFIX))
+        changes = sorted(plan.changes, key=lambda change: not change.is_helper)
         records = [_record(directory, change) for change in changes]
         try:
-            entry.mkdir(parents=True)
+            _make_entry(entry)
             for change in changes:
                 if change.before is not None:
                     replace_file(entry / digest(change.before), change.before)
             repairs = [repair.name for repair in plan.repairs]
-            journal = {"format": FORMAT, "repairs": repairs, "files": [*map(asdict, records)]}
+            format = FORMAT if any("/" in record.name for record in records) else 1
+            journal = {"format": format, "repairs": repairs, "files": [*map(asdict, records)]}
             replace_file(entry / PENDING, json.dumps(journal, indent=2).encode())
             for change, record in zip(changes, records):
                 replace_file(directory / change.name, change.after, record.mode)
@@ -80,7 +85,7 @@ def copy(directory: Path, to: Path) -> None:
     for entry in fixes(directory):
         new = to / DIRECTORY / entry.name
         records = _read(entry)
-        new.mkdir(parents=True)
+        _make_entry(new)
         for old in filter(None, (record.before for record in records)):
             if (data := read_if_present(entry / old)) is not None and digest(data) == old:
                 replace_file(new / old, data)
@@ -112,9 +117,11 @@ def undo(directory: Path, script: str | None = None) -> list[str]:
 
 
 def fixes(directory: Path, script: str | None = None) -> list[Path]:
-    """The entries that `undo` can take back, oldest first."""
+    """The entries that `undo` can take back, oldest first. `script` may also be a subfolder."""
     entries = [entry for entry in _entries(directory) if _record_file(entry).is_file()]
-    return [entry for entry in entries if script is None or any(record.name == script for record in _read(entry))]
+    if script is None:
+        return entries
+    return [entry for entry in entries if any(f"{file.name}/".startswith(f"{script}/") for file in _read(entry))]
 
 
 def latest_fix(directory: Path, script: str | None = None) -> int:
@@ -129,6 +136,22 @@ def _entries(directory: Path) -> list[Path]:
         if path.is_symlink() or path.is_file():
             raise _damaged(path, "not a folder")
     return sorted(entries, key=lambda entry: int(entry.name))
+
+
+def _make_entry(entry: Path) -> None:
+    entry.mkdir(parents=True)
+    replace_file(entry.parent / IGNORE_FILE, b"*\n")
+
+
+def _is_plain(parts: list[str]) -> bool:
+    return all(re.fullmatch(r"[^/\\:\0]*[^/\\:\0.]", part) for part in parts)
+
+
+def _is_inside(path: Path, directory: Path) -> bool:
+    """Not through a link, and not in a hidden folder such as .git, where `fix` never writes."""
+    folder = path.parent.relative_to(directory)
+    is_hidden = any(part.startswith(".") for part in folder.parts)
+    return not is_hidden and Path(os.path.realpath(path.parent)) == directory.resolve() / folder
 
 
 def _record_file(entry: Path) -> Path:
@@ -156,8 +179,8 @@ def _read(entry: Path) -> list[FileRecord]:
             )
         records = [FileRecord(**record) for record in journal["files"]]
         for record in records:
-            is_plain_name = re.fullmatch(r"[^/\\:\0]*[^/\\:\0.]", record.name)
-            if not is_plain_name or not re.fullmatch("[0-9a-f]{64}", record.before or record.after):
+            parts = record.name.split("/") if journal["format"] > 1 else [record.name]
+            if not _is_plain(parts) or not re.fullmatch("[0-9a-f]{64}", record.before or record.after):
                 raise ValueError(f"bad entry for {record.name!r}")
             os.fsencode(record.name + (record.link or ""))  # raises for what no path can hold
             if not isinstance(record.mode, (int, type(None))) or not 0 <= (record.mode or 0) <= 0o777:
@@ -172,6 +195,8 @@ def _restore(directory: Path, entry: Path) -> list[str]:
     originals = {}
     for record in records:
         path = directory / record.name
+        if not _is_inside(path, directory):
+            raise _damaged(entry, f"{record.name} is not a file of the project")
         now = read_if_present(path)
         if now is not None and digest(now) not in (record.before, record.after):
             raise DoctorError(
@@ -191,10 +216,11 @@ def _restore(directory: Path, entry: Path) -> list[str]:
             path.unlink(missing_ok=True)
         elif read_if_present(path) == originals[record]:
             continue
-        elif record.link and read_if_present(directory / record.link) == originals[record]:
+        elif record.link and read_if_present(path.parent / record.link) == originals[record]:
             with temporary_beside(path) as temporary:
                 temporary.symlink_to(record.link)
         else:
+            path.parent.mkdir(parents=True, exist_ok=True)
             replace_file(path, originals[record], record.mode)
     (entry / PENDING).unlink()
     _remove_unrecorded(directory)
@@ -214,6 +240,9 @@ def _remove_unrecorded(directory: Path) -> None:
         if not _record_file(entry).is_file():
             shutil.rmtree(entry)
     with suppress(OSError):
+        if not _entries(directory):
+            clear_temporary(directory / DIRECTORY / IGNORE_FILE)
+            (directory / DIRECTORY / IGNORE_FILE).unlink(missing_ok=True)
         (directory / DIRECTORY).rmdir()
 
 

@@ -28,7 +28,7 @@ class UnparsableError(DoctorError):
 @dataclass(frozen=True)
 class Entry:
     key: str
-    value: Any  # `...` for a YAML list or mapping
+    value: Any  # `...` for a YAML mapping, or a list of more than plain strings
     line: int
     key_span: tuple[int, int]
     value_span: tuple[int, int]
@@ -87,12 +87,20 @@ class Document:
         parse = json.loads if self.is_json else yaml.safe_load
         for key, value in mapping.value:
             key_span, value_span = ((node.start_mark.index, node.end_mark.index) for node in (key, value))
+            if value.id == "sequence" and value.value and not value.flow_style:  # it ends at the next key
+                value_span = value_span[0], max(value.value[-1].end_mark.index, value_span[0])
             if key.id == "scalar" and key_span[1] <= value_span[0]:
                 try:
                     parsed = parse(self.text[slice(*value_span)]) if self.is_json or value.id == "scalar" else ...
                 except Exception:  # PyYAML lets any error of a tag's constructor through
                     parsed = ...
+                if parsed is ... and value.id == "sequence" and all(item.tag.endswith(":str") for item in value.value):
+                    parsed = [item.value for item in value.value]
                 yield Entry(key.value, parsed, key.start_mark.line + 1, key_span, value_span)
+
+    def locate(self, line: int) -> tuple[int | None, int]:
+        """A notebook's cell, and the line as the user sees it."""
+        return None, line
 
     def code(self, entry: Entry) -> str:
         return " ".join(self.text[entry.key_span[0] : entry.value_span[1]].split())[:100]
@@ -101,7 +109,10 @@ class Document:
         return Edit(*entry.key_span, self.text[slice(*entry.key_span)].replace(entry.key, key))
 
     def replace(self, entry: Entry, value: Any) -> Edit:
-        return Edit(*entry.value_span, json.dumps(value, ensure_ascii=False))
+        start, end = entry.value_span
+        if isinstance(value, list) and self.text.startswith("-", start):  # a YAML list, with a line for each item
+            return Edit(start, end, f"\n{self._indent(start) or ''}".join(f"- {json.dumps(item)}" for item in value))
+        return Edit(start, end, json.dumps(value, ensure_ascii=False))
 
     def insert_before(self, entry: Entry, key: str, value: Any) -> Edit:
         """For JSON alone."""
@@ -145,3 +156,11 @@ class Document:
         while position and self.text[position - 1] in blanks:
             position -= 1
         return position
+
+
+def tables_with(document: Document, word: re.Pattern[str]) -> list[dict[str, Entry]]:
+    """No tables if the text lacks the word, which spares the parser; or if it cannot be parsed."""
+    try:
+        return document.tables if word.search(document.text) else []
+    except UnparsableError:
+        return []

@@ -43,13 +43,15 @@ class Source:
         self.encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
         self.text = data.decode(self.encoding)
         self.utf8 = self.text.encode()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the file's own invalid escapes
-            try:
-                compile(self.text, name, "exec", dont_inherit=True)  # refuses more than the parser, and runs nothing
-            except MemoryError:  # how the parser says that its stack is full
-                raise ValueError("nested too deeply") from None
-            self.tree = ast.parse(self.text, name)
+        parse_python(self.text, name, flags=0)  # the compiler refuses more than the parser, and runs nothing
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        return parse_python(self.text, self.name)
+
+    def locate(self, line: int) -> tuple[int | None, int]:
+        """A notebook's cell, and the line as the user sees it."""
+        return None, line
 
     @cached_property
     def lines(self) -> list[bytes]:
@@ -97,12 +99,24 @@ class Source:
 
     def edited(self, edits: Iterable[Edit]) -> bytes:
         """The file with edits that do not overlap. Their new lines end as the file's do."""
-        parts, position = [], 0
+        return self.spliced(edits, 0, len(self.utf8)).encode(self.encoding)
+
+    def spliced(self, edits: Iterable[Edit], start: int, end: int) -> str:
+        parts, position = [], start
         for edit in sorted(set(edits)):
             assert edit.start >= position or not edit.text, "edits overlap"  # removals may share a comma
             parts += [self.between(position, edit.start), edit.text.replace("\r\n", "\n").replace("\n", self.newline)]
             position = max(position, edit.end)
-        return "".join([*parts, self.between(position, len(self.utf8))]).encode(self.encoding)
+        return "".join([*parts, self.between(position, end)])
+
+
+def parse_python(text: str, name: str, flags: int = ast.PyCF_ONLY_AST) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the file's own invalid escapes
+        try:
+            return compile(text, name, "exec", flags, dont_inherit=True)
+        except MemoryError:  # how the parser says that its stack is full
+            raise ValueError("nested too deeply") from None
 
 
 def blanks_before(code: bytes, position: int) -> int:

@@ -5,10 +5,14 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
+from ..editing.commands import SHELL_SUFFIXES, Commands, Launch
 from ..editing.memory import forgetting, remembered
+from ..editing.notebook import Notebook
+from ..editing.shell import UNKNOWN
 from ..editing.source import UNPARSABLE, Source
 from ..libraries.installed import Installed
 from .exports import Exports, Meaning
@@ -16,7 +20,20 @@ from .exports import Exports, Meaning
 MOST_STEPS = 16  # of imports that one name is followed through
 Answer = TypeVar("Answer")
 
-parse = remembered(Source)
+SCRIPT_SUFFIXES = (".py", ".ipynb")
+
+
+def is_script(name: str) -> bool:
+    return name.lower().endswith(SCRIPT_SUFFIXES)
+
+
+def is_shell_script(name: str) -> bool:
+    return name.lower().endswith(SHELL_SUFFIXES)
+
+
+@remembered
+def parse(name: str, data: bytes) -> Source:
+    return Notebook(name, data) if name.lower().endswith(".ipynb") else Source(name, data)
 
 
 class Project:
@@ -48,9 +65,45 @@ class Project:
 
     def _containing(self, word: str) -> list[str]:
         if (Project, word) not in self._answers:
-            scripts = (name for name in self.files if name.lower().endswith(".py"))
+            scripts = filter(is_script, self.files)
             self._answers[Project, word] = [name for name in scripts if word.encode() in self.files[name]]
         return self._answers[Project, word]
+
+    @cached_property
+    def launches(self) -> dict[str, list[Launch]]:
+        """The commands of the shell scripts and notebooks, by the file of the project that each starts."""
+        found: dict[str, list[Launch]] = {}
+        for name, data in self.files.items():
+            launches: list[Launch] = []
+            if is_shell_script(name):
+                with suppress(*UNPARSABLE):
+                    launches = Commands(name, data).launches
+            elif name.lower().endswith(".ipynb") and b".py" in data:
+                launches = self.ask(name, _launches_in) or []
+            for launch in launches:
+                if script := self.script_of(name, launch):
+                    found.setdefault(script, []).append(launch)
+        return found
+
+    def script_of(self, file: str, launch: Launch) -> str | None:
+        """The project's file that a command in `file` starts. We do not know in which folder that is run."""
+        if not launch.script:
+            return None
+        path = posixpath.normpath(launch.script.rpartition(UNKNOWN)[2].lstrip("/"))
+        near = (posixpath.normpath(home / path) for home in PurePosixPath(file).parents)
+        if script := next((name for name in near if name in self.files), None):
+            return script
+        tail = f"/{path.replace('../', '')}"
+        alike = self._by_last_part.get(posixpath.basename(path), ())
+        fitting = [name for name in alike if f"/{name}".endswith(tail) or tail.endswith(f"/{name}")]
+        return fitting[0] if len(fitting) == 1 else None
+
+    @cached_property
+    def _by_last_part(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.files:
+            names.setdefault(posixpath.basename(name), []).append(name)
+        return names
 
     def module_file(self, importer: str, module: str) -> str | None:
         """The project's own file that `importer` gets for this module, which may be relative."""
@@ -99,3 +152,7 @@ class Project:
         if own and isinstance(own, str):
             return self.resolve(file, ".".join([own, *members]), steps - 1)
         return "" if members else own
+
+
+def _launches_in(source: Source) -> list[Launch]:
+    return source.commands.launches if isinstance(source, Notebook) else []

@@ -20,7 +20,6 @@ def with_code(target: Target, code: Survey) -> Target:
     unrecognised = code.unknown_code
     return replace(
         target,
-        scripts=code.script_names,
         code_files=tuple(sorted(code.model_files)),
         imports=tuple(sorted({*target.imports, *code.code_imports})),
         defects=code.defects,

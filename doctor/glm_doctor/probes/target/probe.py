@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
 from glm_doctor_fixes import (
     SETTINGS_FILES,
+    SHELL_SUFFIXES,
     SUFFIXES,
     Context,
     Defect,
     Survey,
     can_rewrite_merges,
-    may_hold_arguments,
+    is_script,
+    model_code_files,
     read_files,
 )
 from glm_doctor_quant.checkpoint.reading import read_settings, setting
@@ -22,6 +26,7 @@ from glm_doctor_quant.common.families import ALL_SIZES
 from glm_doctor_quant.common.text import DoctorError
 
 from ...facts.target import Target, TargetKind
+from ...facts.unread import Unread
 from ...facts.weights import Weights
 from ...knowledge.libraries import COMPANIONS, LIBRARIES
 from ...shell import user_path
@@ -33,13 +38,18 @@ from .links import linked_weights
 from .model_folder import ModelFolder
 from .named_folders import NamedFolders
 from .original import with_originals
+from .project import with_files, with_scripts, with_tree
 from .quantization import probe_quantization
-from .surroundings import carried_code, outside_imports, with_surroundings
+from .surroundings import Surroundings
 from .training import STATE, probe_training, state_file
-from .unread import LARGEST_ARGUMENTS_FILE, unread_parts
+from .tree import CODE, REQUIREMENTS, read_tree
+from .unread import LARGEST_ARGUMENTS_FILE, imported_files, unread_parts
 from .vocabulary import added_ids, foreign_ids, has_paired_merges, read_added_tokens, read_vocabularies, special_tokens
 from .weights import probe_weights
 from .writable import with_place_to_write
+
+MOST_MODELS = 8  # of a project, that are examined with it
+MOST_NEIGHBOURS, LARGEST_NEIGHBOUR = 500, 1 << 20
 
 
 class NoModelError(DoctorError):
@@ -67,7 +77,36 @@ def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tupl
         if model and target.kind != "model" and any(repairs) and repairs != _repairs(probe(name, None)):
             target = replace(target, repaired_with=model.name)
         targets.append(with_place_to_write(target))
+    for project in [*targets]:
+        found = [path for path in map(Path, project.models) if path not in resolved]
+        resolved.update(found)
+        examined = [_probe_found_model(project, path) for path in found[:MOST_MODELS]]
+        more = (Unread("more-models", _name_from(project, path), project.name) for path in found[MOST_MODELS:])
+        faults = {_name_from(project, path): why for path, why in zip(found, examined) if isinstance(why, str)}
+        unread = (*project.unread, *more, *(Unread("unparsable", name, project.name) for name in faults))
+        targets[targets.index(project)] = replace(project, unread=unread, passed_over={**project.passed_over, **faults})
+        targets += [target for target in examined if isinstance(target, Target)]
     return with_originals(targets)
+
+
+def _probe_found_model(project: Target, path: Path) -> Target | str:
+    """Or why it cannot be read, which must not end the project's check."""
+    context = Context(project.context.libraries)
+    try:
+        model = with_place_to_write(_probe_folder(ModelFolder(_name_from(project, path), path), context, None, ()))
+    except (DoctorError, OSError) as error:
+        return str(error)
+    root = Path(project.directory).resolve()
+    is_inside = path.is_relative_to(root) and not any(part.startswith(".") for part in path.relative_to(root).parts)
+    # Copying weights is left to a `fix` that names the model.
+    is_carried = is_inside and not (model.cached or model.is_read_only or model.linked_weights or project.out)
+    return replace(model, found_in=project.name, is_carried=is_carried)
+
+
+def _name_from(project: Target, model: Path) -> str:
+    """As the user would type it."""
+    root = Path(project.directory).resolve()
+    return str(Path(project.name, model.relative_to(root)) if model.is_relative_to(root) else model)
 
 
 def _repairs(target: Target) -> tuple[list[Defect], Mapping[str, str]]:
@@ -75,9 +114,34 @@ def _repairs(target: Target) -> tuple[list[Defect], Mapping[str, str]]:
 
 
 def target_files(target: Target) -> dict[str, bytes]:
-    """The files that `fix` may change."""
-    directory = Path(target.directory)
-    return {target.script: (directory / target.script).read_bytes()} if target.script else _read_files(directory)
+    """The model's files that `fix` may change."""
+    if target.script:
+        return {}
+    files = read_files(Path(target.directory))
+    return model_code_files(files) if target.is_project else files
+
+
+def project_files(target: Target) -> dict[str, bytes]:
+    """All that a project's scripts are examined with. For a single file, that is its neighbours."""
+    if target.script:
+        return _with_neighbours(Path(target.directory, target.script))
+    return read_tree(Path(target.directory)).files if target.is_project else {}
+
+
+def _with_neighbours(path: Path) -> dict[str, bytes]:
+    """Also what it imports, the shell scripts that may start it, and the scripts that it may start."""
+    files = {path.name: path.read_bytes()}
+    patterns = ["*.py", *(f"{place}*{suffix}" for place in ("", "scripts/") for suffix in SHELL_SUFFIXES)]
+    if not is_script(path.name):
+        patterns += ["../*.py", "../src/*.py"]
+    others = chain(
+        (path.parent / name for name in imported_files(Survey(files), path.parent)), *map(path.parent.glob, patterns)
+    )
+    for other in islice(others, MOST_NEIGHBOURS):
+        with suppress(OSError):
+            if other.is_file() and other.stat().st_size < LARGEST_NEIGHBOUR:
+                files.setdefault(other.relative_to(path.parent).as_posix(), other.read_bytes())
+    return files
 
 
 def _locate(name: str) -> Path:
@@ -94,28 +158,14 @@ def _locate(name: str) -> Path:
     raise DoctorError(f"{name} does not exist", f"{name} 不存在")
 
 
-def _read_files(directory: Path) -> dict[str, bytes]:
-    """Code and settings, and in a project's folder the files that may hold training arguments."""
-    files = read_files(directory)
-    if re.search(rb"model_type|auto_map|architectures", files.get("config.json", b"")):
-        return files
-    others = (path for path in sorted(directory.iterdir()) if path.suffix in SUFFIXES)
-    small = (path for path in others if path.is_file() and path.stat().st_size <= LARGEST_ARGUMENTS_FILE)
-    contents = ((path.name, path.read_bytes()) for path in small if path.name != "tokenizer.json")
-    return files | {name: data for name, data in contents if may_hold_arguments(data)}
-
-
 def _probe_file(name: str, path: Path, context: Context, model: ModelFolder | None, others: Collection[Path]) -> Target:
     suffix = path.suffix.lower()
-    if (
-        not path.is_file()
-        or suffix not in (".py", *SUFFIXES)
-        or (suffix != ".py" and path.stat().st_size > LARGEST_ARGUMENTS_FILE)
-    ):
+    is_arguments = suffix in SUFFIXES and path.stat().st_size <= LARGEST_ARGUMENTS_FILE
+    if not (path.is_file() and (suffix in CODE or is_arguments or REQUIREMENTS.fullmatch(path.name))):
         raise DoctorError(
-            f"{name} is not a model folder, a Python script, or JSON or YAML arguments "
-            "of up to 64 KiB (for a log, use `glm-doctor explain`)",
-            f"{name} 不是模型目录、Python 脚本，也不是 64 KiB 以内的 JSON 或 YAML 参数文件"
+            f"{name} is not a model folder, a project, a script, a notebook, a requirements file, or JSON or YAML "
+            "arguments of up to 64 KiB (for a log, use `glm-doctor explain`)",
+            f"{name} 不是模型目录、项目、脚本、notebook 或依赖清单，也不是 64 KiB 以内的 JSON 或 YAML 参数文件"
             "（日志请用 `glm-doctor explain`）",
         )
     code = Survey({path.name: path.read_bytes()})
@@ -125,24 +175,30 @@ def _probe_file(name: str, path: Path, context: Context, model: ModelFolder | No
         document.tables  # noqa: B018 - to refuse one that cannot be parsed
     if code.is_part_of_a_model:  # a model's files are repaired together
         return _probe_folder(ModelFolder(name, path.parent), context, model, others)
-    loads = code.loads()
-    context = with_surroundings(context, loads, path.parent, model)
     target = Target(
         name,
         "script",
         str(path.parent),
         path.name,
         cached=is_in_a_cache(path.parent),
-        defects=Survey(code.files, context).defects,
-        scripts=code.script_names,
         unrecognised=tuple(code.unrecognised),
         unknown_classes=tuple(name for name in code.unknown_companions if name not in code.unrecognised),
-        imports=tuple(sorted(outside_imports(code, path.parent))),
-        bitsandbytes_bits=code.bits_loaded,
-        cuda_calls=loads.cuda_calls if loads else (),
         context=context,
     )
-    return replace(target, unread=unread_parts(target, code, others))
+    if not code.unrecognised:
+        target = with_files(target, project_files(target), [path.name], Surroundings(path.parent, model))
+    if error := target.passed_over.get(path.name):
+        raise DoctorError(f"{name} cannot be read: {error}", f"{name} 无法读取：{error}")
+    target = replace(target, imports=_outside_imports(target))
+    return replace(target, unread=(*target.unread, *unread_parts(target, code, others)))
+
+
+def _outside_imports(target: Target) -> tuple[str, ...]:
+    """What the scripts import, other than the project's own modules."""
+    own = {part.removesuffix(".py") for script in target.scripts for part in script.split("/")}
+    directory = Path(target.directory)
+    names = (name for name in target.script_imports if name not in own)
+    return tuple(name for name in names if not (directory / name).is_dir() and not (directory / f"{name}.py").is_file())
 
 
 def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | None, others: Collection[Path]) -> Target:
@@ -152,9 +208,14 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
     for file, settings in (("config.json", place.config), ("tokenizer_config.json", tokenizer_settings)):
         if not isinstance(settings.get("auto_map"), list):
             setting(settings, "auto_map", dict, directory / file)  # to refuse anything else
-    code = Survey(_read_files(directory))
     weights = probe_weights(checkpoint)
-    kind = _kind(place, code, weights)
+    kind = _kind(place, weights)
+    tree = read_tree(directory) if kind == "scripts" else None
+    if tree and not any(map(is_script, tree.files)) and state_file(directory):
+        kind, tree = "run", None
+    code = Survey(model_code_files(read_files(directory)) if tree else read_files(directory))
+    if tree and code.files:
+        kind = "code"
     added_tokens = read_added_tokens(directory, tokenizer_settings)
     context = replace(
         context,
@@ -162,8 +223,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         layers_without_draft=checkpoint.layers_without_draft,
         added_tokens=special_tokens(added_tokens),
     )
-    loads = code.loads(containing="from_pretrained")
-    context = with_surroundings(context, loads, directory, place if place.is_model else model)
+    context = Surroundings(directory, place if place.is_model else model).added_to(context, code.loads)
     base_model = setting(place.adapter_config, "base_model_name_or_path", str, directory / "adapter_config.json")
     vocabularies = read_vocabularies(directory, code, added_tokens)
     is_paired = has_paired_merges(directory)
@@ -179,12 +239,8 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         quantization_bit=place.setting("quantization_bit", int) or 0,
         quantization=probe_quantization(directory, place.config),
         is_bitsandbytes=bool(place.bitsandbytes_bits),
-        bitsandbytes_bits=place.bitsandbytes_bits or code.bits_loaded,
+        bitsandbytes_bits=place.bitsandbytes_bits,
         base_model=base_model,
-        cuda_calls=loads.cuda_calls if loads else (),
-        # Not every script of a project need be run, so only the libraries whose absence is a warning.
-        imports=tuple(outside_imports(code, directory) & {*COMPANIONS}) if kind == "scripts" else (),
-        carried_code=carried_code(directory, model) if kind == "scripts" else (),
         wants=code.wants,
         weights=weights,
         linked_weights={} if is_in_a_cache(directory) or not weights else linked_weights(directory),
@@ -202,28 +258,30 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
         beside_adapter=weights_beside_adapter(place) if kind == "model" else None,
         context=context,
     )
-    target = with_code(target, Survey(code.files, context))
-    return replace(target, unread=unread_parts(target, code, others))
+    target = with_scripts(with_code(target, Survey(code.files, context)), code)
+    if tree:
+        target = with_tree(target, tree, model, others)
+        _require_work(target, tree.files)
+        # Not every script of a project need be run, so only the libraries whose absence is a warning.
+        target = replace(target, imports=tuple(sorted({*target.imports, *{*_outside_imports(target)} & {*COMPANIONS}})))
+    return replace(target, unread=(*target.unread, *unread_parts(target, code, others)))
 
 
-def _kind(place: ModelFolder, code: Survey, weights: Weights | None) -> TargetKind:
+def _kind(place: ModelFolder, weights: Weights | None) -> TargetKind:
     if place.is_model:
         return "model"
     if place.adapter_config:
         return "adapter"
     if weights and (weights.has_peft_names or weights.prefix or weights.files[0].startswith("adapter")):
         return "adapter"
-    if code.model_files or code.unrecognised:
-        return "code"
-    if (
-        code.script_imports & {*LIBRARIES}
-        or any("output_dir" in document.text for document in code.documents.values())
-        or any(re.search(b"transformers|output_dir", code.files[name]) for name in code.unreadable)
-    ):
-        return "scripts"
-    if state_file(place.directory):
-        return "run"
-    raise NoModelError(
-        f"{place.name} is not a model folder: it has no model config, adapter, model code or training script",
-        f"{place.name} 不是模型目录：其中没有模型的 config.json、适配器、模型代码或训练脚本",
-    )
+    return "scripts"
+
+
+def _require_work(target: Target, files: Mapping[str, bytes]) -> None:
+    has_work = target.kind == "code" or target.models or target.defects or {*target.script_imports} & {*LIBRARIES}
+    if not (has_work or any(re.search(b"transformers|output_dir", data) for data in files.values())):
+        raise NoModelError(
+            f"{target.name} is not a model folder or a project: it has no model config, adapter, model code or "
+            "training script",
+            f"{target.name} 不是模型目录或项目：其中没有模型的 config.json、适配器、模型代码或训练脚本",
+        )

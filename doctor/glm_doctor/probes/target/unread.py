@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
-from glm_doctor_fixes import SETTINGS_FILES, SUFFIXES, Survey, may_hold_arguments
+from glm_doctor_fixes import SETTINGS_FILES, SHELL_SUFFIXES, SUFFIXES, Survey, may_hold_arguments
 
 from ...facts.target import Target
 from ...facts.unread import Kind, Unread
@@ -16,9 +16,10 @@ from ...facts.unread import Kind, Unread
 LARGEST_ARGUMENTS_FILE = 64 << 10  # larger JSON beside a script is mostly data
 SEARCHED_BYTES = 256 << 10  # of such a file, for the names of training arguments
 MOST_ENTRIES = 2000  # of one subfolder, which may hold a million pictures
-SHELL_SCRIPTS = (".sh", ".bash", ".bat", ".cmd", ".ps1", ".slurm", ".sbatch")
+SHELL_SCRIPTS = (*SHELL_SUFFIXES, ".ps1")
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".ggml", ".onnx", ".h5", ".msgpack", ".distcp")
 WORTH_READING = (".py", ".ipynb", *SHELL_SCRIPTS, *WEIGHTS, ".yaml", ".yml", "config.json")
+NOT_THE_USERS = ("__pycache__", "node_modules", "site-packages", "dist-packages", "wandb")
 # What Trainer and the tokenizers save beside the weights: neither weights nor arguments.
 BY_PRODUCT = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state|tokenizer|vocab|added_tokens)"
@@ -31,24 +32,31 @@ SPARE_PICKLE = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
 def unread_parts(target: Target, code: Survey, other_targets: Collection[Path]) -> tuple[Unread, ...]:
     """`code` has the files that the finders were given. `other_targets` are examined by themselves."""
     parts = [*_unread_code(target), *_unread_weights(target)]
-    parts += [("several-models", name) for name in code.with_several_models]
     directory = Path(target.directory).resolve()
     if target.script:
-        parts += [("imported", name) for name in _imported_files(code, directory, other_targets)]
+        parts += [
+            ("imported", name)
+            for name in imported_files(code, directory)
+            if _is_no_target(directory / name, other_targets)
+        ]
     else:
         weights = target.weights.files if target.weights else ()
         for path in sorted(directory.iterdir()):
             is_examined = path.name in code.files or path.name in weights or path in other_targets
-            if not is_examined and (kind := _kind(path, target, other_targets)):
+            is_walked = target.is_project and path.suffix.lower() not in WEIGHTS  # see `tree`
+            if not (is_examined or is_walked) and (kind := _kind(path, target, other_targets)):
                 parts.append((kind, f"{path.name}/" if kind == "subfolder" else path.name))
     return tuple(Unread(kind, name, target.name) for kind, name in parts)
 
 
-def _imported_files(code: Survey, directory: Path, other_targets: Collection[Path]) -> Iterator[str]:
+def imported_files(code: Survey, directory: Path) -> Iterator[str]:
     for name in sorted(os.path.normpath(path + end) for path in code.imported_paths for end in (".py", "/__init__.py")):
-        file = directory / name
-        if file.is_file() and {file.resolve(), file.resolve().parent}.isdisjoint(other_targets):
+        if (directory / name).is_file():
             yield Path(name).as_posix()
+
+
+def _is_no_target(file: Path, other_targets: Collection[Path]) -> bool:
+    return {file.resolve(), *file.resolve().parents}.isdisjoint(other_targets)
 
 
 def _unread_code(target: Target) -> Iterator[tuple[Kind, str]]:
@@ -85,13 +93,12 @@ def _kind(path: Path, target: Target, other_targets: Collection[Path]) -> Kind |
         return None if is_spare else "weights-format"
     if suffix not in SUFFIXES:
         return None
-    is_large = path.stat().st_size > LARGEST_ARGUMENTS_FILE
-    if (is_large or target.kind == "model") and _names_arguments(path):
-        return "large-arguments" if is_large else "arguments-beside-model"
-    return None
+    if not names_arguments(path):
+        return None
+    return "large-arguments" if path.stat().st_size > LARGEST_ARGUMENTS_FILE else "arguments-beside-model"
 
 
-def _names_arguments(path: Path) -> bool:
+def names_arguments(path: Path) -> bool:
     """Whether its start or its end does."""
     try:
         with path.open("rb") as file:
@@ -107,7 +114,7 @@ def _may_hold_work(folder: Path, other_targets: Collection[Path]) -> bool:
     waiting, left = [folder], MOST_ENTRIES
     while waiting:
         current = waiting.pop()
-        if current in other_targets or _is_not_the_users(current):
+        if current in other_targets or is_not_the_users(current):
             continue
         try:
             with os.scandir(current) as listing:
@@ -122,6 +129,6 @@ def _may_hold_work(folder: Path, other_targets: Collection[Path]) -> bool:
     return False
 
 
-def _is_not_the_users(folder: Path) -> bool:
+def is_not_the_users(folder: Path) -> bool:
     is_environment = any(os.path.lexists(folder / name) for name in ("pyvenv.cfg", "conda-meta"))
-    return is_environment or folder.name.startswith(".") or folder.name in ("__pycache__", "node_modules", "wandb")
+    return is_environment or folder.name.startswith(".") or folder.name in NOT_THE_USERS

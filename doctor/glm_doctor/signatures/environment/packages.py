@@ -12,6 +12,7 @@ from ...facts.target import Target
 from ...knowledge.libraries import COMPANIONS, LIBRARIES, STANDARD, THIRD_PARTY, TOKENIZER_LIBRARIES
 from .. import needs
 from ..signature import Clue, Sighting, clues, signature_list
+from .absent import absent_packages
 from .evidence import by_rules, if_used, not_installed
 
 SIGNATURES, define = signature_list(area="libraries")
@@ -213,8 +214,7 @@ def absent_imports(environment: Environment, target: Target) -> list[str]:
 
 
 def _imported_libraries(environment: Environment, target: Target) -> Iterator[Sighting]:
-    for name in absent_imports(environment, target):
-        yield Sighting("error" if name in DISTRIBUTIONS else "warning", not_installed(environment, name))
+    yield from absent_packages(environment, target, absent_imports(environment, target), DISTRIBUTIONS)
 
 
 define(

@@ -7,17 +7,16 @@ from collections.abc import Iterator
 
 from glm_doctor_quant.common.text import Text
 
+from ...editing.commands import launches
 from ...editing.scopes import OUTSIDE
-from ...editing.source import Edit, calls, constant, keyword
+from ...editing.source import Edit, Source, calls, constant, keyword
 from ...folder import Folder
 from ...repair import Defect, Severity, repair_list
 from .edits import BY_HAND, Rewrite, report, use
 from .flow import AUTOMATIC_MAPS, is_conditional, model_loads, trace_values, trains
 
 REPAIRS, repair = repair_list()
-LAUNCHER = re.compile(r"\b(?:torchrun|accelerate launch|deepspeed|torch\.distributed\.(?:launch|run))\s")
-SCRIPT_NAME = re.compile(r"(?<![\w.-])[\w.-]+\.py\b")
-ONE_PROCESS = re.compile(r"(?:nproc.per.node|num.processes|num.gpus)[ =]+1\b|(?:localhost:|VISIBLE_DEVICES=)\d\s")
+USAGE = re.compile(r"(?:CUDA_VISIBLE_DEVICES=|torchrun |accelerate launch |deepspeed |python\S* -m )(?:.*\\\r?\n)*.*")
 DISTRIBUTED = ("init_process_group", "DistributedDataParallel", "DDP", "init_distributed")
 NO_MAP = Text(
     'With DeepSpeed ZeRO-3 or FSDP, remove `device_map`. Else write `device_map={"": local_rank}`.',
@@ -25,13 +24,11 @@ NO_MAP = Text(
 )
 
 
-def launched_scripts(text: str) -> Iterator[str]:
-    """The scripts that these shell commands start in several processes."""
-    for command in re.split(r"[\n;&]", re.sub(r"\\\r?\n", " ", text)):
-        launcher = LAUNCHER.search(command)
-        script = launcher and SCRIPT_NAME.search(command, launcher.end())
-        if script and not ONE_PROCESS.search(command):
-            yield script[0]
+def _is_launched(folder: Folder, script: Source) -> bool:
+    """Whether a command starts it in several processes. A usage note in the script counts too."""
+    notes = (match[0] for match in USAGE.finditer(script.text))
+    own = [launch for note in notes for launch in launches(note) if f"/{script.name}".endswith(f"/{launch.script}")]
+    return any(launch.is_in_several_processes for launch in (*folder.project.launches.get(script.name, ()), *own))
 
 
 @repair(
@@ -43,8 +40,7 @@ def one_replica_a_process(folder: Folder) -> Iterator[Defect]:
     for script in folder.scripts:
         if "device_map" not in script.text or not trains(script):
             continue
-        launched = (*folder.context.launched, *launched_scripts(script.text))  # a usage note counts too
-        is_launched = script.name in launched or calls(script.tree, *DISTRIBUTED)
+        is_launched = _is_launched(folder, script) or calls(script.tree, *DISTRIBUTED)
         if not (is_launched or re.search(r"LOCAL_RANK|local_rank|WORLD_SIZE", script.text)):
             continue
         maps = {given: load for load in model_loads(script) if (given := keyword(load, "device_map"))}

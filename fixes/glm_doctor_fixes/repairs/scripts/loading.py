@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from glm_doctor_quant.common.text import Text
 
 from ...editing.scopes import is_none
-from ...editing.source import Located, Source, constant, keyword
+from ...editing.source import Located, Source, calls, constant, keyword
 from ...folder import Folder
 from ...libraries.interfaces import class_body, method_body, source_text
 from ...repair import Defect, repair_list
@@ -17,6 +17,7 @@ from .edits import (
     RENAME,
     THEN,
     Rewrite,
+    add_keywords,
     choose_by,
     is_inert,
     remove_keyword,
@@ -26,8 +27,9 @@ from .edits import (
     use,
     writing,
 )
-from .flow import BITSANDBYTES_SWITCHES, certain_bits, model_loads, only_value
+from .flow import BITSANDBYTES_SWITCHES, certain_bits, library_class, model_loads, only_value, owner_of
 from .guards import allows_for_versions
+from .paths import model_names, scripts_of_the_model
 
 REPAIRS, repair = repair_list()
 NEW_KEYWORDS = {"use_auth_token": "token", "dtype": "torch_dtype"}
@@ -46,6 +48,10 @@ ONLY_THE_CONFIG = Text(
 CHOOSE_FLASH = Text(
     'Remove it. From transformers 4.36, `attn_implementation="flash_attention_2"` does its job.',
     '请删除它。从 transformers 4.36 起，对应的写法是 `attn_implementation="flash_attention_2"`。',
+)
+NOT_TRUSTED = Text(
+    "{model} has its own code, so this load needs `trust_remote_code=True`.",
+    "{model} 自带代码，因此这次加载需要 `trust_remote_code=True`。",
 )
 BY_HAND_ADVICE = {
     **{old: RENAME.format(old=old, new=new) for old, new in NEW_KEYWORDS.items()},
@@ -80,6 +86,26 @@ def update_load_keywords(folder: Folder) -> Iterator[Defect]:
                 advice = NOT_TAKEN.format(version=version, name=name)
                 advice = advice if rewrite.edits else THEN.format(first=advice, second=BY_HAND_ADVICE[name])
                 yield report("load-in-kbit-kwarg", script, node, rewrite, advice)
+
+
+@repair("trust-the-models-code", "let transformers run the model's own code", "允许 transformers 运行模型自带的代码")
+def trust_the_models_code(folder: Folder) -> Iterator[Defect]:
+    """Only the user can decide to trust code, so this is never safe. In a terminal, transformers asks instead."""
+    for script, model in scripts_of_the_model(folder):
+        if not (model.auto_classes and model.model_type) or folder.installed.find(
+            f"transformers.models.{model.model_type}"
+        ):
+            continue
+        names = model_names(script)
+        for load in calls(script.tree, "from_pretrained"):
+            auto = library_class(script, owner_of(load), "transformers")
+            path = constant(only_value(script, load.args[0])) if load.args else ...
+            is_its_tokenizer = auto == "AutoTokenizer" and model.tokenizer_members and (path is ... or path in names)
+            is_given = any(argument.arg in (None, "trust_remote_code") for argument in load.keywords)
+            if (is_its_tokenizer or (auto.startswith("AutoModel") and auto in model.auto_classes)) and not is_given:
+                rewrite = Rewrite.of(*add_keywords(script, load, "trust_remote_code=True"), safe=False)
+                advice = NOT_TRUSTED.format(model=model.name)
+                yield report("remote-code-not-trusted", script, load, rewrite, advice, "warning")
 
 
 def _refused(

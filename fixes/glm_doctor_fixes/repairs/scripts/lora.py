@@ -11,11 +11,12 @@ from glm_doctor_quant.common.families import LORA_TARGETS, NEW_MODULES, UNKNOWN,
 from glm_doctor_quant.common.text import Text
 
 from ...context import KnownModel
+from ...editing.document import Document, tables_with
 from ...editing.scopes import index
 from ...editing.source import Source, calls, constant, keyword, nodes
 from ...folder import Folder
 from ...libraries.interfaces import source_text
-from ...repair import Defect, Severity, repair_list
+from ...repair import Defect, Severity, repair_list, setting_defect
 from .edits import BY_HAND, Rewrite, add_keywords, remove_statement, report
 from .flow import is_conditional, library_class, only_value, running, trains
 from .paths import scripts_of_the_model
@@ -29,6 +30,7 @@ ROLES = [
     of_all(lambda family: family.layers.mlp_in),
     of_all(lambda family: family.layers.mlp_out),
 ]
+TARGETS_OPTION = re.compile(r"(?:lora.)?target.modules|lora.target")
 NOT_IN_MODEL = Text("{model} has no {names}; its layers are {layers}.", "{model} 中没有 {names}；它的层是 {layers}。")
 NO_DEFAULT = Text("peft has no default targets for {model_type}.", "peft 没有为 {model_type} 提供默认的目标层。")
 REGEX_IN_LIST = Text(
@@ -39,7 +41,12 @@ REGEX_IN_LIST = Text(
 @repair("aim-lora", "aim LoRA at the layers that the model has", "让 LoRA 作用于模型中实际存在的层")
 def aim_lora(folder: Folder) -> Iterator[Defect]:
     """Which layers the author meant is a guess, so no change here is safe."""
+    for name, document in folder.arguments.items():
+        if (known := folder.context.model_of(name)) and known.layers:
+            yield from _in_arguments(document, known)
     for script, model in scripts_of_the_model(folder):
+        if "LoraConfig" not in script.text:
+            continue
         configs = [
             call
             for call in nodes(script.tree, ast.Call)
@@ -59,26 +66,44 @@ def aim_lora(folder: Folder) -> Iterator[Defect]:
 
 
 def _wrong_targets(script: Source, targets: ast.expr, model: KnownModel) -> Iterator[Defect]:
-    values = dict.fromkeys(constant(item) for item in getattr(targets, "elts", ()))
-    names = [value for value in values if isinstance(value, str)]
-    if len(names) < len(values):
-        return
+    if fault := _fault([constant(item) for item in getattr(targets, "elts", ())], model):
+        right, advice, severity = fault
+        comments = "".join(f"  {comment}\n" for comment in re.findall(r"#[^\r\n]*", script.segment(targets)))
+        edits = [script.replace(targets, f"{json.dumps(right)[:-1]}{comments}]")] if right else []
+        yield report(ID, script, targets, Rewrite.of(*edits, safe=False), advice, severity)
+
+
+def _in_arguments(document: Document, model: KnownModel) -> Iterator[Defect]:
+    for table in tables_with(document, TARGETS_OPTION):
+        for entry in (entry for key, entry in table.items() if TARGETS_OPTION.fullmatch(key)):
+            # Any other text is a pattern, or a word such as `all`.
+            is_text = isinstance(entry.value, str) and re.fullmatch(r"\w+_\w+(, ?\w+)*", entry.value)
+            names = entry.value.replace(" ", "").split(",") if is_text else entry.value
+            if isinstance(names, list) and (fault := _fault(names, model)):
+                right, advice, severity = fault
+                edits = [document.replace(entry, ",".join(right) if is_text else right)] if right else []
+                yield setting_defect(ID, document, entry, *edits, safe=False, severity=severity, advice=advice)
+
+
+def _fault(values: list[object], model: KnownModel) -> tuple[list[str], Text, Severity] | None:
+    """If these targets miss the model: those that were meant, why, and how bad it is."""
+    if not all(isinstance(value, str) for value in values):
+        return None
+    names = [*dict.fromkeys(map(str, values))]
     # A checkpoint lacks a head that is tied or new.
     heads = (UNKNOWN.layers.head, family_of({"model_type": model.model_type}).layers.head, *NEW_MODULES)
     wrong = [name for name in names if not _is_in(model, name) and name not in heads]
     if not wrong:
-        return
+        return None
     meant = (_counterparts(model, name) if name in wrong else [name] for name in names)
     right = [*dict.fromkeys(name for counterparts in meant for name in counterparts)]
     matches_nothing = len(wrong) == len(names)
     if not matches_nothing and right == [name for name in names if name not in wrong]:
-        return  # a list for several architectures, which covers this one
+        return None  # a list for several architectures, which covers this one
     layers = ", ".join(dict.fromkeys(layer.rpartition(".")[2] for layer in model.layers if ".0." in layer))
     advice = NOT_IN_MODEL.format(model=model.name, names=", ".join(wrong), layers=layers)
-    comments = "".join(f"  {comment}\n" for comment in re.findall(r"#[^\r\n]*", script.segment(targets)))
-    edits = [script.replace(targets, f"{json.dumps(right)[:-1]}{comments}]")] if right else []
     advice = REGEX_IN_LIST if any("*" in name for name in wrong) else advice
-    yield report(ID, script, targets, Rewrite.of(*edits, safe=False), advice, "error" if matches_nothing else "warning")
+    return right, advice, "error" if matches_nothing else "warning"
 
 
 def _no_targets(folder: Folder, script: Source, configs: list[ast.Call], model: KnownModel) -> Iterator[Defect]:

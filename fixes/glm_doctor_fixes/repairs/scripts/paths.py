@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 
 from glm_doctor_quant.common.text import Text
 
 from ...context import KnownModel
+from ...editing.document import Entry
 from ...editing.memory import remembered
-from ...editing.source import Source, calls, constant, last_name, nodes
+from ...editing.source import Source, calls, constant, keyword, last_name, nodes
 from ...folder import Folder
 from ...repair import Defect, defect, repair_list
-from .flow import model_loads, only_value, owner_of, trace_values
+from .flow import Trace, model_loads, only_value, origin, owner_of, sources, trace_values
 
 REPAIRS, repair = repair_list()
+PATH_KEYWORD = "pretrained_model_name_or_path"
 LONGEST_PATH = 4096
+MODEL_OPTION = re.compile(r"(?:base_|pretrained_)?model(?:[_-](?:name|id|dir|path|or)){0,3}")
 ABSENT = Text("{path} does not exist.", "{path} 不存在。")
 NO_ADAPTER = Text("{path} has no adapter_config.json.", "{path} 中没有 adapter_config.json。")
 
@@ -50,8 +55,16 @@ def loaded_paths(script: Source) -> Iterator[tuple[str, ast.Call, bool]]:
 @remembered
 def model_names(script: Source) -> frozenset[str]:
     """The names that its models may be loaded from, defaults included."""
-    ends = trace_values(script, (place for load in model_loads(script) for place in load.args[:1])).ends
+    places = (load.args[0] if load.args else keyword(load, PATH_KEYWORD) for load in model_loads(script))
+    ends = Trace(filter(None, places), partial(_name_from, script)).ends
     return frozenset(filter(None, (fixed_path(script, end) for end in ends)))
+
+
+def _name_from(script: Source, node: object) -> list[Hashable]:
+    """One step back, which also leads to the default of an environment variable."""
+    if isinstance(node, ast.Call) and origin(script, node.func) in ("os.getenv", "os.environ.get"):
+        return [*node.args[1:2]]
+    return sources(script, node)
 
 
 def fixed_path(script: Source, value: ast.AST) -> str | None:
@@ -71,15 +84,17 @@ def _outputs(script: Source) -> set[object]:
     return {*map(constant, trace_values(script, (part for place in places for part in nodes(place, ast.expr))).ends)}
 
 
+def named_models(tables: Iterable[dict[str, Entry]]) -> frozenset[str]:
+    """The names that these options give for a model."""
+    entries = (entry for table in tables for key, entry in table.items() if MODEL_OPTION.fullmatch(key))
+    return frozenset(entry.value for entry in entries if isinstance(entry.value, str) and entry.value)
+
+
 def scripts_of_the_model(folder: Folder) -> Iterator[tuple[Source, KnownModel]]:
     """Those that can mean no other: not one with a teacher and a student, nor one whose model is unknown."""
-    if model := folder.context.model:
-        yield from ((script, model) for script in folder.scripts if _means_the_model(script, model.is_named))
-
-
-def _means_the_model(script: Source, is_named: bool) -> bool:
-    count = count_models(script)
-    return count == 0 or (count == 1 and (is_named or bool(model_names(script))))
+    for script in folder.scripts:
+        if (model := folder.context.model_of(script.name)) and count_models(script) < 2:
+            yield script, model
 
 
 @remembered  # five finders ask, in each pass

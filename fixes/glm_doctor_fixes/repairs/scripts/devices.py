@@ -1,0 +1,52 @@
+"""The places where a script needs an NVIDIA GPU, and has not asked whether there is one."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from ...editing.scopes import Block, index
+from ...editing.source import Source, calls, constant, last_name, nodes
+from .flow import only_value, origin
+
+ABOUT_THE_DEVICE = re.compile(r"(?i)cuda|gpu|cpu|device|available|mps|npu")
+NEED_A_GPU = ("set_device", "current_device", "synchronize", "get_device_name", "get_device_properties")
+
+
+def gpu_lines(script: Source) -> list[int]:
+    if "cuda" not in script.text or re.search(r"is_\w*available|device_count", script.text):
+        return []
+    uses = [move for move in calls(script.tree, "cuda") if isinstance(move.func, ast.Attribute)]
+    uses += [move for move in calls(script.tree, "to") if move.args and _is_gpu(script, move.args[0])]
+    uses += [call for call in calls(script.tree, *NEED_A_GPU) if origin(script, call.func).startswith("torch.cuda.")]
+    places = [argument for argument in nodes(script.tree, ast.keyword) if argument.arg in ("device", "device_map")]
+    found: list[ast.expr] = [*uses, *(place.value for place in places if _is_gpu(script, place.value))]
+    return sorted({node.end_lineno or node.lineno for node in found if not _is_asked(script, node)})
+
+
+def _is_gpu(script: Source, value: ast.expr) -> bool:
+    """`"cuda"`, `f"cuda:{n}"`, `"cuda:{}".format(n)`, `torch.device("cuda")` or `{"": "cuda"}`."""
+    value = only_value(script, value)
+    if isinstance(value, ast.Call) and last_name(value) == "device" and value.args:
+        value = only_value(script, value.args[0])
+    if isinstance(value, ast.Dict) and value.values:
+        value = only_value(script, value.values[0])
+    if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr == "format":
+        value = value.func.value
+    elif isinstance(value, ast.JoinedStr) and value.values:
+        value = value.values[0]
+    elif isinstance(value, ast.BinOp):
+        value = value.left
+    return str(constant(value)).partition(":")[0] == "cuda"
+
+
+def _is_asked(script: Source, node: ast.expr) -> bool:
+    """Whether it stands in a `try`, or under a test that may be about the device."""
+    block: Block | None = index(script).blocks[node]
+    while block and block.is_conditional:
+        owner = block.owner
+        test = owner.values[0] if isinstance(owner, ast.BoolOp) else getattr(owner, "test", None)
+        if isinstance(owner, ast.Try) or (test and ABOUT_THE_DEVICE.search(script.segment(test))):
+            return True
+        block = block.outer
+    return False
