@@ -2,6 +2,8 @@
 
 import json
 
+import gguf
+import numpy
 import pytest
 import tokenizers
 import transformers
@@ -190,3 +192,51 @@ def test_an_adapter_on_stacked_experts(tmp_path, module, release, is_found):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 8}')
     report = diagnose(Facts(machine({"transformers": release}), (probe_target(str(tmp_path)),)), "en")
     assert ("expert-adapter-needs-transformers-5" in [finding.id for finding in report.errors]) == is_found
+
+
+def write_gguf(path, **splitting):
+    """With the makers' own package."""
+    writer = gguf.GGUFWriter(path, "glm4moe", **splitting)
+    writer.add_token_list(["a", "词元", "<|user|>"])
+    writer.add_token_scores([0.0, 1.0, 2.0])
+    writer.add_tensor("output_norm.weight", numpy.ones(256, "float32"))
+    for layer in range(3):
+        codes = gguf.quantize(numpy.ones((256, 256), "float32"), gguf.GGMLQuantizationType.Q4_0)
+        writer.add_tensor(f"blk.{layer}.attn_q.weight", codes, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("splitting", [{}, {"split_max_tensors": 2}])
+def test_gguf(tmp_path, splitting):
+    write_gguf(tmp_path / "模型.gguf", **splitting)
+    (tmp_path / "config.json").write_text('{"model_type": "glm4_moe"}')
+    for path in (tmp_path, max(tmp_path.glob("*.gguf"))):
+        report = doctor_json("check", path)
+        [target] = report["facts"]["targets"]
+        [finding] = (finding for finding in report["findings"] if finding["target"])
+        assert (target["model_type"], target["weights"]["tensors"]) == ("glm4moe", 4)
+        assert target["weights"]["bytes_by_dtype"] == {"Q4_0": 3 * 256 * 8 * 18, "F32": 1024}
+        assert (finding["evidence"], "llama.cpp, Ollama" in finding["remedy"]) == (
+            ["GGUF (Q4_0), 0.1 MiB as stored"],
+            True,
+        )
+    assert doctor("fix", path, "--apply").exit_code == 0
+    assert not (tmp_path / ".glm-doctor").exists()
+
+
+@pytest.mark.parametrize("kept", [0, 3, 30, 150, 5000, -2000])
+def test_a_gguf_file_that_is_cut_off(tmp_path, kept):
+    path = write_gguf(tmp_path / "model.gguf")
+    path.write_bytes(path.read_bytes()[:kept])
+    assert found(path)["weights-file-corrupt"] == "error"
+
+
+def test_a_gguf_model_that_lacks_a_part(tmp_path):
+    write_gguf(tmp_path / "model.gguf", split_max_tensors=2)
+    (tmp_path / "model-00002-of-00002.gguf").unlink()
+    [error] = (finding for finding in doctor_json("check", tmp_path)["findings"] if finding["severity"] == "error")
+    assert "model-00002-of-00002.gguf" in error["evidence"][0]

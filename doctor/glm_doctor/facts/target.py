@@ -14,7 +14,7 @@ from .training import TrainingRun
 from .unread import Unread
 from .weights import AdapterFacts, Quantization, Weights
 
-TargetKind = Literal["model", "adapter", "code", "scripts", "script", "run"]
+TargetKind = Literal["model", "adapter", "code", "scripts", "script", "run", "gguf"]
 
 
 @dataclass(frozen=True)

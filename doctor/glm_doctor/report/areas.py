@@ -30,6 +30,7 @@ KINDS = {
     "code": Text("model code", "模型代码"),
     "scripts": Text("scripts", "脚本目录"),
     "run": Text("training output", "训练输出"),
+    "gguf": verbatim("GGUF"),
     "script": Text("script", "脚本"),
 }
 NAMES_NOT_READ = Text("not examined: {names}", "未检查：{names}")

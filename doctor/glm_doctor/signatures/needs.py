@@ -91,7 +91,12 @@ PYTHON = _subject(
     lambda target: target.has_own_code or target.scripts, "no target has Python code", "目标中没有 Python 代码"
 )
 BUILT_IN = _subject(
-    lambda target: target.model_type and not target.has_own_code and target.model_type not in NOT_BUILT_IN,
+    lambda target: (
+        target.kind != "gguf"
+        and target.model_type
+        and not target.has_own_code
+        and target.model_type not in NOT_BUILT_IN
+    ),
     "no target relies on model code inside transformers",
     "没有目标依赖 transformers 内置的模型代码",
 )

@@ -34,6 +34,7 @@ from .adapter import probe_adapter, weights_beside_adapter
 from .caches import MODEL_ID, find_cached, is_in_a_cache
 from .code import with_code
 from .foreign_tokenizer import comparable_rows, foreign_tokenizer
+from .gguf import gguf_models, is_gguf, probe_gguf
 from .links import linked_weights
 from .model_folder import ModelFolder
 from .named_folders import NamedFolders
@@ -58,7 +59,10 @@ class NoModelError(DoctorError):
 
 def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tuple[Target, ...]:
     """`libraries` is the import path of the Python that would run them. A lone model is the others' model too."""
-    paths = {name: _locate(name) for name in names}
+    paths = {}
+    for name in names:
+        path = _locate(name)
+        paths |= {str(Path(name, file.name)): file for file in gguf_models(path)} or {name: path}
     folders = {name: ModelFolder(name, path) for name, path in paths.items() if path.is_dir()}
     models = [folder for folder in folders.values() if folder.is_model]
     model = models[0] if len(models) == 1 else None
@@ -68,6 +72,8 @@ def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tupl
         context = Context(libraries, look_up=NamedFolders(paths[name] if name in folders else paths[name].parent))
         if name in folders:
             return _probe_folder(folders[name], context, model, resolved)
+        if is_gguf(paths[name]):
+            return probe_gguf(name, paths[name])
         return _probe_file(name, paths[name], context, model, resolved)
 
     targets = []
@@ -115,7 +121,7 @@ def _repairs(target: Target) -> tuple[list[Defect], Mapping[str, str]]:
 
 def target_files(target: Target) -> dict[str, bytes]:
     """The model's files that `fix` may change."""
-    if target.script:
+    if target.script or target.kind == "gguf":
         return {}
     files = read_files(Path(target.directory))
     return model_code_files(files) if target.is_project else files

@@ -35,7 +35,7 @@ def _when_it_came(values: Mapping[str, str]) -> Text | None:
 
 
 def _unknown_model_type(environment: Environment, target: Target) -> Iterator[Sighting]:
-    if not target.model_type or target.model_type in needs.NOT_BUILT_IN or target.has_own_code:
+    if target.kind == "gguf" or not target.model_type or target.model_type in needs.NOT_BUILT_IN or target.has_own_code:
         return
     if (is_known := environment.installation.model_types.get(target.model_type)) is None:
         raise UnknownError("transformers' model types could not be read", "无法读取 transformers 支持的模型类型")
