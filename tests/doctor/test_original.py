@@ -116,7 +116,7 @@ def test_a_loss_is_found_restored_and_taken_back(changes, of_both, part, severit
     assert differences() == [(part, severity)]
     before, original = snapshot(Path("merged")), snapshot(Path("base"))
     doctor("fix", "merged", "--against", "base")
-    doctor("fix", "base", "merged", "--apply", "--unsafe")
+    assert "restore-settings" not in doctor_json("fix", "base", "merged", "--unsafe")["fixes"][1]["repairs"]
     assert snapshot(Path("merged")) == before
     report = doctor_json("fix", "merged", "--against", "base", "--apply")
     assert differences() == [] and {*report["passed"]} >= IDS_OF_COMPARISON

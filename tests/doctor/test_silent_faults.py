@@ -189,6 +189,10 @@ def test_merged_weights_beside_their_adapter():
     is_wrong = not torch.allclose(again(IDS).logits, merged(IDS).logits, atol=1e-4)
     assert found("both")["merged-beside-adapter"] == ("error" if is_wrong else "warning")
     assert "merged-beside-adapter" not in found("unmerged")
+    transformers.AutoModelForCausalLM.from_pretrained("base").bfloat16().save_pretrained("unmerged")
+    assert "merged-beside-adapter" not in found("unmerged")
+    merged.half().save_pretrained("both")
+    assert "differ from the base's" in doctor("check", "both").output
 
 
 def test_a_class_that_its_file_lacks():

@@ -67,7 +67,7 @@ def test_generation_and_a_short_run(tmp_path):
     for name, stops in (("whole", [2, 7, 8]), ("lost", 2)):
         folder = Path(tmp_path, name)
         native_model("llama", folder)
-        edit_json(folder / "generation_config.json", eos_token_id=stops)
+        edit_json(folder / "generation_config.json", eos_token_id=stops, _from_model_config=False)
         added = {id: {"content": token} for id, token in tokens.items()}
         edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added, eos_token="<|user|>", chat_template="x")
     run_python(JOB, tmp_path)

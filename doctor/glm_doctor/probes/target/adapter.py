@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
+import struct
 from dataclasses import replace
 from typing import Any, Literal
 
 from glm_doctor_quant.checkpoint.reading import (
+    FLOAT_DTYPES,
     PEFT_PREFIX,
     BaseModel,
     Match,
@@ -83,9 +86,19 @@ def weights_beside_adapter(place: ModelFolder) -> Literal["merged", "unknown"] |
     if isinstance(targets, list):
         matrices = [name for name in matrices if name.endswith(tuple(f"{target}.weight" for target in targets))]
     samples = [name for name in (*matrices[:4], *matrices[-4:]) if name in base.tensors]
-    if not samples or any(model.tensors[name].dtype != base.tensors[name].dtype for name in samples):
+    if not samples or any(one.tensors[name].dtype not in FLOAT_DTYPES for one in (model, base) for name in samples):
         return "unknown"
-    return "merged" if any(model.sample_of(name) != base.sample_of(name) for name in samples) else None
+    is_cast = any(model.tensors[name].dtype != base.tensors[name].dtype for name in samples)
+    rounding = {"rel_tol": 2**-8, "abs_tol": 2**-24} if is_cast else {}  # of bfloat16, and of float16 near 0
+    pairs = (pair for name in samples for pair in zip(_first_values(model, name), _first_values(base, name)))
+    return None if all(math.isclose(*pair, **rounding) for pair in pairs) else "merged"
+
+
+def _first_values(checkpoint: WeightHeaders, name: str) -> list[float]:
+    data, dtype = checkpoint.sample_of(name)[:4096], checkpoint.tensors[name].dtype
+    if dtype == "bfloat16":  # the upper half of a float32
+        data = b"".join(b"\0\0" + data[start : start + 2] for start in range(0, len(data), 2))
+    return [value for (value,) in struct.iter_unpack("<e" if dtype == "float16" else "<f", data)]
 
 
 def _recorded_base(place: ModelFolder) -> ModelFolder | None:

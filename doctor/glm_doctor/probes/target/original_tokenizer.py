@@ -54,7 +54,8 @@ class Tokenizer:
     @cached_property
     def added(self) -> dict[str, int]:
         older = read_settings(self.directory / "added_tokens.json")
-        return older | read_added_tokens(self.directory, {}) | read_added_tokens(self.directory, self.settings)
+        added = older | read_added_tokens(self.directory, {}) | read_added_tokens(self.directory, self.settings)
+        return {token: id for token, id in added.items() if isinstance(token, str) and type(id) is int}
 
     @property
     def vocabulary_file(self) -> Path | None:
@@ -135,7 +136,8 @@ def _added_tokens_of(new: Tokenizer, old: Tokenizer, wrong: list[str]) -> tuple[
     is_elsewhere = (new.directory / "tokenizer.json").exists() or not old.added.keys() >= {*wrong}
     if not isinstance(table, dict) or is_elsewhere or own.keys() & {*old.added.values()}:
         return ()
-    kept = {id: token for id, token in (new.settings.get("added_tokens_decoder") or {}).items() if int(id) in own}
+    listed = new.settings.get("added_tokens_decoder")
+    kept = {str(id): listed[str(id)] for id in own if isinstance(listed, dict) and str(id) in listed}
     return (Setting(SETTINGS, ("added_tokens_decoder",), table | kept),)
 
 

@@ -26,6 +26,7 @@ from glm_doctor_quant.common.families import (
     DRAFT_LAYERS,
     FAMILIES,
     PREFIX_ENCODER,
+    TOWERS,
     UNKNOWN,
     WITH_CODE,
     Sizes,
@@ -42,7 +43,7 @@ TABLES = tuple(f"{name}.weight" for name in of_all(lambda family: family.layers.
 # Their input is as wide as the model, so the width of a packed one tells its bits.
 ATTENTION = tuple(f"{name}.weight" for name in of_all(lambda family: family.layers.attention[:1], WITH_CODE))
 BLOCK_LISTS = of_all(lambda family: [f".{family.layers.blocks}"])
-NOT_TEXT = re.compile("vision|visual|audio")
+NOT_TEXT = re.compile("|".join((*TOWERS, "audio")))
 SAMPLED_BYTES = 4 << 20  # of a tensor: training spreads a NaN through all of it
 # For the top byte of a float: whether its exponent is all ones, or for 32 and bf16, at most one short of that.
 OVERFLOW_MASKS = {"float32": 0x7F, "bfloat16": 0x7F, "float16": 0x7C}

@@ -46,7 +46,7 @@ def load_from_the_base(folder: Folder) -> Iterator[Defect]:
                 rewrite = Rewrite.of(script.replace(place, ascii(named.base))) if can_move else BY_HAND
                 severity: Severity | None = "warning" if is_conditional(script, load) else None
                 yield report(id, script, load, rewrite, _is_adapter(path, named), severity)
-    for document, table, framework, model in _jobs(folder, "model_name_or_path"):
+    for document, table, framework, model in _jobs(folder, "template"):
         named = folder.context.look_up(model.value)
         if named and named.is_adapter and framework == "llama_factory" and "template" in table:
             yield setting_defect(id, document, model, advice=_is_adapter(model.value, named))
@@ -80,7 +80,7 @@ def load_in_bfloat16(folder: Folder) -> Iterator[Defect]:
                 named = folder.context.look_up(path)
             if named and named.is_bfloat16:
                 yield report(id, script, cast, _to_bfloat16(script, cast), IS_BFLOAT16.format(path=path))
-    for document, table, _, model in _jobs(folder, "dtype"):
+    for document, table, _, model in _jobs(folder, rf"dtype\W+({'|'.join(FLOAT16)})"):
         for entry in (table[key] for key in DTYPE_KEYS if key in table and table[key].value in FLOAT16):
             if (named := folder.context.look_up(model.value)) and named.is_bfloat16:
                 edit = document.replace(entry, "bf16" if entry.value == "fp16" else "bfloat16")
@@ -148,10 +148,10 @@ def _named(folder: Folder, script: Source, load: ast.Call) -> tuple[ast.expr | N
     return place, path or "", folder.context.look_up(path) if path else None
 
 
-def _jobs(folder: Folder, word: str) -> Iterator[tuple[Document, dict[str, Entry], str, Entry]]:
-    """Each set of arguments that names a model, in the files that have this word, with its framework."""
+def _jobs(folder: Folder, pattern: str) -> Iterator[tuple[Document, dict[str, Entry], str, Entry]]:
+    """Each set of arguments that names a model, in the files that have this pattern, with its framework."""
     for document in folder.documents.values():
-        if word not in document.text or document.name in SETTINGS_FILES:
+        if document.name in SETTINGS_FILES or not re.search(pattern, document.text):
             continue
         try:
             tables = document.tables
