@@ -23,12 +23,10 @@ if not USES_GPU:
 @pytest.fixture(autouse=True)
 def no_driver(monkeypatch):
     """NVML pays no heed to CUDA_VISIBLE_DEVICES."""
-
-    def refuse():
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    from support.nvml import Driver
 
     if not USES_GPU:
-        monkeypatch.setattr(pynvml, "nvmlInit", refuse)
+        Driver(init_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND).install(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -49,6 +49,8 @@ def record(folder):
         },
     }
     facts["nvidia"]["visible"] = facts["kernels"]["cpm_trips_on"] = None
+    for gpu in facts["nvidia"]["gpus"]:
+        del gpu["uuid_start"]
     name = re.sub(r"[^a-z0-9.]+", "-", f"{cards[0].name} torch {torch.__version__}".lower())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")

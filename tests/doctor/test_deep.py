@@ -7,6 +7,7 @@ import pytest
 
 from glm_doctor.deep import run as trials
 from glm_doctor.probes.environment.interpreter import this_interpreter
+from glm_doctor.probes.environment.probe import probe_environment
 from support.sites import TORCH, install, isolated_venv
 
 
@@ -69,7 +70,7 @@ def test_no_local_file_is_run(env, tmp_path):
 def test_the_real_kernels(monkeypatch):
     for name, modules in {"NEED_NO_TORCH": ("torch",), "NEED_TORCH": ("bitsandbytes",)}.items():
         monkeypatch.setattr(trials, name, modules)
-    assert [(t.module, t.outcome) for t in trials.run_trials(this_interpreter(), 300)] == [
+    assert [(t.module, t.outcome) for t in trials.run_trials(probe_environment(this_interpreter()), 300)] == [
         ("torch", "ok"),
         ("bitsandbytes", "ok"),
     ]

@@ -68,6 +68,7 @@ def test_a_card_that_does_not_answer_every_query(monkeypatch):
         "SystemGetDriverVersion": lambda: b"535.104.05",
         "DeviceGetCount": lambda: 1,
         "DeviceGetHandleByIndex": lambda index: index,
+        "DeviceGetUUID": fail_with(3),
         "DeviceGetName": lambda card: b"a card",
         "DeviceGetMemoryInfo": lambda card: SimpleNamespace(total=8, free=4),
         "DeviceGetCudaComputeCapability": fail_with(3),

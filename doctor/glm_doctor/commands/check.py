@@ -88,7 +88,7 @@ def check(
         from ..deep.findings import diagnose_deeply
         from ..deep.run import run_trials
 
-        trials = run_trials(facts.environment.python, timeout)
+        trials = run_trials(facts.environment, timeout)
         report = diagnose_deeply(facts, trials, output.language)
         extra["trials"] = {trial.module: trial.outcome for trial in trials}
     else:

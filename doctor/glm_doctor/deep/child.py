@@ -1,6 +1,6 @@
 """Run by the examined Python, for `check --deep`: import one library, then compute something with it.
 
-    python child.py MODULE PROGRESS_FILE SECONDS
+    python child.py MODULE PROGRESS_FILE SECONDS DEVICE
 
 It imports nothing of ours, and writes each stage to the file as it begins, because libraries print banners.
 """
@@ -61,7 +61,7 @@ def try_flash_attn(flash_attn: Any) -> None:
         require_close(flash_attn.flash_attn_func(ones, ones, ones), ones.float().cpu(), 0.01, "flash attention")
 
 
-def main(module: str, progress: str, seconds: str) -> None:
+def main(module: str, progress: str, seconds: str, device: str) -> None:
     faulthandler.enable()
     faulthandler.dump_traceback_later(float(seconds), exit=True)
     Path(progress).write_text("import")
@@ -70,6 +70,8 @@ def main(module: str, progress: str, seconds: str) -> None:
         for name in ("AutoConfig", "AutoTokenizer", "AutoModel", "PreTrainedTokenizer"):
             getattr(library, name)
     Path(progress).write_text("kernel")
+    if module == "torch" and device == "cuda":
+        library.cuda.init()  # which raises with the cause, where `is_available` only gives False
     kernels = {"torch": try_torch, "bitsandbytes": try_bitsandbytes, "flash_attn": try_flash_attn}
     if module in kernels:
         kernels[module](library)

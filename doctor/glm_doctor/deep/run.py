@@ -14,7 +14,7 @@ from typing import Literal
 
 from glm_doctor_fixes.libraries import Installed
 
-from ..facts.environment import Interpreter
+from ..facts.environment import Environment, Interpreter
 
 SCRIPT = Path(__file__).with_name("child.py")
 # Each wave waits for the one before, so that a failure is laid at its own door.
@@ -48,12 +48,14 @@ class LibraryRun:
         return self.module.partition(".")[0]
 
 
-def run_trials(python: Interpreter, seconds: float) -> list[LibraryRun]:
+def run_trials(environment: Environment, seconds: float) -> list[LibraryRun]:
+    python = environment.python
+    device = "cuda" if environment.can_use_cuda else "cpu"
     installed = Installed(python.path)
     with ThreadPoolExecutor(min(AT_ONCE, os.cpu_count() or 1)) as pool:
 
         def wave(modules: tuple[str, ...]) -> list[LibraryRun]:
-            return [*pool.map(lambda module: _run(python, module, seconds), filter(installed.source, modules))]
+            return [*pool.map(lambda module: _run(python, module, seconds, device), filter(installed.source, modules))]
 
         runs = wave(NEED_NO_TORCH)
         if _was_imported("torch", runs):
@@ -67,7 +69,7 @@ def _was_imported(module: str, runs: list[LibraryRun]) -> bool:
     return any(run.module == module and (run.outcome == "ok" or run.stage == "kernel") for run in runs)
 
 
-def _run(python: Interpreter, module: str, seconds: float) -> LibraryRun:
+def _run(python: Interpreter, module: str, seconds: float, device: str) -> LibraryRun:
     """In an empty folder, so that no file of the user's or a model's is imported."""
     path = os.pathsep.join(
         str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
@@ -79,7 +81,7 @@ def _run(python: Interpreter, module: str, seconds: float) -> LibraryRun:
         progress.write_text("import")
         with suppress(subprocess.TimeoutExpired):  # the child normally ends itself, after saying where it stands
             status = subprocess.run(
-                [python.executable, str(SCRIPT), module, str(progress), str(seconds)],
+                [python.executable, str(SCRIPT), module, str(progress), str(seconds), device],
                 cwd=scratch,
                 env=variables,
                 stdin=subprocess.DEVNULL,

@@ -12,8 +12,10 @@ from glm_doctor_fixes.libraries import is_among
 from .packages import Installation
 
 DRIVER_FLOORS = {11: 450, 12: 525, 13: 580}  # the oldest driver series for each major version of CUDA
+UUID_LETTERS = 12
+JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7))  # which run only code that was built for them
 # The first compute capability that each runs on.
-FIRST_WITH = {"bf16": (8, 0), "flash-attn 2": (8, 0), "bitsandbytes 8-bit": (7, 5), "bitsandbytes 4-bit": (6, 0)}
+FIRST_WITH = {"bf16": (8, 0), "flash-attn 2": (8, 0), "bitsandbytes": (6, 0)}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,20 @@ class TorchBuild:
     architectures: tuple[str, ...] | None
     xpu: str | None = None
 
+    def lacks_code_for(self, capability: tuple[int, int] | None) -> bool:
+        """False if that is not known."""
+        if not (capability and self.architectures):
+            return False
+        return not any(_runs_on(architecture, capability) for architecture in self.architectures)
+
+
+def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
+    kind, _, number = architecture.partition("_")
+    built = divmod(int(number), 10)
+    if kind == "compute":  # the driver compiles it
+        return built <= capability
+    return built == capability or (built < capability and built[0] == capability[0] and capability not in JETSONS)
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -43,6 +59,7 @@ class Gpu:
     capability: tuple[int, int] | None
     total_bytes: int | None
     free_bytes: int | None
+    uuid_start: str = ""  # enough to tell it from the machine's others
 
 
 @dataclass(frozen=True)
@@ -52,16 +69,21 @@ class Nvidia:
     gpus: tuple[Gpu, ...] = ()
     error: str | None = None
     visible: str | None = None  # CUDA_VISIBLE_DEVICES, which NVML ignores
+    is_in_bus_order: bool = False  # CUDA then numbers the cards as NVML does
+    has_compat_library: bool = False  # it lets a data-centre card run a CUDA that is too new for the driver
 
     @property
     def visible_gpus(self) -> tuple[Gpu, ...]:
-        """Cards of several kinds all count, as CUDA may number those otherwise than NVML does."""
-        if self.visible is None or self.visible.startswith(("GPU-", "MIG-")):
+        """Where it is not known which cards are meant, they all count."""
+        if self.visible is None or self.visible.startswith("MIG-"):
             return self.gpus
-        words = (word.strip() for word in self.visible.split(","))
+        words = [word.strip() for word in self.visible.split(",")]
+        if self.visible.startswith("GPU-"):
+            starts = tuple(word[:UUID_LETTERS] for word in words if word)
+            return tuple(gpu for gpu in self.gpus if gpu.uuid_start.startswith(starts)) or self.gpus
         indices = [*map(int, takewhile(lambda word: word.isdecimal() and int(word) < len(self.gpus), words))]
-        are_alike = len({gpu.name for gpu in self.gpus}) == 1
-        return tuple(self.gpus[index] for index in indices) if are_alike or not indices else self.gpus
+        is_certain = self.is_in_bus_order or len({gpu.name for gpu in self.gpus}) == 1
+        return tuple(self.gpus[index] for index in indices) if is_certain or not indices else self.gpus
 
 
 @dataclass(frozen=True)
@@ -106,7 +128,7 @@ class Environment:
 
     @property
     def driver_is_too_old(self) -> bool:
-        if not (self.torch and self.torch.cuda and self.nvidia.driver):
+        if not (self.torch and self.torch.cuda and self.nvidia.driver) or self.nvidia.has_compat_library:
             return False
         return int(self.nvidia.driver.split(".")[0]) < DRIVER_FLOORS.get(int(self.torch.cuda.split(".")[0]), 0)
 

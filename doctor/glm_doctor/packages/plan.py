@@ -190,7 +190,9 @@ class Planner:
         if not nvidia.gpus:
             return self.environment.python.platform != "win32" or not (torch and torch.cuda)
         has_driver = int((nvidia.driver or "0").split(".")[0]) >= DRIVER_FLOORS[12 if torch else max(DRIVER_FLOORS)]
-        is_covered = not torch or all((5, 0) <= (gpu.capability or (0, 0)) <= (9, 0) for gpu in nvidia.gpus)
+        # With no torch the installer takes the newest, and otherwise the plan takes one for CUDA 12.
+        first, last = ((5, 0), (9, 0)) if torch else ((7, 5), (12, 1))
+        is_covered = all(first <= (gpu.capability or (0, 0)) <= last for gpu in nvidia.gpus)
         return self.environment.python.platform == "linux" and has_driver and is_covered
 
 

@@ -103,7 +103,9 @@ def _gpus(environment: Environment) -> Text:
 
 
 def _support(environment: Environment) -> Text:
-    if not environment.capabilities:
+    if not environment.capabilities or (
+        environment.torch and any(map(environment.torch.lacks_code_for, environment.capabilities))
+    ):
         return verbatim("")
     if lacking := [name for name, first in FIRST_WITH.items() if min(environment.capabilities) < first]:
         return Text("; too old for {names}", "；不支持 {names}").format(names=", ".join(lacking))

@@ -12,10 +12,11 @@ from typing import Any
 
 from glm_doctor_fixes.libraries import read_if_possible
 
-from ...facts.environment import Gpu, Memory, Nvidia
+from ...facts.environment import UUID_LETTERS, Gpu, Memory, Nvidia
 
 NO_DRIVER_INSTALLED = 12  # NVML_ERROR_LIBRARY_NOT_FOUND
 AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+JETSON_RELEASE = Path("/etc/nv_tegra_release")
 WSL_GPU = Path("/dev/dxg")
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -33,26 +34,42 @@ def probe_nvidia() -> Nvidia:
         return Nvidia("unknown", error="nvidia-ml-py is not installed")
 
     def ask(question: Callable[[Any], Any], card: Any) -> Any:
-        with suppress(pynvml.NVMLError):  # some cards do not support every query
+        # Some cards do not answer every question, and driver 555 under WSL gives a name that is no text.
+        with suppress(pynvml.NVMLError, UnicodeDecodeError):
             return question(card)
 
-    def describe(card: Any) -> Gpu:
+    def describe(index: int) -> Gpu:
+        if (card := ask(pynvml.nvmlDeviceGetHandleByIndex, index)) is None:  # it has fallen off the bus
+            return Gpu("?", None, None, None)
         memory = ask(pynvml.nvmlDeviceGetMemoryInfo, card)
-        name = os.fsdecode(ask(pynvml.nvmlDeviceGetName, card) or "?")  # bytes in old releases
         return Gpu(
-            name, ask(pynvml.nvmlDeviceGetCudaComputeCapability, card), memory and memory.total, memory and memory.free
+            os.fsdecode(ask(pynvml.nvmlDeviceGetName, card) or "?"),  # bytes in old releases
+            ask(pynvml.nvmlDeviceGetCudaComputeCapability, card),
+            memory and memory.total,
+            memory and memory.free,
+            os.fsdecode(ask(pynvml.nvmlDeviceGetUUID, card) or "")[:UUID_LETTERS],
         )
 
     try:
         pynvml.nvmlInit()
         try:
-            gpus = tuple(describe(pynvml.nvmlDeviceGetHandleByIndex(i)) for i in range(pynvml.nvmlDeviceGetCount()))
+            gpus = tuple(map(describe, range(pynvml.nvmlDeviceGetCount())))
             driver = os.fsdecode(pynvml.nvmlSystemGetDriverVersion())
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        return Nvidia("absent") if error.value == NO_DRIVER_INSTALLED else Nvidia("broken", error=str(error))
-    return Nvidia("ready", driver, gpus, visible=os.environ.get("CUDA_VISIBLE_DEVICES"))
+        if error.value != NO_DRIVER_INSTALLED:
+            return Nvidia("broken", error=str(error))
+        return Nvidia("unknown", error="this Jetson has no NVML") if JETSON_RELEASE.exists() else Nvidia("absent")
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    return Nvidia(
+        "ready",
+        driver,
+        gpus,
+        visible=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        is_in_bus_order=os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID",
+        has_compat_library=any("compat" in folder and Path(folder, "libcuda.so.1").exists() for folder in folders),
+    )
 
 
 def probe_amd_gpus() -> tuple[str, ...] | None:

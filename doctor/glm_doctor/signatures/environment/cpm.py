@@ -6,13 +6,16 @@ from collections.abc import Iterator
 
 from glm_doctor_quant.common.text import Text, verbatim
 
-from ...facts.environment import Environment
+from ...facts.environment import Environment, TorchBuild
 from ...facts.target import Target
+from ...findings import Severity
 from .. import needs
 from ..signature import Clue, Sighting, clues, signature_list
 
 SIGNATURES, define = signature_list(area="kernels", leads_to=("cpm-kernels-not-loaded", "remote-code-import-masked"))
 
+# What the `quantization_code` of the published models holds.
+OWN_KERNELS = TorchBuild("", None, None, ("sm_61", "sm_62", "sm_70", "sm_72", "sm_75", "sm_80", "sm_86"))
 NEEDS_NONE = Text(
     "A repaired model needs no cpm_kernels: `glm-doctor check FOLDER` tells whether a repair exists for yours.",
     "修复后的模型不再需要 cpm_kernels：运行 `glm-doctor check 目录` 可以知道你的模型是否有自动修复。",
@@ -23,10 +26,12 @@ def _by_hand(en: str, zh: str) -> Text:
     return Text(f"{en} {NEEDS_NONE.en}", f"{zh}{NEEDS_NONE.zh}")
 
 
-def _if_it_is_used(environment: Environment, target: Target, evidence: Text) -> Iterator[Sighting]:
+def _if_it_is_used(
+    environment: Environment, target: Target, evidence: Text, severity: Severity = "warning"
+) -> Iterator[Sighting]:
     defect = next((defect for defect in target.defects if defect.id == "cpm-kernels-not-loaded"), None)
     if environment.has("cpm_kernels") and defect and target.quantization_bit:
-        yield Sighting("warning", evidence, repair=defect.repair)
+        yield Sighting(severity, evidence, repair=defect.repair)
 
 
 def cpm_kernels_cannot_load(environment: Environment) -> Iterator[Sighting]:
@@ -122,4 +127,31 @@ define(
     ),
     in_target=_file_on_path,
     target_needs=needs.CPM_KERNELS,
+)
+
+
+def _card_without_code(environment: Environment, target: Target) -> Iterator[Sighting]:
+    for gpu in environment.nvidia.visible_gpus:
+        if environment.can_use_cuda and OWN_KERNELS.lacks_code_for(gpu.capability):
+            yield from _if_it_is_used(environment, target, verbatim(gpu.name), "error")
+
+
+define(
+    "int4-kernels-lack-the-gpu",
+    Text(
+        "ChatGLM's own int4 and int8 kernels have no code for this GPU",
+        "ChatGLM 自带的 int4 和 int8 内核不支持这张显卡",
+    ),
+    Text(
+        "They were compiled in 2023, for the cards from the GTX 10 to the RTX 40. The P100, the H100 and the RTX 50 are outside that.",
+        "它们编译于 2023 年，只支持 GTX 10 到 RTX 40 系列的显卡。P100、H100 和 RTX 50 系列不在其中。",
+    ),
+    _by_hand("Use the unquantized weights.", "改用未量化的权重。"),
+    Text(
+        "Another torch or driver: these kernels are in the model's quantization.py.",
+        "更换 torch 或驱动：这些内核位于模型的 quantization.py 中。",
+    ),
+    log=(Clue("no kernel image is available for execution on the device", also=("cpm_kernels",)),),
+    in_target=_card_without_code,
+    target_needs=(*needs.CPM_KERNELS, needs.CUDA, needs.CAPABILITY),
 )

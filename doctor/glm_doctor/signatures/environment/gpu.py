@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 
 from glm_doctor_quant.common.text import Text, verbatim
 
-from ...facts.environment import DRIVER_FLOORS, Environment, TorchBuild
+from ...facts.environment import DRIVER_FLOORS, JETSONS, Environment, TorchBuild
 from ...facts.target import Target
+from ...shell import shell_command
 from .. import needs
-from ..signature import Clue, Sighting, UnknownError, clues, signature_list
+from ..signature import Clue, Sighting, UnknownError, clues, error_if, signature_list
 
 SIGNATURES, define = signature_list(area="gpu")
 
@@ -22,6 +23,14 @@ ON_A_CPU = Text(
     "On a CPU, use `glm-doctor quantize` on the unquantized weights; bitsandbytes runs there only from 0.46.",
     "在 CPU 上请对未量化的权重使用 `glm-doctor quantize`；bitsandbytes 从 0.46 起才能在 CPU 上运行。",
 )
+INSTALL_TORCH = Text("Run `{uv}`, then `{torch}`.", "运行 `{uv}`，再运行 `{torch}`。")
+# torch's builds, each with its CUDA and the first and last compute capability that it runs on.
+TORCH_BUILDS = {
+    "cu130": (13, (7, 5), (12, 1)),
+    "cu126": (12, (5, 0), (9, 0)),
+    "cu128": (12, (7, 5), (12, 1)),
+    "cu118": (11, (5, 0), (9, 0)),
+}
 
 
 def torch_and_gpu_facts(environment: Environment) -> TorchBuild:
@@ -30,6 +39,28 @@ def torch_and_gpu_facts(environment: Environment) -> TorchBuild:
     if environment.nvidia.state == "unknown":
         raise UnknownError("the GPUs could not be listed", "无法列出 GPU")
     return environment.torch
+
+
+def _install_torch(environment: Environment) -> Text | None:
+    """The command for the newest build that has code for every card, and runs on the driver."""
+    capabilities = [gpu.capability for gpu in environment.nvidia.visible_gpus if gpu.capability]
+    driver = int((environment.nvidia.driver or "0").split(".")[0])
+    for build, (major, first, last) in TORCH_BUILDS.items():
+        if (
+            capabilities
+            and driver >= DRIVER_FLOORS[major]
+            and all(first <= it <= last and it not in JETSONS for it in capabilities)
+        ):
+            python = environment.python.executable
+            packages = [name for name in ("torch", "torchvision", "torchaudio") if environment.has(name)]
+            again = [f"--reinstall-package={name}" for name in packages]
+            return INSTALL_TORCH.format(
+                uv=shell_command([python, "-m", "pip", "install", "uv"]),
+                torch=shell_command(
+                    [python, "-m", "uv", "pip", "install", f"--torch-backend={build}", *again, *packages]
+                ),
+            )
+    return None
 
 
 def _unusable_gpu(environment: Environment) -> Iterator[Sighting]:
@@ -43,14 +74,18 @@ def _unusable_gpu(environment: Environment) -> Iterator[Sighting]:
             "torch {torch} is built without CUDA, on a machine with {card}",
             "机器上有 {card}，但 torch {torch} 不含 CUDA",
         )
-        yield Sighting("warning", words.format(torch=torch.version, card=nvidia.gpus[0].name))
+        yield Sighting(
+            "warning", words.format(torch=torch.version, card=nvidia.gpus[0].name), _install_torch(environment)
+        )
     elif nvidia.gpus and torch.cuda and environment.driver_is_too_old:
         words = Text(
             "CUDA {cuda} needs driver {floor} or later, not {driver}",
             "CUDA {cuda} 需要 {floor} 或更新的驱动，当前是 {driver}",
         )
         floor = DRIVER_FLOORS[int(torch.cuda.split(".")[0])]
-        yield Sighting("warning", words.format(cuda=torch.cuda, floor=floor, driver=nvidia.driver))
+        yield Sighting(
+            "warning", words.format(cuda=torch.cuda, floor=floor, driver=nvidia.driver), _install_torch(environment)
+        )
     elif nvidia.gpus and not nvidia.visible_gpus:
         yield Sighting("info", verbatim(f"CUDA_VISIBLE_DEVICES={nvidia.visible}"))
     elif torch.hip and environment.amd_gpus == ():
@@ -120,22 +155,18 @@ define(
 )
 
 
-def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
-    kind, _, number = architecture.partition("_")
-    built = divmod(int(number), 10)
-    return built <= tuple(capability) and (kind == "compute" or built[0] == capability[0])
-
-
 def _unsupported_cards(environment: Environment) -> Iterator[Sighting]:
     torch = torch_and_gpu_facts(environment)
     if not environment.can_use_cuda:
         return
-    for gpu in environment.nvidia.visible_gpus:
-        if torch.architectures is None or gpu.capability is None:
-            raise UnknownError("torch's or the card's architecture is unknown", "无法确定 torch 或显卡的架构")
-        if not any(_runs_on(architecture, gpu.capability) for architecture in torch.architectures):
-            card = f"{gpu.name}: sm_{gpu.capability[0]}{gpu.capability[1]}"
-            yield Sighting("warning", verbatim(f"{card}; torch {torch.version}: {', '.join(torch.architectures)}"))
+    cards = environment.nvidia.visible_gpus
+    unusable = [gpu for gpu in cards if torch.lacks_code_for(gpu.capability)]
+    for gpu in unusable:
+        card = "{}: sm_{}{}".format(gpu.name, *gpu.capability or ())
+        evidence = verbatim(f"{card}; torch {torch.version}: {', '.join(torch.architectures or ())}")
+        yield Sighting(error_if(len(unusable) == len(cards)), evidence, _install_torch(environment))
+    if not unusable and (torch.architectures is None or any(gpu.capability is None for gpu in cards)):
+        raise UnknownError("torch's or the card's architecture is unknown", "无法确定 torch 或显卡的架构")
 
 
 define(
@@ -151,7 +182,7 @@ define(
     ),
     Text("A new driver or toolkit, or CUDA_LAUNCH_BLOCKING.", "更新驱动或 Toolkit，或设置 CUDA_LAUNCH_BLOCKING。"),
     log=(
-        Clue("no kernel image is available for execution on the device"),
+        Clue("no kernel image is available for execution on the device", unless=("cpm_kernels",)),
         Clue("is not compatible with the current PyTorch installation", fatal=False),
         Clue("PyTorch no longer supports this GPU because it is too old", fatal=False),
     ),
