@@ -6,20 +6,30 @@ from importlib import import_module
 
 import click
 
+from glm_doctor_quant.common.text import Text
+
+from .commands import help
 from .commands.output import Output, output_options
 from .report.markup import plain
 
 COMMANDS = ("check", "fix", "undo", "explain", "run", "rehearse", "verify", "merge", "quantize", "convert")
 
 
-class Commands(click.Group):
+def _command(name: str) -> help.Command:
+    return getattr(import_module(f".commands.{name}", __package__), name)
+
+
+class Commands(help.Command, click.Group):
     """Each command is the function of its name in the module of its name, imported only when it is used."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*COMMANDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return getattr(import_module(f".commands.{cmd_name}", __package__), cmd_name) if cmd_name in COMMANDS else None
+        return _command(cmd_name) if cmd_name in COMMANDS else None
+
+    def tables(self, ctx: click.Context) -> dict[Text, dict[str, Text]]:
+        return {help.COMMANDS: {name: _command(name).about[0] for name in COMMANDS}} | super().tables(ctx)
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -30,18 +40,41 @@ class Commands(click.Group):
             raise
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="glm-doctor")
+def _show_version(context: click.Context, parameter: click.Parameter, is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        click.echo(f"glm-doctor, version {version('glm-doctor')}")
+        context.exit()
+
+
+@help.command(
+    Text(
+        "Find out why a model or its fine-tuning project fails, and repair it. It is made for the GLM family.",
+        "找出模型或微调项目出错的原因，并加以修复。主要面向 GLM 系列模型。",
+    ),
+    Text(
+        "Exit status: 0 no error; 1 errors found, or left after fixing; 2 glm-doctor could not do its job.",
+        "退出码：0 表示没有错误；1 表示发现错误，或修复后仍有错误；2 表示 glm-doctor 无法完成任务。",
+    ),
+    examples=(
+        "glm-doctor check .",
+        "glm-doctor fix . --apply",
+        "glm-doctor run train.py",
+        "glm-doctor explain train.log",
+        "glm-doctor verify ./merged --against ./glm-4-9b-chat",
+    ),
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@help.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help=Text("Show the version and exit.", "显示版本并退出。"),
+)
 @output_options
 def main() -> None:
-    """Find out why a ChatGLM, GLM-4 or Baichuan model fails, and repair it.
-
-    \b
-    glm-doctor check ./chatglm2-6b-int4
-    glm-doctor fix ./chatglm2-6b-int4 --apply
-    glm-doctor explain train.log
-    glm-doctor run train.py
-    glm-doctor merge ./chatglm2-6b ./lora --out merged --bits 4
-
-    Exit status: 0 no error; 1 errors found, or left after fixing; 2 glm-doctor could not do its job.
-    """
+    pass

@@ -4,27 +4,42 @@ from __future__ import annotations
 
 import click
 
+from glm_doctor_quant.common.text import Text
+
 from .. import checkpoints
+from .help import command, option
 from .output import ANY_PATH, Output, speaks
 from .progress import progress_of
 from .writing import dtype_option, out_option, report
 
 
-@click.command()
+@command(
+    Text(
+        "Turn ChatGLM2, ChatGLM3 or GLM-4, or a LoRA adapter of theirs, into transformers' native GLM.",
+        "把 ChatGLM2、ChatGLM3、GLM-4 或它们的 LoRA 适配器转换为 transformers 原生的 GLM。",
+    ),
+    Text(
+        "The result needs no remote code and no glm-doctor, only transformers 4.46 or later (4.48 for "
+        "ChatGLM2-6B-32K).",
+        "转换结果不需要远程代码和 glm-doctor，只需要 transformers 4.46 或更高版本（ChatGLM2-6B-32K 需要 4.48）。",
+    ),
+    examples=(
+        "glm-doctor convert ./chatglm3-6b --out ./chatglm3-native",
+        "glm-doctor convert ./lora --out ./lora-native --base ./chatglm3-native",
+    ),
+)
 @click.argument("model", type=ANY_PATH)
 @out_option
-@click.option(
-    "--base", type=ANY_PATH, metavar="DIR", help="For an adapter: the converted model that it is to be loaded onto."
+@option(
+    "--base",
+    type=ANY_PATH,
+    metavar="DIR",
+    help=Text(
+        "For an adapter: the converted model that it is to be loaded onto.",
+        "转换适配器时使用：将要加载该适配器的、已转换的模型。",
+    ),
 )
 @dtype_option
 @speaks
 def convert(output: Output, model: str, out: str, base: str | None, dtype: str | None) -> int:
-    """Turn ChatGLM2, ChatGLM3 or GLM-4, or a LoRA adapter of theirs, into transformers' native GLM.
-
-    The result needs no remote code and no glm-doctor, only transformers 4.46 or later (4.48 for ChatGLM2-6B-32K).
-
-    \b
-    glm-doctor convert ./chatglm3-6b --out ./chatglm3-native
-    glm-doctor convert ./lora --out ./lora-native --base ./chatglm3-native
-    """
     return report(output, checkpoints.convert(model, out, base=base, dtype=dtype, progress=progress_of(output)))

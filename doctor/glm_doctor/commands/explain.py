@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from glm_doctor_quant.common.text import DoctorError, Language
+from glm_doctor_quant.common.text import DoctorError, Language, Text
 
 from ..diagnose import diagnose
 from ..facts import Facts
@@ -25,6 +25,7 @@ from ..report.pages import page_lines, reference_lines
 from ..signatures import SIGNATURES
 from ..signatures.signature import Signature
 from .check import gather_facts, python_option
+from .help import command, option
 from .output import ANY_PATH, Output, ignore_option, speaks
 
 # A mistyped file name or id, which may well hold the words of a symptom: "输出乱码.txt", "logs/oom".
@@ -38,29 +39,32 @@ def _complete(context: click.Context, parameter: click.Parameter, start: str) ->
     return ids or ANY_PATH.shell_complete(context, parameter, start)
 
 
-@click.command()
+@command(
+    Text(
+        "Name the root cause of a log, or the likely causes of a symptom. Or show the page of an id.",
+        "指出日志中的根本原因，或某种症状的可能原因；也可显示某个故障 id 的说明。",
+    ),
+    examples=(
+        "glm-doctor explain train.log --target ./model",
+        "python train.py 2>&1 | glm-doctor explain -",
+        'glm-doctor explain "loss stays at 0"',
+        "glm-doctor explain whole-loop-autocast",
+    ),
+)
 @click.argument("words", metavar="LOG|-|ID|SYMPTOM", nargs=-1, shell_complete=_complete)
-@click.option("--all", "every_page", is_flag=True, help="Show the page of every id.")
-@click.option(
+@option("--all", "every_page", is_flag=True, help=Text("Show the page of every id.", "显示所有故障 id 的说明。"))
+@option(
     "--target",
     "targets",
     multiple=True,
     type=ANY_PATH,
     metavar="TARGET",
-    help="A model or script to confirm the log against.",
+    help=Text("A model or script to confirm the log against.", "用这个模型或脚本来核实日志中的问题。"),
 )
 @python_option
 @ignore_option
 @speaks
 def explain(output: Output, words: Sequence[str], every_page: bool, targets: Sequence[str], python: str | None) -> int:
-    """Name the root cause of a log, or the likely causes of a symptom. Or show the page of an id.
-
-    \b
-    glm-doctor explain train.log --target ./model
-    python train.py 2>&1 | glm-doctor explain -
-    glm-doctor explain "loss stays at 0"
-    glm-doctor explain whole-loop-autocast
-    """
     from ..logs.described import with_likely_causes, with_symptoms
 
     if len(words) > 1 and all(map(os.path.isfile, words)):

@@ -40,6 +40,7 @@ from ..signatures.model.files import REFRESH
 from ..signatures.signature import some
 from .check import gather_facts, python_option, targets_argument
 from .fix_plan import TargetFix, plan_fixes, plan_with_contents, write_copy
+from .help import command, option
 from .output import ANY_PATH, Output, ignore_option, speaks
 from .package_changes import change_packages, packages_as_data, preview_packages
 from .progress import progress_of
@@ -78,17 +79,73 @@ OUTSIDE = Text(
 RECOVERED = Text("{name}: an interrupted run was rolled back first.", "{name}：已先回滚一次被中断的操作。")
 
 
-@click.command()
+@command(
+    Text("Show the repairs as a diff; with --apply, make them.", "以 diff 形式显示修复内容；加上 --apply 才会执行。"),
+    Text(
+        "A repaired folder works on every supported stack, without glm-doctor. A model in a download cache is "
+        "never edited: its repaired copy goes to --out, by default ./NAME-fixed. A project is repaired with the "
+        "models that lie inside it; one that lies elsewhere is repaired only if you name it.",
+        "修复后的目录无需 glm-doctor，在所有受支持的库版本上都能使用。下载缓存中的模型不会被修改：修复后的副本写入 "
+        "--out，默认为 ./NAME-fixed。项目内部的模型会随项目一起修复；位于别处的模型，只有指定了才会修复。",
+    ),
+    examples=(
+        "glm-doctor fix . --apply",
+        "glm-doctor fix ./chatglm2-6b-int4",
+        "glm-doctor fix ./chatglm2-6b-int4 merge.py --apply",
+        "glm-doctor fix ./merged --against ./glm-4-9b-chat --apply",
+        "glm-doctor fix --apply --packages",
+    ),
+)
 @targets_argument
-@click.option("--apply", is_flag=True, help="Write the changes, record them for `undo`, and check again.")
-@click.option("--packages", is_flag=True, help="With --apply, also change packages, with pip or uv.")
-@click.option("--unsafe", is_flag=True, help="Also make changes that can alter what a run does, or that change torch.")
-@click.option("--out", type=click.Path(path_type=Path), help="Write a repaired copy here, weights included.")
-@click.option("--against", metavar="ORIGINAL", type=ANY_PATH, help="Also restore the settings that this model has.")
-@click.option("--trust-remote-code", is_flag=True, help="After --apply, rehearse each model, which runs its code.")
+@option(
+    "--apply",
+    is_flag=True,
+    help=Text(
+        "Write the changes, record them for `undo`, and check again.",
+        "写入修改，留下供 `undo` 使用的记录，然后重新检查。",
+    ),
+)
+@option(
+    "--packages",
+    is_flag=True,
+    help=Text(
+        "With --apply, also change packages, with pip or uv.", "与 --apply 一起使用，同时用 pip 或 uv 调整软件包。"
+    ),
+)
+@option(
+    "--unsafe",
+    is_flag=True,
+    help=Text(
+        "Also make changes that can alter what a run does, or that change torch.",
+        "同时执行可能改变程序行为或改动 torch 的修改。",
+    ),
+)
+@option(
+    "--out",
+    type=click.Path(path_type=Path),
+    help=Text("Write a repaired copy here, weights included.", "把修复后的副本（含权重）写到这里。"),
+)
+@option(
+    "--against",
+    metavar="ORIGINAL",
+    type=ANY_PATH,
+    help=Text("Also restore the settings that this model has.", "同时按这个原始模型恢复丢失的设置。"),
+)
+@option(
+    "--trust-remote-code",
+    is_flag=True,
+    help=Text(
+        "After --apply, rehearse each model, which runs its code.", "在 --apply 之后演练每个模型，这会运行模型的代码。"
+    ),
+)
 @python_option
 @ignore_option
-@click.option("-v", "--verbose", is_flag=True, help="Show the whole diff, helper files included.")
+@option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    help=Text("Show the whole diff, helper files included.", "显示完整的 diff，包括辅助文件。"),
+)
 @speaks
 def fix(
     output: Output,
@@ -102,19 +159,6 @@ def fix(
     python: str | None,
     verbose: bool,
 ) -> int:
-    """Show the repairs as a diff; with --apply, make them.
-
-    A repaired folder works on every supported stack, without glm-doctor. A model in a download cache is never
-    edited: its repaired copy goes to --out, by default ./NAME-fixed. A project is repaired with the models that lie
-    inside it; one that lies elsewhere is repaired only if you name it.
-
-    \b
-    glm-doctor fix . --apply
-    glm-doctor fix ./chatglm2-6b-int4
-    glm-doctor fix ./chatglm2-6b-int4 merge.py --apply
-    glm-doctor fix ./merged --against ./glm-4-9b-chat --apply
-    glm-doctor fix --apply --packages
-    """
     if trust_remote_code and not apply:
         raise DoctorError("--trust-remote-code needs --apply", "--trust-remote-code 需要与 --apply 一起使用")
     facts = held_against(gather_facts(targets, python), against)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 import json
 import os
 import sys
@@ -17,13 +16,13 @@ from glm_doctor_quant.common.text import DoctorError, Language, Text
 
 from ..findings import Report
 from ..ignore import without_ignored
-from ..language import default_language
 from ..report.charts import picture_as_data
 from ..report.fit_table import fits
 from ..report.markup import Public, code, plain, wrapped
 from ..report.text import report_lines
 from ..report.unread import unread_as_data
 from ..signatures import SIGNATURES
+from .help import language_of, option
 
 JSON_FORMAT = 1
 ANY_PATH = click.Path(readable=False)  # for shell completion: what is wrong with a path, we say ourselves
@@ -116,40 +115,51 @@ def _as_data(report: Report, language: Language) -> dict[str, Any]:
     }
 
 
-def _arguments(options: Iterable[object]) -> Iterator[str]:
-    for option in options:
-        if isinstance(option, (str, os.PathLike)):
-            yield str(option)
-        elif isinstance(option, tuple):
-            yield from _arguments(option)
+def _arguments(values: Iterable[object]) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, (str, os.PathLike)):
+            yield str(value)
+        elif isinstance(value, tuple):
+            yield from _arguments(value)
 
 
 def output_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """`--lang` and `--format`, before or after the command's name."""
 
-    def remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    def remember(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
         if value:
-            context.meta[f"glm_doctor.{option.name}"] = value
+            context.meta[f"glm_doctor.{parameter.name}"] = value
 
     for name, choices, help in (
-        ("--lang", ["en", "zh"], "Language of the output.  [default: from the locale]"),
-        ("--format", ["text", "json", "markdown"], "Form of the output.  [default: text]"),
+        (
+            "--lang",
+            ["en", "zh"],
+            Text("Language of the output.  [default: from the locale]", "输出语言。  [默认：跟随系统设置]"),
+        ),
+        (
+            "--format",
+            ["text", "json", "markdown"],
+            Text("Form of the output.  [default: text]", "输出格式。  [默认：text]"),
+        ),
     ):
-        function = click.option(
+        function = option(
             name, type=click.Choice(choices), is_eager=True, expose_value=False, callback=remember, help=help
         )(function)
     return function
 
 
 def ignore_option(function: Callable[..., Any]) -> Callable[..., Any]:
-    def remember(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
+    def remember(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> None:
         context.meta["glm_doctor.ignore"] = tuple(id.strip() for value in values for id in value.split(","))
 
-    def complete(context: click.Context, option: click.Parameter, start: str) -> list[str]:
+    def complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
         return [id for id in SIGNATURES if id.startswith(start)]
 
-    help = "Leave out the findings with these ids. See also [tool.glm-doctor] ignore in pyproject.toml."
-    return click.option(
+    help = Text(
+        "Leave out the findings with these ids. See also [tool.glm-doctor] ignore in pyproject.toml.",
+        "忽略这些 id 的问题。另见 pyproject.toml 中的 [tool.glm-doctor] ignore。",
+    )
+    return option(
         "--ignore",
         multiple=True,
         metavar="ID,...",
@@ -166,12 +176,10 @@ def speaks(command: Callable[..., int]) -> Callable[..., Any]:
     @output_options
     @functools.wraps(command)
     def run(**options: Any) -> None:
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="backslashreplace")  # a GBK console cannot show every file name
-        meta = click.get_current_context().meta
+        context = click.get_current_context()
+        meta = context.meta
         output = Output(
-            meta.get("glm_doctor.lang") or default_language(),
+            language_of(context),
             meta.get("glm_doctor.format", "text"),
             meta.get("glm_doctor.ignore", ()),
             tuple(_arguments(options.values())),

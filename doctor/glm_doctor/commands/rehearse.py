@@ -21,6 +21,7 @@ from ..rehearsal.host import Stage, rehearse_model
 from ..report.markup import Public, plain
 from ..report.unread import not_examined
 from .check import gather_facts, python_option
+from .help import command, option
 from .output import ANY_PATH, Output, ignore_option, speaks
 
 MARKS = {"passed": ("[ok]", "green"), "failed": ("[x] ", "red"), "not-testable": ("[-] ", "yellow")}
@@ -33,21 +34,28 @@ TOTALS = Text(
 LONGEST_NOTE = 140
 
 
-@click.command()
+@command(
+    Text(
+        "Take a tiny twin of the model through a whole job, and check each result.",
+        "用模型的微型副本走完整个流程，并检查每一步的结果。",
+    ),
+    Text(
+        "The twin has the model's code, tokenizer and config, with two narrow layers of random weights. The real "
+        "weights are not read, and need not be there.",
+        "副本使用模型的代码、分词器和配置，只有两层很窄的随机权重。真实权重不会被读取，也不必存在。",
+    ),
+    examples=("glm-doctor rehearse ./chatglm3-6b --trust-remote-code",),
+)
 @click.argument("model", type=ANY_PATH)
-@click.option("--trust-remote-code", is_flag=True, help="Run the model's own code, if it has any.")
+@option(
+    "--trust-remote-code",
+    is_flag=True,
+    help=Text("Run the model's own code, if it has any.", "运行模型自带的代码（如果有）。"),
+)
 @python_option
 @ignore_option
 @speaks
 def rehearse(output: Output, model: str, trust_remote_code: bool, python: str | None) -> int:
-    """Take a tiny twin of the model through a whole job, and check each result.
-
-    The twin has the model's code, tokenizer and config, with two narrow layers of random weights. The real weights
-    are not read, and need not be there.
-
-    \b
-    glm-doctor rehearse ./chatglm3-6b --trust-remote-code
-    """
     facts = gather_facts([model], python)
     target = facts.targets[0]
     if target.kind != "model":

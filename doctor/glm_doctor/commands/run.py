@@ -25,6 +25,7 @@ from ..launch.python_path import environment_with_our_code
 from ..logs import confirm
 from ..probes.environment.interpreter import probe_interpreter
 from ..probes.environment.probe import probe_environment
+from .help import command, option
 from .output import ANY_PATH, Output, ignore_option, speaks
 
 COMMAND_FAILED = Text("glm-doctor: the command failed.", "glm-doctor：命令执行失败。")
@@ -36,26 +37,34 @@ UNGUARDED = Text(
 )
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("command", nargs=-1, required=True, type=ANY_PATH, metavar="COMMAND...")
-@click.option("-v", "--verbose", is_flag=True, help="Say each bridged name and each repair, as it happens.")
+@command(
+    Text(
+        "Run a command with the pre-flight on in each Python process that it starts. No file is edited.",
+        "运行一条命令，并在它启动的每个 Python 进程中开启预检。不会修改任何文件。",
+    ),
+    Text(
+        "Output, signals and the exit status pass through. If the command dies, the diagnosis follows on standard "
+        "error. Our options go before the command.",
+        "输出、信号和退出码原样传递。如果命令失败，诊断结果会随后写到标准错误。glm-doctor 的选项要写在命令之前。",
+    ),
+    examples=("glm-doctor run train.py --epochs 3", "glm-doctor run torchrun --nproc_per_node 2 train.py"),
+    context_settings={"allow_interspersed_args": False},
+)
+@click.argument("words", nargs=-1, required=True, type=ANY_PATH, metavar="COMMAND...")
+@option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    help=Text("Say each bridged name and each repair, as it happens.", "实时显示每个被兼容的旧名称和每项修复。"),
+)
 @ignore_option
 @speaks
-def run(output: Output, command: Sequence[str], verbose: bool) -> int:
-    """Run a command with the pre-flight on in each Python process that it starts. No file is edited.
-
-    Output, signals and the exit status pass through. If the command dies, the diagnosis follows on standard error.
-    Our options go before the command.
-
-    \b
-    glm-doctor run train.py --epochs 3
-    glm-doctor run torchrun --nproc_per_node 2 train.py
-    """
+def run(output: Output, words: Sequence[str], verbose: bool) -> int:
     with tempfile.TemporaryDirectory(prefix="glm-doctor-") as notes:
         variables = {"NOTES": notes, "LANG": output.language, "IGNORE": " ".join(ignored_ids(output.ignore))}
         variables["VERBOSE"] = "1" if verbose else ""
         environment = environment_with_our_code() | {f"GLM_DOCTOR_{name}": value for name, value in variables.items()}
-        ended = run_through(_program(command), environment)
+        ended = run_through(_program(words), environment)
         noted = Path(notes, "pythons")
         pythons = os.fsdecode(noted.read_bytes()).splitlines() if noted.exists() else []
         summary = summarise(Path(notes, "summary"))
@@ -70,10 +79,10 @@ def run(output: Output, command: Sequence[str], verbose: bool) -> int:
     return end_like(ended.status)
 
 
-def _program(command: Sequence[str]) -> list[str]:
-    name, *arguments = command
+def _program(words: Sequence[str]) -> list[str]:
+    name, *arguments = words
     if name.lower().endswith(".py") and Path(name).is_file():
-        return [probe_interpreter(None).executable, *command]
+        return [probe_interpreter(None).executable, *words]
     if program := shutil.which(name):
         with suppress(OSError), Path(program).open("rb") as file:
             if re.fullmatch(rb"#!.*\r\n", file.readline(512)) and os.name != "nt":

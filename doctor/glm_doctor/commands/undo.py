@@ -13,6 +13,7 @@ from ..packages.records import Record, recorded, undo_commands, undo_packages
 from ..probes.environment.interpreter import probe_interpreter
 from ..report.markup import plain
 from ..shell import shell_command, shell_word, user_path
+from .help import command, option
 from .output import ANY_PATH, Output, speaks
 
 UNDONE = Text("{name}: restored to how it was before the last fix.", "{name}：已恢复到上一次修复之前的状态。")
@@ -22,21 +23,29 @@ EARLIER = Text(
 )
 
 
-@click.command()
+@command(
+    Text(
+        "Restore the exact bytes, and the package versions, from before the last `fix --apply`.",
+        "把文件内容和软件包版本恢复到上一次 `fix --apply` 之前。",
+    ),
+    Text(
+        "A file or a package that was changed since then stops it.",
+        "如果某个文件或软件包在那之后被改动过，则不会恢复。",
+    ),
+    examples=("glm-doctor undo ./chatglm2-6b-int4", "glm-doctor undo --python .venv/bin/python"),
+)
 @click.argument("target", required=False, type=ANY_PATH, metavar="[TARGET]")
-@click.option(
-    "--python", type=ANY_PATH, metavar="PATH", help="With no TARGET, take back the last package change of this Python."
+@option(
+    "--python",
+    type=ANY_PATH,
+    metavar="PATH",
+    help=Text(
+        "With no TARGET, take back the last package change of this Python.",
+        "不指定 TARGET 时，撤销这个 Python 最近一次的软件包改动。",
+    ),
 )
 @speaks
 def undo(output: Output, target: str | None, python: str | None) -> int:
-    """Restore the exact bytes, and the package versions, from before the last `fix --apply`.
-
-    A file or a package that was changed since then stops it.
-
-    \b
-    glm-doctor undo ./chatglm2-6b-int4
-    glm-doctor undo --python .venv/bin/python
-    """
     name = target or "."
     path = user_path(name)
     if not path.exists() and not (path.suffix and journal.fixes(path.parent, path.name)):

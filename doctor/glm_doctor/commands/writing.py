@@ -10,6 +10,7 @@ from glm_doctor_quant.checkpoint.reading import FLOAT_DTYPES
 from glm_doctor_quant.common.text import Text
 
 from ..checkpoints import Written
+from .help import option
 from .output import ANY_PATH, Output
 
 WROTE = Text("Wrote {out}: {size:,.1f} MiB{bits}.", "已写入 {out}：{size:,.1f} MiB{bits}。")
@@ -23,11 +24,17 @@ DIVERGENCE = Text(
     "与浮点模型的 KL 散度：每个 token {kl:.4f} nats（{tokens:,} 个留出 token）。",
 )
 
-out_option = click.option(
-    "--out", required=True, type=ANY_PATH, metavar="DIR", help="The folder to write. It must not exist yet."
+out_option = option(
+    "--out",
+    required=True,
+    type=ANY_PATH,
+    metavar="DIR",
+    help=Text("The folder to write. It must not exist yet.", "要写入的目录，不能已经存在。"),
 )
-dtype_option = click.option(
-    "--dtype", type=click.Choice(FLOAT_DTYPES), help="Of the float weights.  [default: the model's own]"
+dtype_option = option(
+    "--dtype",
+    type=click.Choice(FLOAT_DTYPES),
+    help=Text("Of the float weights.  [default: the model's own]", "浮点权重的数据类型。  [默认：模型自身的类型]"),
 )
 
 

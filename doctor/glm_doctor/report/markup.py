@@ -27,13 +27,16 @@ def wrapped(text: str, indent: int) -> str:
     """Broken to the terminal's width, for a line that has `indent` columns before it. Commands stay in one piece."""
     if not sys.stdout.isatty() and "COLUMNS" not in os.environ:
         return text
-    room = max(shutil.get_terminal_size().columns - indent - 1, 20)
+    return f"\n{' ' * indent}".join(broken(text, shutil.get_terminal_size().columns - indent - 1))
+
+
+def broken(text: str, room: int) -> list[str]:
     lines = [""]
     for word in UNBROKEN.findall(text):
-        if lines[-1] and width_of(lines[-1] + word.rstrip()) > room:
+        if lines[-1] and width_of(lines[-1] + word.rstrip()) > max(room, 20):
             lines.append("")
         lines[-1] += word
-    return f"\n{' ' * indent}".join(map(str.rstrip, lines))
+    return [*map(str.rstrip, lines)]
 
 
 def width_of(text: str) -> int:

@@ -92,7 +92,7 @@ def _public_piece(piece: re.Match[str], names: Collection[str]) -> str:
         return _tokens(piece[0], names)
     if piece["quote"]:
         return f"{piece['quote']}{_quoted(piece['quoted'], names)}{piece['end'] or ''}"
-    if piece["setting"] and not _is_ours(f'"{piece["setting"].strip()}", is_flag'):  # our switches take no value
+    if piece["setting"] and piece["setting"].strip() not in _own_switches():
         value = piece["value"]
         is_shown = value in CONSTANTS or value in names or (piece["setting"].strip(" =") and _is_ours(piece[0]))
         return _tokens(piece["setting"], names) + (value if is_shown else LEFT_OUT)
@@ -116,6 +116,12 @@ def _tokens(text: str, names: Collection[str]) -> str:
 
 def _is_ours(text: str) -> bool:
     return text in own_source()
+
+
+@cache
+def _own_switches() -> frozenset[str]:
+    """Our options that take no value."""
+    return frozenset(re.findall(r'"(--[\w-]+)",\s+is_flag', own_source()))
 
 
 @cache
