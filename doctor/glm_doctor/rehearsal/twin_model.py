@@ -81,6 +81,7 @@ class Twin:
         """Draw the twin's weights, and write them with none of the code that is on trial."""
         from safetensors.torch import save_file
 
+        self._nest_text_settings()
         model = self.built()
         generator = torch.Generator().manual_seed(0)
         for name, weight in model.named_parameters():
@@ -123,6 +124,13 @@ class Twin:
         losses = f"{before:.3f} -> {after:.3f}"
         expect(after < before, f"the loss does not fall: {losses}", f"loss 没有下降：{losses}")
         return [before, after]
+
+    def _nest_text_settings(self) -> None:
+        """Later releases ignore the sizes in a flat config such as GLM-4.1V's, and take the published model's."""
+        text = getattr(self.config(), "text_config", None)
+        if hasattr(text, "hidden_size") and text.hidden_size != self.settings.get("hidden_size", text.hidden_size):
+            flat = {name: value for name, value in self.settings.items() if name not in ("model_type", "vision_config")}
+            (self.folder / "config.json").write_text(json.dumps({"text_config": flat, **self.settings}))
 
     def built(self, **options: Any) -> Any:
         sizes: dict[tuple[int, str], int] = {}

@@ -30,9 +30,12 @@ def tower_of(config: Mapping[str, Any], side: int = USUAL_SIDE) -> Tower | None:
     """`side` counts only for the models that take images of any size."""
     if not (settings := tower_config(config)):
         return None
-    merge = _size(settings, "spatial_merge_size")
-    grid = (side if merge else _size(settings, "image_size")) // (_size(settings, "patch_size") or 1)
-    tokens = _size(config, "image_length") or (grid // (merge or family_of(config).patch_merge)) ** 2
+    patch = _size(settings, "patch_size") or 1
+    if merge := _size(settings, "spatial_merge_size"):
+        grid = side // (patch * merge) * merge
+    else:
+        grid, merge = _size(settings, "image_size") // patch, family_of(config).patch_merge
+    tokens = _size(config, "image_length") or (grid // merge) ** 2
     names = TOWER_SIZES.layers, TOWER_SIZES.hidden, TOWER_SIZES.mlp, TOWER_SIZES.heads
     return Tower(tokens, grid**2, *(_size(settings, *choices) for choices in names))
 
