@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from glm_doctor.rehearsal.images import padded_batch, with_image
+from glm_doctor.probes.live.images import padded_batch, with_image
 from glm_doctor_fixes.folder import Folder, read_files
 from glm_doctor_fixes.plan import open_defects
 from glm_doctor_quant.checkpoint.quantizing.model import IN_A_TEXT_BLOCK
@@ -185,6 +185,18 @@ def test_merge_and_quantize(model_folder, repaired, tmp_path):
     for name in names:
         rounded.get_parameter(name).data.copy_(stored[name] * stored[f"{name}_scale"][:, None])
     assert_close(load(packed)(**row).logits, rounded(**row).logits)
+
+
+@pytest.mark.parametrize(("tower", "is_blind"), [(1.0, False), (0.0, True), (None, True)])
+def test_verify_tells_whether_the_model_sees(tmp_path, tower, is_blind):
+    folder, name = lay_out("glm4v", tmp_path / "model"), "transformer.vision.query_key_value.weight"
+    (folder / "tokenizer.model").unlink()  # it knows no Chinese
+    state = torch.load(folder / "pytorch_model.bin")
+    weight = state.pop(name)
+    torch.save(state if tower is None else state | {name: weight * tower}, folder / "pytorch_model.bin")
+    report = doctor_json("verify", folder, "--trust-remote-code")
+    assert ("image-ignored" in [finding["id"] for finding in report["findings"]]) == is_blind
+    assert ("image-ignored" in report["passed"]) != is_blind
 
 
 @pytest.mark.parametrize(

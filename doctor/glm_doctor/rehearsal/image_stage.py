@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from glm_doctor_quant.common.text import Text
 from glm_doctor_quant.common.towers import is_in_tower
 
+from ..probes.live.images import Inputs, padded_batch, with_image
 from .checks import NotTestableError, expect, expect_close
-from .images import Inputs, padded_batch, with_image
 from .twin_model import Twin, generated
 
 ANSWER = 4  # the tokens at the end of a row that have labels
@@ -27,7 +27,8 @@ def image(twin: Twin) -> Text:
     others = [_labelled(model, text, seed) for seed, text in enumerate(texts, start=2)]
     with torch.no_grad():
         alone = torch.stack([_loss(model, row) for row in rows])
-        expect(alone[0] != _loss(model, others[0]), "the image does not change the loss", "图像没有影响 loss")
+        is_seen = alone[0] != _loss(model, others[0])
+        expect(is_seen, "the image does not change the loss", "图像没有影响 loss", "image-ignored")
         for is_training, side in product((True, False), ("left", "right")):
             loss = _loss(model.train(is_training), padded_batch(rows, side))
             expect(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from glm_doctor_quant.common.families import HEADS, LORA_TARGETS, auto_class, family_of
 from glm_doctor_quant.common.text import DoctorError
+from glm_doctor_quant.common.towers import tower_config
 
 from .checks import NotTestableError, expect
 
@@ -105,8 +106,12 @@ class Twin:
     def train(self, model: Any) -> list[float]:
         """The loss before and after a few steps, each without dropout. It must fall."""
 
+        inputs = {"input_ids": self.ids, "labels": self.ids}
+        if tower_config(self.settings):  # as a processor gives it. On transformers 4.57, GLM-4.1V needs it.
+            inputs["attention_mask"] = torch.ones_like(self.ids)
+
         def loss() -> Tensor:
-            return model(input_ids=self.ids, labels=self.ids).loss
+            return model(**inputs).loss
 
         def settled_loss() -> float:
             with torch.no_grad():
@@ -127,7 +132,7 @@ class Twin:
 
     def _nest_text_settings(self) -> None:
         """Later releases ignore the sizes in a flat config such as GLM-4.1V's, and take the published model's."""
-        text = getattr(self.config(), "text_config", None)
+        text: Any = getattr(self.config(), "text_config", None)
         if hasattr(text, "hidden_size") and text.hidden_size != self.settings.get("hidden_size", text.hidden_size):
             flat = {name: value for name, value in self.settings.items() if name not in ("model_type", "vision_config")}
             (self.folder / "config.json").write_text(json.dumps({"text_config": flat, **self.settings}))

@@ -23,6 +23,7 @@ from .chat import Chat
 from .data_file import Record
 from .dataset import examine_data
 from .exam import Exam
+from .sight import judge_sight
 from .tuning import judge_tuning
 from .verdicts import Verdicts
 
@@ -89,6 +90,8 @@ def examine(request: Request, verdicts: Verdicts, progress: StageProgress) -> No
             return
         alone.judge_prediction(exam, outputs, runs.get("original") or runs.get("base"), model.block_weights, verdicts)
         alone.judge_stopping(exam, outputs, stops, verdicts)
+        with measuring.refusing(request.model):
+            judge_sight(model, samples[0], verdicts)
         if request.original is None:
             alone.draw_headroom(outputs, verdicts)
         else:

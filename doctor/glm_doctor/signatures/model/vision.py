@@ -23,7 +23,7 @@ define(
     repairs=("restore-image-size", "save-tokenizer-whole"),
 )
 
-IMAGE_LOST = define(
+define(
     "image-lost-in-padded-batch",
     Text("A padded batch silently loses its images, or misplaces them", "带填充的批次会悄悄丢掉图像，或把图像放错位置"),
     Text(
@@ -78,4 +78,19 @@ define(
     Text("Repair the model's code, or use LoRA.", "修复模型代码，或改用 LoRA。"),
     log=(Clue("in get_prompt {frames} RuntimeError: shape {shape} is invalid for input of size", also=("chatglm",)),),
     repairs=("repair-vision-p-tuning",),
+)
+
+IMAGE_IGNORED = define(
+    "image-ignored",
+    Text("The model cannot see its images", "模型看不到输入的图像"),
+    Text(
+        "The weights of its vision tower are missing or damaged, or its code drops their output. It still answers, from the text alone or from noise.",
+        "视觉编码器的权重缺失或损坏，或者代码丢弃了它的输出。模型仍会作答，但依据的只是文本或噪声。",
+    ),
+    Text(
+        "Download or export the model again. To merge an adapter, use `glm-doctor merge`, which keeps the tower.",
+        "重新下载或导出模型。合并适配器请用 `glm-doctor merge`，它会保留视觉编码器。",
+    ),
+    area="weights",
+    in_code=None,
 )
