@@ -1,4 +1,6 @@
-"""`check` against importing torch, which every peer pays; and `explain` on long logs. Whole processes, best of 7.
+"""`check` on models and projects against importing torch, which every peer pays; and `explain` on long logs.
+
+Whole processes, best of 7; best of 2 for the projects.
 
 python benchmarks/diagnosis.py [MODEL_FOLDER...]
 """
@@ -12,6 +14,7 @@ import random
 import sys
 import tempfile
 from importlib.util import find_spec
+from itertools import cycle, product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,6 +24,30 @@ ERROR = "RuntimeError: Only Tensors of floating point and complex dtype can requ
 WORDS = "step loss epoch object has no attribute transformers 训练 File line in forward error warning"
 LOG_BYTES = 200_000_000
 EXPERTS = 64
+SCRIPT = """\
+import torch
+from transformers import AutoModel, TrainingArguments
+{base}
+
+class Own(Base):
+    def rows(self):
+        return len(self.tokenizer)
+
+model = AutoModel.from_pretrained("THUDM/chatglm3-6b", trust_remote_code=True)
+Own(model, TrainingArguments("out", evaluation_strategy="steps"))
+"""
+FUNCTION = """\
+def step{n}(model, batch, scale={n}):
+    total = 0
+    for name, rows in batch.items():
+        if name.startswith("input"):
+            rows = rows.to(model.device)
+        total += model(rows, use_cache=False).loss * scale
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    return {{"loss": total, "step": {n}}}
+
+
+"""
 READ_HEADERS = """
 import json, pathlib, sys
 for path in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
@@ -68,6 +95,29 @@ def hollow_packages(folder: Path, count: int) -> Path:
     return folder
 
 
+def generated_project(folder: Path, lines: int) -> Path:
+    """Every file imports transformers, derives from a class of the file before it, and has calls to repair."""
+    for number in range(lines // 500):
+        file = folder / f"part{number // 20}" / f"job{number}.py"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        base = f"from job{number - 1} import Own as Base" if number % 20 else "from transformers import Trainer as Base"
+        file.write_text(SCRIPT.format(base=base) + "".join(FUNCTION.format(n=n) for n in range(49)))
+    return folder
+
+
+def copied_project(folder: Path, lines: int) -> Path:
+    """The installed peft and accelerate, as many times as it takes."""
+    roots = [Path(find_spec(name).origin).parent for name in ("peft", "accelerate")]
+    files = [(root.parent, file) for root in roots for file in sorted(root.rglob("*.py"))]
+    for number, (site, file) in enumerate(cycle(files)):
+        copy = folder / f"copy{number // len(files)}" / file.relative_to(site)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(data := file.read_bytes())
+        if (lines := lines - data.count(b"\n")) <= 0:
+            break
+    return folder
+
+
 def write_log(path: Path, line_end: str, encoding: str) -> Path:
     words = WORDS.split()
     lines = (
@@ -98,6 +148,10 @@ def main() -> None:
         for count in (300, 3000):
             with patch.dict(os.environ, PYTHONPATH=str(hollow_packages(Path(scratch, f"site{count}"), count))):
                 show(f"check with {count} more packages", best("-m", "glm_doctor", "check", Path(scratch, "small")))
+        for make, lines in product((generated_project, copied_project), (100_000, 1_000_000)):
+            cost = best("-m", "glm_doctor", "check", make(Path(scratch, f"{make.__name__}{lines}"), lines), runs=2)
+            note = f"{cost.seconds / torch.seconds:.1f}x `import torch`"
+            show(f"check {make.__name__.replace('_', ' ')}, {lines:,} lines", cost, note)
         for name, line_end, encoding in (
             ("UTF-8", "\n", "utf-8"),
             ("UTF-16", "\r\n", "utf-16-le"),

@@ -43,6 +43,7 @@ define(
     ),
     Text("Renaming the file to .bin.", "把文件改名为 .bin。"),
     log=(Clue("No such file or directory: '{file}'", when=lambda values: bool(TRAINED_FILE.search(values["file"]))),),
+    repairs=("read-safetensors",),
 )
 
 define(

@@ -14,7 +14,7 @@ from glm_doctor_quant.common.families import FAMILIES
 from glm_doctor_quant.common.text import DoctorError
 
 from .caches import MODEL_ID
-from .model_folder import ModelFolder, existing_path
+from .model_folder import ModelFolder, existing_path, last_part
 
 
 class Surroundings:
@@ -68,9 +68,8 @@ class Surroundings:
                     return folder.known
         except (DoctorError, OSError):  # its own check says what is wrong with it
             return None
-        last_part = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
         for family in FAMILIES:
-            if family.published and re.fullmatch(family.published, last_part, re.I):
+            if family.published and re.fullmatch(family.published, last_part(name), re.I):
                 if not folder:
                     self.absent[name] = None
                 layers = tuple(f"layers.0.{layer}" for layer in family.layers.linears)

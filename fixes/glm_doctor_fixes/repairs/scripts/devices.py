@@ -7,9 +7,9 @@ import re
 
 from ...editing.scopes import Block, index
 from ...editing.source import Source, calls, constant, last_name, nodes
-from .flow import only_value, origin
+from .flow import only_value, origin, stands_under
 
-ABOUT_THE_DEVICE = re.compile(r"(?i)cuda|gpu|cpu|device|available|mps|npu")
+ABOUT_THE_DEVICE = r"(?i)cuda|gpu|cpu|device|available|mps|\bnpu"
 NEED_A_GPU = ("set_device", "current_device", "synchronize", "get_device_name", "get_device_properties")
 
 
@@ -21,7 +21,7 @@ def gpu_lines(script: Source) -> list[int]:
     uses += [call for call in calls(script.tree, *NEED_A_GPU) if origin(script, call.func).startswith("torch.cuda.")]
     places = [argument for argument in nodes(script.tree, ast.keyword) if argument.arg in ("device", "device_map")]
     found: list[ast.expr] = [*uses, *(place.value for place in places if _is_gpu(script, place.value))]
-    return sorted({node.end_lineno or node.lineno for node in found if not _is_asked(script, node)})
+    return sorted({node.end_lineno or node.lineno for node in found if not stands_under(script, node, ABOUT_THE_DEVICE)})
 
 
 def _is_gpu(script: Source, value: ast.expr) -> bool:
@@ -38,15 +38,3 @@ def _is_gpu(script: Source, value: ast.expr) -> bool:
     elif isinstance(value, ast.BinOp):
         value = value.left
     return str(constant(value)).partition(":")[0] == "cuda"
-
-
-def _is_asked(script: Source, node: ast.expr) -> bool:
-    """Whether it stands in a `try`, or under a test that may be about the device."""
-    block: Block | None = index(script).blocks[node]
-    while block and block.is_conditional:
-        owner = block.owner
-        test = owner.values[0] if isinstance(owner, ast.BoolOp) else getattr(owner, "test", None)
-        if isinstance(owner, ast.Try) or (test and ABOUT_THE_DEVICE.search(script.segment(test))):
-            return True
-        block = block.outer
-    return False

@@ -6,10 +6,11 @@ To stay linear, a finder traces all the values that it asks about together, in o
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from typing import Any
 
-from ...editing.scopes import OUTSIDE, Binding, Item, UpTo, Variable, index, is_none
+from ...editing.scopes import OUTSIDE, Binding, Block, Item, UpTo, Variable, index, is_none
 from ...editing.source import Source, calls, constant, keyword, last_name, nodes
 
 AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -65,6 +66,18 @@ def is_unbound(script: Source, node: ast.expr) -> bool:
 
 def is_conditional(script: Source, node: ast.AST) -> bool:
     return index(script).blocks[node].is_conditional
+
+
+def stands_under(script: Source, node: ast.expr, pattern: str) -> bool:
+    """Whether it stands in a `try`, or under a test whose text has this pattern."""
+    block: Block | None = index(script).blocks[node]
+    while block and block.is_conditional:
+        owner = block.owner
+        test = owner.values[0] if isinstance(owner, ast.BoolOp) else getattr(owner, "test", None)
+        if isinstance(owner, ast.Try) or (test and re.search(pattern, script.segment(test))):
+            return True
+        block = block.outer
+    return False
 
 
 def owner_of(call: ast.Call) -> ast.expr:
