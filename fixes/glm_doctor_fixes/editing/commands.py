@@ -54,7 +54,7 @@ def _script(words: list[Word]) -> tuple[int, str | None]:
     """Where the program's own options begin, and its file."""
     runs_python = False
     for place, word in enumerate(words):
-        if word.value.endswith(".py") and (runs_python or not place):
+        if word.value.endswith(".py") and "=" not in word.value and (runs_python or not place):
             return place + 1, word.value
         is_module = runs_python and words[place - 1].value in ("-m", "--module")
         if is_module and not word.value.startswith(LAUNCHER_MODULES):

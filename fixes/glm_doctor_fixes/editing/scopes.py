@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from .memory import remembered
-from .source import Source, calls, constant, defaults, keyword, last_name, nodes
+from .source import Source, calls, constant, defaults, keyword, last_name, nodes, parents
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -26,6 +26,11 @@ BLOCKS = {
     "While": ("test", "body", "orelse"),
     "BoolOp": ("values",),
 }
+OPENERS = {*SCOPES, *(getattr(ast, name, None) for name in BLOCKS)}
+# What binds a name that it holds as a string.
+DEFINERS = ("FunctionDef", "AsyncFunctionDef", "ClassDef", "ExceptHandler", "MatchAs", "MatchStar", "MatchMapping")
+TYPE_PARAMETERS = ("TypeVar", "ParamSpec", "TypeVarTuple")
+NAMED = [getattr(ast, name) for name in (*DEFINERS, *TYPE_PARAMETERS) if hasattr(ast, name)]
 OUTSIDE = ...  # stands for a value from the command line, or from a caller that we do not see
 Position = tuple[int, int]
 
@@ -90,11 +95,9 @@ class Index:
     def __init__(self, tree: ast.Module) -> None:
         self.tree = tree
         self.module = Block(tree, None, (sys.maxsize, 0))
-        self.parents: dict[ast.AST, ast.AST] = {}
+        self.parents = parents(tree)
         self.blocks: dict[ast.AST, Block] = {tree: self.module}  # the one that each node stands in, outermost first
         self.scopes: dict[ast.AST, Block] = {}  # the one that a function, class or comprehension opens
-        self.following: dict[ast.AST, ast.stmt] = {}
-        self.preceding: dict[ast.AST, ast.stmt] = {}
         self.variables: dict[ast.AST, Variable] = {}  # of each node that reads or binds one
         self.imported_as: dict[str, dict[str, None]] = defaultdict(dict)  # the local names of each dotted path
         self.stars: list[str] = []
@@ -135,6 +138,16 @@ class Index:
         if latest.is_sure_at(read) and (latest.block.loop is block.loop or count == len(variable.bindings)):
             return latest
         return variable if block.loop else UpTo(latest)
+
+    @cached_property
+    def following(self) -> dict[ast.AST, ast.stmt]:
+        owners = {self.parents[statement] for statement in nodes(self.tree, ast.stmt)}
+        bodies = (getattr(owner, part, ()) for owner in owners for part in ("body", "orelse", "finalbody"))
+        return {first: second for body in bodies for first, second in zip(body, body[1:])}
+
+    @cached_property
+    def preceding(self) -> dict[ast.AST, ast.AST]:
+        return {second: first for first, second in self.following.items()}
 
     @cached_property
     def words(self) -> set[object]:
@@ -199,52 +212,56 @@ class Index:
         return dict(values)
 
     def _place(self) -> None:
-        waiting: list[Any] = [self.tree]
-        for node in waiting:
-            block = self.blocks[node]
-            parts = BLOCKS.get(type(node).__name__, ())
-            if isinstance(node, SCOPES) and node is not self.tree:
-                self.scopes[node] = Block(node, block, _end(node))
-            elif isinstance(node, ast.If) and not node.orelse and _is_main_test(node.test):
-                parts = ()
-            for part in node._fields:
-                children = getattr(node, part, None)
-                if type(children) is list:
-                    children = [child for child in children if isinstance(child, ast.AST)]
-                elif isinstance(children, ast.AST) and part != "ctx":
-                    children = [children]
-                else:
-                    continue
-                inner = Block(node, block, _end(children[-1])) if children and part in parts else block
-                if node in self.scopes and (part == "body" or isinstance(node, COMPREHENSIONS)):
-                    inner = self.scopes[node]
-                elif part == "iter" and node is getattr(block.owner, "generators", [None])[0]:
-                    inner = self.blocks[block.owner]  # a comprehension's first source is read outside it
-                for child in children:
-                    self.parents[child], self.blocks[child] = node, inner
-                if children and isinstance(children[0], ast.stmt):
-                    self.following.update(zip(children, children[1:]))
-                    self.preceding.update(zip(children[1:], children))
-                waiting += children
+        blocks = self.blocks
+        opened: dict[ast.AST, Block] = {}  # the block of each child that does not share its parent's
+        for node, parent in self.parents.items():
+            blocks[node] = opened.get(node) or blocks[parent]
+            if type(node) in OPENERS:
+                opened.update(self._open(node))
+
+    def _open(self, node: Any) -> Iterator[tuple[ast.AST, Block]]:
+        block = self.blocks[node]
+        if isinstance(node, SCOPES):
+            scope = self.scopes[node] = Block(node, block, _end(node))
+            if isinstance(node, COMPREHENSIONS):
+                yield from ((child, scope) for child in ast.iter_child_nodes(node))
+                yield node.generators[0].iter, block  # the first source is read outside it
+            else:
+                yield from ((child, scope) for child in _children(node, "body"))
+        elif not (isinstance(node, ast.If) and not node.orelse and _is_main_test(node.test)):
+            for part in BLOCKS[type(node).__name__]:
+                if children := _children(node, part):
+                    inner = Block(node, block, _end(children[-1]))
+                    yield from ((child, inner) for child in children)
 
     def _resolve(self) -> None:
-        for node, block in self.blocks.items():
-            if isinstance(node, (ast.Global, ast.Nonlocal)):
-                self._declared.update({(block.scope, name): node for name in node.names})
+        declarations: list[Any] = [*nodes(self.tree, ast.Global), *nodes(self.tree, ast.Nonlocal)]
+        for declaration in declarations:
+            self._declared.update({(self.blocks[declaration].scope, name): declaration for name in declaration.names})
         bound = [*self._bindings()]
         for name, scope, _ in bound:
-            if (scope, name) not in self._declared:
-                self.named.setdefault((scope, name), Variable(scope))
+            if (scope, name) not in self._declared and (scope, name) not in self.named:
+                self.named[scope, name] = Variable(scope)
+        seen = dict(self.named)  # what each name means in each scope
         for name, scope, binding in bound:
-            self._variable(binding.node, name, scope).bindings.append(binding)
-        for node, block in self.blocks.items():
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
-                self._variable(node, node.id, block.scope).reads.append(node)
-        for node in self.blocks:
-            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-                holder = self.class_of(node.value) or self.variables[node.value]
-                variable = self.variables[node] = self.named.setdefault((holder, node.attr), Variable(None))
-                if isinstance(node.ctx, ast.Load):
+            variable = self.variables[binding.node] = seen.get((scope, name)) or self._variable(name, scope)
+            variable.bindings.append(binding)
+        for read in nodes(self.tree, ast.Name):
+            if type(read.ctx) is ast.Load:
+                scope = self.blocks[read].scope
+                if (key := (scope, read.id)) not in seen:
+                    seen[key] = self._variable(read.id, scope)
+                variable = self.variables[read] = seen[key]
+                variable.reads.append(read)
+        holders: dict[Variable, object] = {}
+        for node in nodes(self.tree, ast.Attribute):
+            if type(node.value) is ast.Name:
+                if (owner := self.variables[node.value]) not in holders:
+                    holders[owner] = self.class_of(node.value) or owner
+                if (member := (holders[owner], node.attr)) not in self.named:
+                    self.named[member] = Variable(None)
+                variable = self.variables[node] = self.named[member]
+                if type(node.ctx) is ast.Load:
                     variable.reads.append(node)
                 else:
                     variable.bindings.append(self._assignment(node))
@@ -253,30 +270,29 @@ class Index:
                 _put_in_order(variable)
 
     def _bindings(self) -> Iterator[tuple[str, Block, Binding]]:
-        for node, block in self.blocks.items():
-            if isinstance(node, ast.Name):
-                if not isinstance(node.ctx, ast.Load):
-                    scope = block.scope
-                    while isinstance(self.parents[node], ast.NamedExpr) and isinstance(scope.owner, COMPREHENSIONS):
-                        scope = self.blocks[scope.owner].scope
-                    yield node.id, scope, self._assignment(node)
-            elif isinstance(node, ast.arg):
-                scope = self.scopes[self.parents[self.parents[node]]]
-                yield node.arg, scope, Binding(node, scope, (0, 0))
-            elif isinstance(node, (ast.Import, ast.ImportFrom)):
-                prefix = import_prefix(node)
-                for alias in node.names:
-                    path = alias.name if alias.asname else alias.name.partition(".")[0]
-                    if path == "*":
-                        self.stars.append(prefix)
-                        continue
-                    self.imported_as[prefix + path][alias.asname or path] = None
-                    yield alias.asname or path, block.scope, Binding(alias, block, _end(node), origin=prefix + path)
-            elif not isinstance(node, (ast.expr, ast.alias)):  # a definition, `except ... as`, or a pattern
-                name = getattr(node, "name", None) or getattr(node, "rest", None)
-                if isinstance(name, str):
-                    position = _end(node.type if isinstance(node, ast.ExceptHandler) else node)
-                    yield name, block.scope, Binding(node, block, position)
+        for target in nodes(self.tree, ast.Name):
+            if type(target.ctx) is not ast.Load:
+                scope = self.blocks[target].scope
+                while isinstance(self.parents[target], ast.NamedExpr) and isinstance(scope.owner, COMPREHENSIONS):
+                    scope = self.blocks[scope.owner].scope
+                yield target.id, scope, self._assignment(target)
+        for parameter in nodes(self.tree, ast.arg):
+            scope = self.scopes[self.parents[self.parents[parameter]]]
+            yield parameter.arg, scope, Binding(parameter, scope, (0, 0))
+        imports: list[ast.Import | ast.ImportFrom] = [*nodes(self.tree, ast.Import), *nodes(self.tree, ast.ImportFrom)]
+        for statement in imports:
+            block, prefix = self.blocks[statement], import_prefix(statement)
+            for alias in statement.names:
+                path = alias.name if alias.asname else alias.name.partition(".")[0]
+                if path == "*":
+                    self.stars.append(prefix)
+                    continue
+                self.imported_as[prefix + path][alias.asname or path] = None
+                yield alias.asname or path, block.scope, Binding(alias, block, _end(statement), origin=prefix + path)
+        for node in (node for kind in NAMED for node in nodes(self.tree, kind)):
+            if name := getattr(node, "name", None) or getattr(node, "rest", None):
+                block, position = self.blocks[node], _end(node.type if isinstance(node, ast.ExceptHandler) else node)
+                yield name, block.scope, Binding(node, block, position)
 
     def _assignment(self, target: ast.expr) -> Binding:
         parent, block = self.parents[target], self.blocks[target]
@@ -290,10 +306,8 @@ class Index:
             return Binding(target, block, _end(statement), value)
         return Binding(target, block, _end(parent if isinstance(parent, ast.AugAssign) else target))
 
-    def _variable(self, node: ast.AST, name: str, scope: Block) -> Variable:
-        variable = self._lookup(name, scope) or self.named.setdefault((self.module, name), Variable(self.module))
-        self.variables[node] = variable
-        return variable
+    def _variable(self, name: str, scope: Block) -> Variable:
+        return self._lookup(name, scope) or self.named.setdefault((self.module, name), Variable(self.module))
 
     def _lookup(self, name: str, start: Block) -> Variable | None:
         scope = start
@@ -306,6 +320,10 @@ class Index:
 
 def _put_in_order(variable: Variable) -> None:
     bindings = variable.bindings
+    if len(bindings) == 1:  # as most are
+        [only] = bindings
+        variable.positions, variable.bound_in, variable.origin = [only.position], {only.block.scope}, only.origin
+        return
     bindings.sort(key=lambda binding: binding.position)
     for earlier, later in zip(bindings, bindings[1:]):
         later.previous = earlier
@@ -331,6 +349,11 @@ def _is_main_test(test: ast.expr) -> bool:
     """Not `type(model).__name__ == ...`, which is a condition like any other."""
     sides = (test.left, *test.comparators) if isinstance(test, ast.Compare) else ()
     return any(isinstance(side, ast.Name) and side.id == "__name__" for side in sides)
+
+
+def _children(node: ast.AST, part: str) -> list[ast.AST]:
+    children = getattr(node, part)
+    return children if isinstance(children, list) else [children]
 
 
 def _end(node: Any) -> Position:

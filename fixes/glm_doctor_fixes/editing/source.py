@@ -11,7 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar, Union, cast
 
 from .memory import remembered
@@ -19,6 +19,7 @@ from .memory import remembered
 LARGEST_SOURCE, MOST_LINES = 16 << 20, 100_000  # a quantization.py can hold megabytes of kernels, on one line
 MOST_FILES = 4096  # that caches keep: each finder goes through all of a folder, so a smaller cache never hits
 MOST_SEARCHES = 1 << 16  # whose answers are kept, because many repairs search one tree
+HOLD_NO_NODE = ("ctx", "op", "ops", "id", "attr", "arg", "type_comment")
 UNPARSABLE = (SyntaxError, ValueError, RecursionError)
 REST_OF_LINE = re.compile(rb"[ \t]*(#[^\r\n]*)?(?=[\r\n]|\Z)")
 Node = TypeVar("Node", bound=ast.AST)
@@ -128,26 +129,49 @@ def blanks_before(code: bytes, position: int) -> int:
 
 def nodes(root: ast.AST | None, kind: type[Node]) -> list[Node]:
     """Every node of this kind under `root`, outermost first."""
-    return [] if root is None else [*_of_kind(root, cast(Any, kind))]
+    return [] if root is None else [*_of_kind(root, kind)]
 
 
 @remembered
 def _of_kind(root: ast.AST, kind: Any) -> list[Any]:
-    return [node for node in _walk(root) if isinstance(node, kind)]
+    by_type = _by_type(root)
+    types = [found for found in by_type if issubclass(found, kind)]
+    if len(types) < 2:
+        return by_type[types[0]] if types else []
+    wanted = {*types}
+    return [node for node in (root, *parents(root)) if type(node) in wanted]
 
 
 @remembered
-def _walk(root: ast.AST) -> list[ast.AST]:
-    """A faster `ast.walk`, less the nodes that say whether a name is read or written."""
-    found = [root]
-    for node in found:
-        for name in node._fields:
+def _by_type(root: ast.AST) -> dict[type, list[ast.AST]]:
+    found: dict[type, list[ast.AST]] = defaultdict(list, {type(root): [root]})
+    for node in parents(root):
+        found[type(node)].append(node)
+    return found
+
+
+@remembered
+def parents(root: ast.AST) -> dict[ast.AST, ast.AST]:
+    """The one walk of a tree: each node under `root`, outermost first, with its parent. Less operators and contexts."""
+    found: dict[ast.AST, ast.AST] = {}
+    waiting = [root]
+    for node in waiting:
+        for name in _child_fields(cast(Any, type(node))):
             child = getattr(node, name, None)
             if type(child) is list:
-                found += [item for item in child if isinstance(item, ast.AST)]
-            elif name != "ctx" and isinstance(child, ast.AST):
-                found.append(child)
+                for item in child:
+                    if isinstance(item, ast.AST):
+                        found[item] = node
+                        waiting.append(item)
+            elif isinstance(child, ast.AST):
+                found[child] = node
+                waiting.append(child)
     return found
+
+
+@cache
+def _child_fields(kind: Any) -> tuple[str, ...]:
+    return () if kind is ast.Constant else tuple(name for name in kind._fields if name not in HOLD_NO_NODE)
 
 
 def last_name(node: ast.AST) -> str:
@@ -160,12 +184,17 @@ def last_name(node: ast.AST) -> str:
 
 
 def calls(root: ast.AST | None, *names: str) -> list[ast.Call]:
-    return [] if root is None else [call for name, call in _named_calls(root) if name in names]
+    named = {} if root is None else _named_calls(root)
+    return [call for _, call in sorted(pair for name in {*names} for pair in named.get(name, ()))]
 
 
 @remembered
-def _named_calls(root: ast.AST) -> list[tuple[str, ast.Call]]:
-    return [(last_name(call.func), call) for call in nodes(root, ast.Call) if not isinstance(call.func, ast.Call)]
+def _named_calls(root: ast.AST) -> dict[str, list[tuple[int, ast.Call]]]:
+    named = defaultdict(list)
+    for place, call in enumerate(nodes(root, ast.Call)):
+        if not isinstance(call.func, ast.Call):
+            named[last_name(call.func)].append((place, call))
+    return named
 
 
 def mentions(root: ast.AST | None, *names: str) -> ast.expr | None:

@@ -59,7 +59,7 @@ class NoModelError(DoctorError):
 
 def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tuple[Target, ...]:
     """`libraries` is the import path of the Python that would run them. A lone model is the others' model too."""
-    paths = {}
+    paths: dict[str, Path] = {}
     for name in names:
         path = _locate(name)
         paths |= {str(Path(name, file.name)): file for file in gguf_models(path)} or {name: path}
@@ -83,25 +83,33 @@ def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tupl
         if model and target.kind != "model" and any(repairs) and repairs != _repairs(probe(name, None)):
             target = replace(target, repaired_with=model.name)
         targets.append(with_place_to_write(target))
-    for project in [*targets]:
-        found = [path for path in map(Path, project.models) if path not in resolved]
-        resolved.update(found)
-        examined = [_probe_found_model(project, path) for path in found[:MOST_MODELS]]
-        more = (Unread("more-models", _name_from(project, path), project.name) for path in found[MOST_MODELS:])
-        faults = {_name_from(project, path): why for path, why in zip(found, examined) if isinstance(why, str)}
-        unread = (*project.unread, *more, *(Unread("unparsable", name, project.name) for name in faults))
-        targets[targets.index(project)] = replace(project, unread=unread, passed_over={**project.passed_over, **faults})
-        targets += [target for target in examined if isinstance(target, Target)]
-    return with_originals(targets)
+    return with_originals(_with_found_models(targets, resolved))
 
 
-def _probe_found_model(project: Target, path: Path) -> Target | str:
-    """Or why it cannot be read, which must not end the project's check."""
+def _with_found_models(targets: Sequence[Target], named: Collection[Path]) -> list[Target]:
+    """Add the models that the projects name or carry, each once."""
+    seen = {*named}
+    projects, models = [], []
+    for project in targets:
+        found = [path for path in map(Path, project.models) if path not in seen]
+        seen.update(found)
+        faults = {}
+        for path in found[:MOST_MODELS]:
+            try:
+                models.append(_probe_found_model(project, path))
+            except (DoctorError, OSError) as error:  # which must not end the project's check
+                faults[_name_from(project, path)] = str(error)
+        unread = [Unread("unparsable", name, project.name) for name in faults]
+        unread += [Unread("more-models", _name_from(project, path), project.name) for path in found[MOST_MODELS:]]
+        projects.append(
+            replace(project, unread=(*project.unread, *unread), passed_over={**project.passed_over, **faults})
+        )
+    return projects + models
+
+
+def _probe_found_model(project: Target, path: Path) -> Target:
     context = Context(project.context.libraries)
-    try:
-        model = with_place_to_write(_probe_folder(ModelFolder(_name_from(project, path), path), context, None, ()))
-    except (DoctorError, OSError) as error:
-        return str(error)
+    model = with_place_to_write(_probe_folder(ModelFolder(_name_from(project, path), path), context, None, ()))
     root = Path(project.directory).resolve()
     is_inside = path.is_relative_to(root) and not any(part.startswith(".") for part in path.relative_to(root).parts)
     # Copying weights is left to a `fix` that names the model.

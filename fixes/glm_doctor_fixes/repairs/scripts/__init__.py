@@ -3,6 +3,34 @@
 A safe one keeps what the script did on the libraries of its time, on every path. One that rests on a guess is unsafe.
 """
 
-from . import arguments, autocast, checkpoints, imports, launch, loading, lora, members, merge, models, paths, quantized, trainer
+from . import (
+    arguments,
+    autocast,
+    checkpoints,
+    imports,
+    launch,
+    loading,
+    lora,
+    members,
+    merge,
+    models,
+    paths,
+    quantized,
+    trainer,
+)
 
-MODULES = (imports, arguments, trainer, loading, quantized, paths, models, launch, lora, members, merge, autocast, checkpoints)
+MODULES = (
+    imports,
+    arguments,
+    trainer,
+    loading,
+    quantized,
+    paths,
+    models,
+    launch,
+    lora,
+    members,
+    merge,
+    autocast,
+    checkpoints,
+)

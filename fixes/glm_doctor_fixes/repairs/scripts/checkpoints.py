@@ -24,7 +24,7 @@ SAVED_AS = (
 ONLY_BUILD_PATHS = ("join", "Path", "str", "format")
 LOAD_FILE = Text(
     "{library} {version} saves {new}, not {old}. Read it with `from safetensors.torch import load_file` and `{call}`.",
-    "{library} {version} 保存的是 {new}，而不是 {old}。请用 `from safetensors.torch import load_file` 和 `{call}` 读取。",
+    "{library} {version} 保存的是 {new}，而不是 {old}。请用 `from safetensors.torch import load_file` 和 `{call}`。",
 )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 
-from ...editing.scopes import Block, index
 from ...editing.source import Source, calls, constant, last_name, nodes
 from .flow import only_value, origin, stands_under
 
@@ -21,7 +20,9 @@ def gpu_lines(script: Source) -> list[int]:
     uses += [call for call in calls(script.tree, *NEED_A_GPU) if origin(script, call.func).startswith("torch.cuda.")]
     places = [argument for argument in nodes(script.tree, ast.keyword) if argument.arg in ("device", "device_map")]
     found: list[ast.expr] = [*uses, *(place.value for place in places if _is_gpu(script, place.value))]
-    return sorted({node.end_lineno or node.lineno for node in found if not stands_under(script, node, ABOUT_THE_DEVICE)})
+    return sorted(
+        {node.end_lineno or node.lineno for node in found if not stands_under(script, node, ABOUT_THE_DEVICE)}
+    )
 
 
 def _is_gpu(script: Source, value: ast.expr) -> bool:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from typing import Any
 
+from ...editing.memory import remembered
 from ...editing.scopes import OUTSIDE, Binding, Block, Item, UpTo, Variable, index, is_none
 from ...editing.source import Source, calls, constant, keyword, last_name, nodes
 
@@ -30,7 +31,8 @@ def only_value(script: Source, value: ast.expr) -> ast.expr:
 
 
 def sure_binding(script: Source, value: ast.expr) -> Binding | None:
-    binding = index(script).reaching(value) if value in index(script).variables else None
+    names = index(script)
+    binding = names.reaching(value) if value in names.variables else None
     return binding if isinstance(binding, Binding) else None
 
 
@@ -105,6 +107,7 @@ def member_uses(script: Source, names: Container[object]) -> list[tuple[str, ast
     return [use for use in uses if use[0] in names]
 
 
+@remembered
 def model_loads(script: Source) -> list[ast.Call]:
     """The calls of `from_pretrained` on one of transformers' model classes."""
     loads = calls(script.tree, "from_pretrained")

@@ -1,0 +1,142 @@
+"""Shell scripts and notebooks are read, and edited with every other byte left as it was."""
+
+import json
+
+import pytest
+
+from glm_doctor_fixes.context import Context
+from glm_doctor_fixes.editing.commands import Commands
+from glm_doctor_fixes.editing.notebook import Notebook
+from glm_doctor_fixes.folder import Folder
+from glm_doctor_fixes.plan import open_defects, plan_repairs
+from support.stand_ins import lay_out_libraries
+
+
+@pytest.fixture
+def context(tmp_path):
+    return Context(lay_out_libraries(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "script", "options"),
+    [
+        (
+            "a.sh",
+            "N=2\ntorchrun --nproc-per-node=$N t.py \\\n --a $N --b-c=x --d # --e",
+            "t.py",
+            {"a": 2, "b_c": "x", "d": True},
+        ),
+        (
+            "a.sh",
+            'M="my model"\ncd job && python3 -u t.py --m "$M" --n ${X:-1e-4} > log 2>&1 &',
+            "job/t.py",
+            {"m": "my model", "n": 1e-4},
+        ),
+        (
+            "a.sh",
+            'O="--a 1 \\\n --b"\nO+=" --c false"\naccelerate launch --x y t.py $O "$@"',
+            "t.py",
+            {"a": 1, "b": True, "c": False},
+        ),
+        (
+            "a.sh",
+            'o=(\n --a -1 # x\n --b "y z"\n)\nCMD="deepspeed t.py"\neval $CMD "${o[@]}"',
+            "t.py",
+            {"a": -1, "b": "y z"},
+        ),
+        (
+            "a.sh",
+            "export P=$(shuf -n 1 | cat)\npython -m torch.distributed.run -m p.t --a $P --b $(x --c) | tee l",
+            "p/t.py",
+            {"a": ..., "b": ...},
+        ),
+        (
+            "a.sh",
+            "cat <<END\npython x.py --z\nEND\necho python y.py --z\nif x; then A=1; python t.py --a $A; fi",
+            "t.py",
+            {"a": 1},
+        ),
+        (
+            "a.bat",
+            '@echo off\r\nREM python x.py --z\r\nset "m=D:\\模型"\r\npython src\\t.py ^\r\n --m %M% --a %*',
+            "src/t.py",
+            {"m": "D:\\模型", "a": True},
+        ),
+        ("a.sh", "llamafactory-cli train --a x y", None, {"a": ["x", "y"]}),
+    ],
+)
+def test_launches(name, text, script, options):
+    [launch] = Commands(name, text.encode("gbk")).launches
+    assert (launch.script, {key: entry.value for key, entry in launch.options.items()}) == (script, options)
+
+
+def test_a_variable_that_doubles_stays_small():
+    text = "A=x\n" + 'A="$A $A"\nB=$B$B$A\n' * 60 + "python t.py --a $B"
+    assert len(Commands("a.sh", text.encode()).launches) == 1
+
+
+def notebook(*cells, **options):
+    """A cell's source is a list of lines, but for one that has a single line."""
+    sources = (cell.splitlines(keepends=True) if "\n" in cell else cell for cell in cells)
+    output = {"output_type": "stream", "text": ['"source": ["evaluation_strategy"] 损失']}
+    code = [{"cell_type": "code", "outputs": [output], "metadata": {"source": 1.50}, "source": own} for own in sources]
+    return json.dumps({"cells": [{"cell_type": "markdown", "source": ["no_cuda"]}, *code], "nbformat": 4}, **options)
+
+
+@pytest.mark.parametrize("layout", [{"indent": 1, "ensure_ascii": False}, {"indent": 4}, {}])
+@pytest.mark.parametrize(("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig")])
+def test_only_the_repaired_lines_of_a_notebook_change(context, layout, newline, encoding):
+    cells = [
+        "!pip install 'x' \\\n  y # 安装\n%cd ..\npip install z\nfiles = !ls\nx = (5\n% 2)\nfor a in b:\n    !echo {a}\nx?",
+        "%%time\nfrom transformers import TrainingArguments, AdamW",
+        "%%html\n<b>no_cuda</b>",
+        "def broken(:",
+        "名 = '好'; %s",
+        "await x\n%time TrainingArguments('输出', no_cuda=True)\n",
+    ]
+    after = [
+        cell.replace("no_cuda=", "use_cpu=").replace(", AdamW", "\nfrom torch.optim import AdamW") for cell in cells
+    ]
+    before, after = (notebook(*own, **layout).replace("\n", newline).encode(encoding) for own in (cells, after))
+    folder = Folder({"a.ipynb": before}, context)
+    assert [defect.place for _, defect in open_defects(folder)] == ["a.ipynb:cell 3:2", "a.ipynb:cell 7:2"]
+    assert [*folder.unreadable] == ["a.ipynb:cell 5", "a.ipynb:cell 6"]
+    assert [change.after for change in plan_repairs(folder.files, context=context).changes] == [after]
+
+
+def test_the_commands_of_a_notebook():
+    cells = (
+        "x = '好'\n!python a.py \\\n --a 1",
+        "%%bash\nB=2\npython b.py --b $B",
+        "%run c.py --c",
+        "'''\n!python d.py\n'''",
+    )
+    launches = Notebook("a.ipynb", notebook(*cells).encode()).commands.launches
+    assert [(launch.script, *launch.options) for launch in launches] == [("a.py", "a"), ("b.py", "b"), ("c.py", "c")]
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"cells": 1}', '{"cells": [{"cell_type": "code", "source": [1]}]}'])
+def test_a_damaged_notebook_is_named(text):
+    assert [*Folder({"a.ipynb": text.encode()}).unreadable] == ["a.ipynb"]
+
+
+PREFIX = """\
+import torch
+saved = torch.load(sys.argv[1] + "/pytorch_model.bin")
+prefix_encoder = saved
+"""
+
+
+def test_a_prefix_is_read_from_either_file(context, tmp_path):
+    from types import SimpleNamespace
+
+    import torch
+    from safetensors.torch import save_file
+
+    [change] = plan_repairs({"a.py": PREFIX.encode()}, context=context).changes
+    for value, name, save in ((1, "model.safetensors", save_file), (2, "pytorch_model.bin", torch.save)):
+        save({"w": torch.tensor([value])}, str(tmp_path / name))
+        exec(change.after, names := {"sys": SimpleNamespace(argv=["a.py", str(tmp_path)])})
+        assert names["saved"]["w"] == value
+    for other in (PREFIX.replace("prefix_encoder", "x"), PREFIX.replace("saved = t", "if exists(x): saved = t")):
+        assert not open_defects(Folder({"a.py": other.encode()}, context))
