@@ -213,3 +213,15 @@ def test_an_old_tiktoken(env, release, is_old):
 
 def test_check_says_that_it_did_not_read_a_models_values():
     assert "not read: `glm-doctor verify`" in doctor("check", lay_out("glm2", Path("model"))).output
+
+
+def test_a_template_and_a_dtype_in_a_shell_script():
+    command = (
+        "M=THUDM/glm-4-9b-chat\nllamafactory-cli chat --model_name_or_path $M \\\n --template {} --infer_dtype {}\n"
+    )
+    assert found(job("chat.sh", command.format("default", "float16"))).keys() >= {
+        "prompt-template-mismatch",
+        "bf16-model-in-fp16",
+    }
+    doctor("fix", "chat.sh", "--apply", "--unsafe")
+    assert Path("chat.sh").read_text() == command.format("glm4", "bfloat16")

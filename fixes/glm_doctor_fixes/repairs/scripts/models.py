@@ -12,7 +12,7 @@ from glm_doctor_quant.common.text import Text
 from ...context import NamedFolder
 from ...editing.document import Document, Entry, UnparsableError
 from ...editing.source import Source, calls, constant, keyword, last_name
-from ...folder import SETTINGS_FILES, Folder
+from ...folder import Folder
 from ...repair import Defect, Severity, repair_list, setting_defect
 from .edits import BY_HAND, Rewrite, report
 from .flow import is_conditional, library_class, model_loads, only_value, origin, owner_of
@@ -150,8 +150,8 @@ def _named(folder: Folder, script: Source, load: ast.Call) -> tuple[ast.expr | N
 
 def _jobs(folder: Folder, pattern: str) -> Iterator[tuple[Document, dict[str, Entry], str, Entry]]:
     """Each set of arguments that names a model, in the files that have this pattern, with its framework."""
-    for document in folder.documents.values():
-        if document.name in SETTINGS_FILES or not re.search(pattern, document.text):
+    for document in folder.arguments.values():
+        if not re.search(pattern, document.text):
             continue
         try:
             tables = document.tables
