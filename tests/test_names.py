@@ -34,7 +34,7 @@ KNOWN = {*SIGNATURES, *SUMMARIES, *FORMS, REFRESH}
 OTHER_WORDS = set(
     """
     all-linear amx-bf16 conda-meta dist-packages glm-4 glm-doctor latin-1 package-changes site-packages triton-windows
-    utf-8 utf-8-sig zai-org not-testable p-tuning save-reload
+    utf-8 utf-8-sig zai-org not-testable p-tuning save-reload scikit-learn
     arguments-beside-model broken-code hub-code large-arguments no-target real-weights shell-script unknown-code
     opencv-python scikit-learn large-file more-models no-model too-large
     no-base several-models weights-absent weights-damaged weights-format

@@ -10,8 +10,13 @@ from .sites import install
 
 # As much of transformers 5 as the finders look at.
 TRANSFORMERS = {
-    "transformers/__init__.py": "AutoModel = BitsAndBytesConfig = Trainer = TrainingArguments = set_seed = None\n",
+    "transformers/__init__.py": """\
+from .trainer import Trainer
+from .training_args import TrainingArguments
+AutoModel = BitsAndBytesConfig = set_seed = None
+""",
     "transformers/training_args.py": """\
+@dataclass
 class TrainingArguments:
     output_dir: str
     seed: int
@@ -24,6 +29,8 @@ class TrainingArguments:
     "transformers/trainer.py": """\
 class Trainer:
     def __init__(self, model=None, args=None, processing_class=None):
+        self.processing_class = processing_class
+    def train(self):
         pass
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         pass

@@ -1,12 +1,9 @@
 """The names of the libraries that we look for."""
 
+from glm_doctor_fixes.libraries import COMPANIONS as COMPANIONS
+
 LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes")
 TOKENIZER_LIBRARIES = ("sentencepiece", "tiktoken", "icetk")
-# What fine-tuning projects import besides. Any other name may be a module of the project's own.
-COMPANIONS = (
-    *("datasets", "deepspeed", "fire", "gradio", "jieba", "loguru", "matplotlib", "mdtex2html", "modelscope", "nltk"),
-    *("pandas", "rouge_chinese", "sklearn", "streamlit", "tensorboard", "trl", "typer", "wandb"),
-)
 SUPPORTING = ("huggingface_hub", "tokenizers", "safetensors", "numpy")
 OTHERS = (
     *("protobuf", "setuptools", "scipy", "triton", "triton-windows", "numba", "glm-doctor", "torch_npu"),

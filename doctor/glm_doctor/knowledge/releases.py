@@ -6,11 +6,11 @@ import json
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from glm_doctor_fixes.libraries import is_among
+from glm_doctor_fixes.libraries import CONTEMPORARIES, as_of, is_among
 
 RECORDED = Path(__file__).with_name("releases.json")  # written by tools/record_releases.py
 # From the one whose move disturbs most.
@@ -33,21 +33,6 @@ NO_WHEELS = {
     "tokenizers 0.15.2": ">=3.14",
     "tokenizers 0.19.1": ">=3.13",
 }
-# What came out alongside each transformers, and so was tested with it.
-CONTEMPORARIES = {
-    "4.30": {"accelerate": "0.20", "peft": "0.4", "bitsandbytes": "0.39"},
-    "4.33": {"accelerate": "0.22", "peft": "0.5", "bitsandbytes": "0.41"},
-    "4.36": {"accelerate": "0.25", "peft": "0.7", "bitsandbytes": "0.41"},
-    "4.38": {"accelerate": "0.28", "peft": "0.9", "bitsandbytes": "0.42"},
-    "4.42": {"accelerate": "0.32", "peft": "0.11", "bitsandbytes": "0.43"},
-    "4.46": {"accelerate": "1.1", "peft": "0.13", "bitsandbytes": "0.44"},
-    "4.49": {"accelerate": "1.4", "peft": "0.14", "bitsandbytes": "0.45.5"},
-    "4.53": {"accelerate": "1.8", "peft": "0.16", "bitsandbytes": "0.46"},
-    "4.57": {"accelerate": "1.11", "peft": "0.17", "bitsandbytes": "0.48"},
-    "5.0": {"accelerate": "1.12", "peft": "0.18.1", "bitsandbytes": "0.49"},
-    "5.24": {"accelerate": "1.16", "peft": "0.22", "bitsandbytes": "0.51"},
-}
-Row = TypeVar("Row")
 Release = Mapping[str, str]  # the releases that it needs of each package; "binaries" lists bitsandbytes' builds
 
 
@@ -93,11 +78,6 @@ def number(version: str | None) -> Version:
         return Version(Version(version or "0").base_version)
     except InvalidVersion:
         return Version("0")
-
-
-def as_of(table: Mapping[str, Row], transformers: str | None) -> Row | None:
-    """The row in force for this transformers, of a table that is keyed by the release where each row starts."""
-    return next((row for since, row in reversed([*table.items()]) if is_among(transformers, f">={since}")), None)
 
 
 def by_preference(package: str, choices: list[str], current: str | None, transformers: str | None) -> list[str]:

@@ -1,6 +1,6 @@
 """Every signature, in the order in which a job meets them, so that a report has its root cause first."""
 
-from . import demos, environment, live, project, scripts
+from . import demos, environment, library_changes, live, project, scripts
 from .model import (
     adapters,
     downloads,
@@ -30,6 +30,7 @@ SIGNATURES: dict[str, Signature] = {
         original,
         prompts,
         adapters,
+        library_changes,
         scripts,
         demos,
         tokenizer,

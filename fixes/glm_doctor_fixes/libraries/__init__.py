@@ -1,5 +1,8 @@
 """Read the installed libraries' source, without running it."""
 
+from .advice import keyword_row
+from .eras import COMPANIONS, CONTEMPORARIES, as_of
+from .errors import about_attribute, about_flags, about_import, about_keyword
 from .installed import Installed, canonical, read_if_possible, version_of
 from .interfaces import assigned_texts, source_text, texts_in
 from .outline import absolute

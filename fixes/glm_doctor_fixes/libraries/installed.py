@@ -160,10 +160,10 @@ class Installed:
         root = Path(folder, "models") if "models" in self.listing(folder) else Path(folder)
         squeezed, quoted = name.lower().replace("_", ""), f'"{name}"'.encode()
         likely = sorted(n for n in self.listing(str(root)) if n == "auto" or squeezed.startswith(n.replace("_", "")))
-        if any(quoted in exports for child in likely for exports in _exports(root / child)):
+        if any(quoted in exports for child in likely for exports in exports_below(root / child)):
             return True
         if root not in self._all_exports:
-            self._all_exports[root] = b"".join(_exports(root))
+            self._all_exports[root] = b"".join(exports_below(root))
         return quoted in self._all_exports[root]
 
 
@@ -183,7 +183,8 @@ def version_of(metadata: Path) -> str:
     return match[1] if match else "?"
 
 
-def _exports(folder: Path) -> Iterator[bytes]:
+def exports_below(folder: Path) -> Iterator[bytes]:
+    """What stands between the brackets of each file's `__all__`."""
     for directory, folders, files in os.walk(folder):
         folders[:] = (name for name in folders if name != "__pycache__")
         for name in files:

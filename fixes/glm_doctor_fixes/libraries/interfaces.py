@@ -33,7 +33,7 @@ def method_body(body: str, name: str) -> str:
 
 def method_parameters(body: str, name: str) -> list[str] | None:
     """In order and after `self`, or None if the class has no such method."""
-    for node in ast.walk(_parse(f"class Owner:\n{method_body(body, name)}")):
+    for node in ast.walk(parse(f"class Owner:\n{method_body(body, name)}")):
         if isinstance(node, ast.arguments):
             parameters = [*node.posonlyargs, *node.args, node.vararg, *node.kwonlyargs, node.kwarg]
             return [parameter.arg for parameter in parameters[1:] if parameter]
@@ -42,14 +42,14 @@ def method_parameters(body: str, name: str) -> list[str] | None:
 
 def fields(text: str, *classes: str) -> set[str]:
     """The annotated attributes of these classes."""
-    definitions = (node for node in _parse(text).body if isinstance(node, ast.ClassDef) and node.name in classes)
+    definitions = (node for node in parse(text).body if isinstance(node, ast.ClassDef) and node.name in classes)
     return {ast.unparse(node.target) for cls in definitions for node in cls.body if isinstance(node, ast.AnnAssign)}
 
 
 def assigned_texts(file: Path) -> dict[str, str]:
     """The strings that a file's top level assigns to names."""
     found = {}
-    for node in _parse(read_if_possible(file)).body:
+    for node in parse(read_if_possible(file)).body:
         if isinstance(node, (ast.Assign, ast.AnnAssign)) and (text := _text(node.value)) is not None:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 found[ast.unparse(target)] = text
@@ -58,14 +58,14 @@ def assigned_texts(file: Path) -> dict[str, str]:
 
 def texts_in(file: Path) -> list[str]:
     """Every string that a file's code holds."""
-    return [text for node in ast.walk(_parse(read_if_possible(file))) if (text := _text(node))]
+    return [text for node in ast.walk(parse(read_if_possible(file))) if (text := _text(node))]
 
 
 def _text(node: ast.AST | None) -> str | None:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
 
 
-def _parse(text: str) -> ast.Module:
+def parse(text: str) -> ast.Module:
     """Source that is damaged, or written for a later Python than ours, tells nothing."""
     with warnings.catch_warnings(), suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         warnings.simplefilter("ignore")  # the library's own invalid escapes

@@ -96,17 +96,20 @@ ANY = (...,)
 OFF = (False, None)
 ARGUMENTS = ("transformers.TrainingArguments",)
 TRAINER = ("transformers.Trainer",)
+TOKENIZER = "transformers.PreTrainedTokenizerBase"
 MODEL_LOAD = ("transformers.PreTrainedModel.from_pretrained",)
 # The Auto classes hand their keywords on to these.
 LOADS = (
     *MODEL_LOAD,
-    "transformers.PreTrainedTokenizerBase.from_pretrained",
+    f"{TOKENIZER}.from_pretrained",
     "transformers.PretrainedConfig.from_pretrained",
 )
 DATASET_LOADS = ("datasets.load_dataset", "datasets.load_dataset_builder")
 DOWNLOADS = ("huggingface_hub.hf_hub_download", "huggingface_hub.snapshot_download")
 ACCELERATOR = ("accelerate.Accelerator",)
 SFT_CONFIG = ("trl.SFTConfig",)
+# These take any keyword, and hand what they do not know to a constructor that refuses it. As the history names them.
+HANDED_ON = ("PreTrainedModel.from_pretrained()", "load_dataset()", "load_dataset_builder()")
 IN_BITSANDBYTES = ("quantization_config", "transformers.BitsAndBytesConfig")
 IN_DATALOADER = ("dataloader_config", "accelerate.DataLoaderConfiguration")
 
@@ -146,6 +149,8 @@ KEYWORDS = (
     Keyword(("transformers.Trainer.train",), "model_path", "resume_from_checkpoint"),
     Keyword((*LOADS, *DATASET_LOADS, *DOWNLOADS, "transformers.pipeline"), "use_auth_token", "token"),
     Keyword((*LOADS, *DOWNLOADS), "resume_download", idle=ANY),  # downloads always resume
+    Keyword(("transformers.PreTrainedModel.save_pretrained",), "safe_serialization", idle=(True,)),
+    Keyword((f"{TOKENIZER}.add_special_tokens",), "replace_additional_special_tokens", "replace_extra_special_tokens"),
     Keyword(MODEL_LOAD, "dtype", "torch_dtype"),
     Keyword(MODEL_LOAD, "use_flash_attention_2", "attn_implementation", OFF, {True: "flash_attention_2"}),
     Keyword(MODEL_LOAD, "load_in_4bit", "load_in_4bit", OFF, inside=IN_BITSANDBYTES),
@@ -196,7 +201,6 @@ class Attribute(NamedTuple):
     new: str
 
 
-TOKENIZER = "transformers.PreTrainedTokenizerBase"
 ATTRIBUTES = (
     Attribute("transformers.Trainer", "tokenizer", "processing_class"),
     Attribute("transformers.Trainer", "processing_class", "tokenizer"),

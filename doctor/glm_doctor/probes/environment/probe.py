@@ -9,13 +9,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from glm_doctor_fixes.libraries import Installed, is_among, read_if_possible
+from glm_doctor_fixes.libraries import Installed, as_of, is_among, read_if_possible
 
 from ...facts.environment import Environment, Interpreter
 from ...facts.packages import Installation
 from ...facts.target import Target
 from ...knowledge.libraries import STANDARD, THIRD_PARTY
-from ...knowledge.releases import as_of
 from ...knowledge.rules import FEATURES, FLOORS, SUMS_GRADIENTS
 from .engines import probe_engines
 from .hardware import probe_amd_gpus, probe_memory, probe_nvidia

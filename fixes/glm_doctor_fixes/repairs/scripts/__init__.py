@@ -6,6 +6,7 @@ A safe one keeps what the script did on the libraries of its time, on every path
 from . import (
     arguments,
     autocast,
+    calls,
     checkpoints,
     imports,
     launch,
@@ -23,6 +24,7 @@ MODULES = (
     imports,
     arguments,
     trainer,
+    calls,
     loading,
     quantized,
     paths,

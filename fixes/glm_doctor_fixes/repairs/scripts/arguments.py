@@ -3,89 +3,51 @@
 from __future__ import annotations
 
 import ast
+import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from glm_doctor_quant.common.text import Text
 
 from ...editing.document import Document, UnparsableError
-from ...editing.scopes import Item, index
+from ...editing.scopes import index
 from ...editing.source import Located, Source, constant, keyword, last_name, nodes
 from ...folder import Folder
-from ...libraries.interfaces import fields, source_text
+from ...libraries import advice
+from ...libraries.definitions import api_of
+from ...libraries.history import changes
+from ...libraries.replacements import ARGUMENTS, Keyword, keywords_of
 from ...repair import Defect, Severity, repair_list, setting_defect
 from .edits import (
     BY_HAND,
-    RENAME,
-    THEN,
     Rewrite,
     choose_by,
     insert_before,
     is_inert,
     remove_keyword,
     rename_attribute,
-    rename_keyword,
     report,
-    spread_names,
     together,
     use,
     writing,
 )
-from .flow import library_class, member_uses, only_value, owner_of, trace_values
+from .flow import member_uses, only_value, trace_values
 from .guards import allows_for_versions
+from .keywords import Update, given_values, library_calls, refusals, rewrite_for, update_by
+from .kinds import kinds_in, library_scripts
 from .leftovers import leftovers
 
 REPAIRS, repair = repair_list()
 ID = "trainer-api-changed"
-ARGUMENT_CLASSES = ("TrainingArguments", "Seq2SeqTrainingArguments")
-SYNONYMS = (
-    ("evaluation_strategy", "eval_strategy"),
-    ("no_cuda", "use_cpu"),
-    ("per_gpu_train_batch_size", "per_device_train_batch_size"),
-    ("per_gpu_eval_batch_size", "per_device_eval_batch_size"),
-    ("push_to_hub_token", "hub_token"),
-    ("include_tokens_per_second", "include_num_input_tokens_seen"),
-)
-RENAMED_ARGUMENTS = {**dict(SYNONYMS), **{new: old for old, new in SYNONYMS[:2]}, "warmup_ratio": "warmup_steps"}
-# Removed with the value that says the same as leaving them out. Trainer itself never read the first.
-IDLE_VALUES: dict[str, Any] = {
-    "overwrite_output_dir": ...,
-    "save_safetensors": True,
-    "half_precision_backend": "auto",
-    "fp16_backend": "auto",
-    "fp16_opt_level": "O1",
-    "past_index": -1,
-    "ray_scope": "last",
-    **dict.fromkeys(("adafactor", "group_by_length", "include_inputs_for_metrics", "jit_mode_eval"), False),
-    **dict.fromkeys(("sharded_ddp", "split_batches", "use_ipex", "use_legacy_prediction_loop"), False),
-    **dict.fromkeys(("dispatch_batches", "logging_dir", "torchdynamo", "use_mps_device", "xpu_backend"), False),
-}
-WHEN_TRUE = {"group_by_length": ("train_sampling_strategy", "group_by_length"), "adafactor": ("optim", "adafactor")}
+OWNER = "Seq2SeqTrainingArguments()"  # which takes all that TrainingArguments does
+# A fraction is `warmup_ratio` in the releases that count only whole steps.
+FICKLE = keywords_of(*ARGUMENTS) | {"warmup_steps": Keyword(ARGUMENTS, "warmup_steps", "warmup_ratio")}
+FICKLE_WORD = re.compile("|".join(name.replace("_", "[_-]") for name in FICKLE))
 OUTPUT_ONLY = ("logging_dir", "save_safetensors")  # without them, the same run writes its files differently
-FICKLE = {*RENAMED_ARGUMENTS, *IDLE_VALUES}
-FICKLE_WORD = re.compile("|".join(sorted({*FICKLE, "warmup_steps"})))
 USUAL = {"output_dir", "learning_rate", "num_train_epochs", "max_steps", "per_device_train_batch_size", "save_steps"}
-NO_SUCH_ARGUMENT = Text(
-    "transformers {version} has no training argument `{name}`.", "transformers {version} 没有训练参数 `{name}`。"
-)
-REMOVE = Text("Remove it, and whatever reads it.", "请删除它，以及读取它的代码。")
-WHERE_ON = Text('Where it is on, write `{new}="{value}"`.', '开启时请改写为 `{new}="{value}"`。')
-INSTEAD = {
-    **{old: RENAME.format(old=old, new=new) for old, new in RENAMED_ARGUMENTS.items()},
-    **{old: WHERE_ON.format(new=new, value=value) for old, (new, value) in WHEN_TRUE.items()},
-    "warmup_ratio": Text(
-        "Pass the fraction as `warmup_steps`, where 1 or more counts steps.",
-        "请把比例传给 `warmup_steps`（大于等于 1 时表示步数）。",
-    ),
-    "warmup_steps": RENAME.format(old="warmup_steps", new="warmup_ratio"),
-    "logging_dir": Text(
-        "Set the environment variable `TENSORBOARD_LOGGING_DIR` in its place.",
-        "请改为设置环境变量 `TENSORBOARD_LOGGING_DIR`。",
-    ),
-}
 NO_ADAMW_HF = Text(
     'This transformers has no optimizer `adamw_hf`. Write `"adamw_torch"`.',
     '当前的 transformers 没有 `adamw_hf` 优化器。请改为 `"adamw_torch"`。',
@@ -100,55 +62,66 @@ Uses = list[tuple[str, ast.expr, "bool | None"]]
 
 
 @dataclass(frozen=True)
-class Update:
-    """What an argument becomes: another one, or with no `name`, nothing."""
-
-    name: str | None = None
-    value: Any = ...  # `...` keeps it
-    safe: bool = True
-
-
-@dataclass(frozen=True)
 class ArgumentsOfRelease:
     """What the installed TrainingArguments takes."""
 
     version: str | None
-    names: set[str]
-    warms_up_by_fraction: bool
+    names: frozenset[str]
+    source: str
 
     def refuses(self, name: str, value: Any) -> bool:
         is_fraction = name == "warmup_steps" and isinstance(value, float) and 0 < value < 1
-        return name not in self.names or (is_fraction and not self.warms_up_by_fraction)
+        return name not in self.names or (is_fraction and "warmup_steps: float" not in self.source)
 
     def advice(self, name: str, is_repaired: bool) -> Text:
-        cause = (WHOLE_STEPS if name in self.names else NO_SUCH_ARGUMENT).format(version=self.version, name=name)
-        if is_repaired or name not in (*FICKLE, *INSTEAD):
-            return cause
-        return THEN.format(first=cause, second=INSTEAD.get(name, REMOVE))
+        if name in self.names:
+            return WHOLE_STEPS.format(version=self.version)
+        cause = advice.when(name, "transformers", changes("transformers", OWNER).get(name), self.version)
+        instead = advice.instead_of_keyword("transformers", OWNER, name, self.version)
+        return advice.sentences(cause, None if is_repaired else instead)
+
+    def update(self, name: str, given: Mapping[str, Any]) -> Update | None:
+        """`given` has the value of each argument, or `...` where that is not sure."""
+        if name not in FICKLE:
+            return None
+        if name == "warmup_ratio":
+            steps = given.get("warmup_steps")
+            if isinstance(given[name], (int, float)) and given[name] >= 1:
+                return None  # as `warmup_steps`, 1 would be one step
+            if isinstance(steps, int) and steps > 0:
+                return Update()  # a number of steps has always overruled the ratio
+        update = update_by(FICKLE[name], given, self.names)
+        return Update(safe=False) if not update and name in OUTPUT_ONLY and given[name] is not ... else update
 
 
-def _update(name: str, given: Mapping[str, Any], known: set[str]) -> Update | None:
-    """`given` has the value of each argument, or `...` where that is not sure."""
-    value = given[name]
-    successor = "warmup_ratio" if name == "warmup_steps" else RENAMED_ARGUMENTS.get(name)
-    is_number = isinstance(value, (int, float))
-    if name.startswith(("warmup_ratio", "per_gpu_")) and value in (0, None):
-        return Update()
-    if name == "warmup_ratio" and is_number and value >= 1:
-        return None  # as `warmup_steps`, 1 would be one step
-    if successor in known and successor in given:
-        # A number of steps has always overruled the ratio.
-        overruled = name == "warmup_ratio" and isinstance(given[successor], int) and given[successor] > 0
-        return Update() if overruled or (value is not ... and value == given[successor]) else None
-    if successor in known:
-        # The successors read 1, and None, in another way; and tokens are counted for another log.
-        may_differ = name.startswith(("warmup_ratio", "per_gpu_")) and not is_number
-        return Update(successor, safe=not may_differ and name != "include_tokens_per_second")
-    if name in IDLE_VALUES and (IDLE_VALUES[name] is ... or (value or False) == IDLE_VALUES[name]):
-        return Update()
-    if value is True and name in WHEN_TRUE and WHEN_TRUE[name][0] in known and WHEN_TRUE[name][0] not in given:
-        return Update(*WHEN_TRUE[name])
-    return Update(safe=False) if name in OUTPUT_ONLY and value is not ... else None
+@dataclass(frozen=True)
+class Mentions:
+    """What a script does with names that may be those of training arguments."""
+
+    declared: set[str]  # as a field or an option of its own
+    members: set[str]  # read or set on some object
+    read: set[object]  # as a key, a parameter, or an attribute that `fix` does not rename
+    names_the_class: bool
+
+
+def _mentions(script: Source) -> Mentions:
+    options = {*index(script).options}
+    names_the_class = bool(re.search(r"TrainingArguments|\btrl\b", script.text))
+    attributes = (node for node in nodes(script.tree, ast.Attribute) if node.attr in FICKLE)
+    read: set[object] = {
+        node.attr for node in attributes if not (names_the_class and last_name(node.value).endswith("args"))
+    }
+    read.update(node.value for node in nodes(script.tree, ast.Constant) if node.value in FICKLE)
+    read.update(node.arg for node in nodes(script.tree, ast.arg) if node.arg in FICKLE)
+    return Mentions(options, {name for name, *_ in member_uses(script, FICKLE)}, read, names_the_class)
+
+
+def _in_project(folder: Folder, name: str) -> Collection[Mentions]:
+    return folder.project.ask_all([name], _mentions).values()
+
+
+def _is_declared(folder: Folder, name: str) -> bool:
+    return any(name in found.declared for found in _in_project(folder, name))
 
 
 def may_hold_arguments(data: bytes) -> bool:
@@ -159,83 +132,92 @@ def may_hold_arguments(data: bytes) -> bool:
 
 @repair("update-training-arguments", "give training arguments their current names", "把训练参数改成当前的名称")
 def update_training_arguments(folder: Folder) -> Iterator[Defect]:
-    scripts = [script for script in folder.scripts if re.search(r"TrainingArguments|\btrl\b", script.text)]
+    scripts = library_scripts(folder)
     documents = [
         document
         for name, document in folder.documents.items()
-        if not name.startswith("tokenizer")
-        and FICKLE_WORD.search(document.text)
+        if not posixpath.basename(name).startswith("tokenizer")
+        and any(word in document.text.replace("-", "_") for word in USUAL)
         and "model_type" not in document.settings
     ]
+    scripts = [script for script in scripts if "adamw_hf" in script.text or FICKLE_WORD.search(script.text)]
     if not (scripts or documents):
         return
-    source = source_text(folder.installed, "transformers.training_args", "transformers.training_args_seq2seq")
-    known = fields(source, *ARGUMENT_CLASSES)
-    if "output_dir" not in known:
+    api = api_of(folder.installed)
+    if not (plain := api.find(ARGUMENTS[0])):
         return
-    release = ArgumentsOfRelease(folder.installed.version("transformers"), known, "warmup_steps: float" in source)
-    # A project can declare an argument itself.
-    declared = {last_name(node.target) for script in folder.scripts for node in nodes(script.tree, ast.AnnAssign)}
-    uses = {script: _attributes(script) for script in folder.scripts}
-    # A file that is handed the arguments would go on reading the old name.
-    read_elsewhere = {name for script in uses.keys() - scripts for name, *_ in uses[script]} - declared
-    # A subclass's field makes a removed option legal again. It misleads if it has a successor, and nothing reads it.
-    dead_fields = INSTEAD.keys() - {name for own in uses.values() for name, *_ in own}
+    widest = api.find("transformers.Seq2SeqTrainingArguments") or plain
+    release = ArgumentsOfRelease(
+        folder.installed.version("transformers"), widest.parameters.keywords, plain.module.code
+    )
     for script in scripts:
-        yield from _in_script(script, uses[script], release, declared, read_elsewhere, dead_fields)
-        if '= "adamw_hf"' not in source:
+        yield from _in_script(folder, script, release)
+        if "TrainingArguments" in script.text and '= "adamw_hf"' not in release.source:
             yield from _removed_optimizer(script)
-    if documents:
-        extended = replace(release, names=known | declared)
-        is_read = _read_by_name(uses)
-        yield from (defect for document in documents for defect in _in_document(document, extended, is_read))
+    for document in documents:
+        lacking = changes("transformers", OWNER).keys() - release.names
+        if FICKLE_WORD.search(document.text) or any(name in document.text for name in lacking):
+            yield from _in_document(folder, document, release)
 
 
-def _in_script(
-    script: Source,
-    uses: Uses,
-    release: ArgumentsOfRelease,
-    declared: set[str],
-    read_elsewhere: set[str],
-    dead_fields: set[str],
-) -> Iterator[Defect]:
-    makers = [call for call in nodes(script.tree, ast.Call) if _makes_arguments(script, call)]
-    fickle = sorted(FICKLE - release.names)
+def _in_script(folder: Folder, script: Source, release: ArgumentsOfRelease) -> Iterator[Defect]:
+    makers = [
+        call
+        for call, (callee, *_) in library_calls(folder, script).items()
+        if callee.definition.is_class and callee.kind and callee.kind.is_a("TrainingArguments")
+        if not allows_for_versions(script, call)
+    ]
+    refused = {(found.call, found.name): found.argument for found in refusals(folder, script) if found.name in FICKLE}
     ratios = trace_values(script, filter(None, (keyword(call, "warmup_ratio") for call in makers)))
     may_be_whole = ratios.leading_to(end for end in ratios.ends if constant(end) == 1)
     rewrites: dict[str, dict[Located, Rewrite]] = defaultdict(dict)
     for call in makers:
-        given = {item.arg: constant(only_value(script, item.value)) for item in call.keywords if item.arg}
+        given = given_values(script, call)
         if keyword(call, "warmup_ratio") in may_be_whole:
             given["warmup_ratio"] = 1
-        refused = [a for a in call.keywords if a.arg and release.refuses(a.arg, given[a.arg])]
-        spread = spread_names(script, call, fickle) or []
-        if not (refused or spread) or allows_for_versions(script, call):
-            continue
-        for name in spread:
+        for item in call.keywords:
+            if (call, item.arg) in refused or (
+                item.arg == "warmup_steps" and release.refuses(item.arg, given[item.arg])
+            ):
+                rewrites[str(item.arg)][item] = _in_call(script, call, item, given, release, len(makers) == 1)
+    for (call, name), argument in refused.items():
+        if argument is None and call in makers:
             rewrites[name][call] = BY_HAND
-        for argument in refused:
-            rewrites[str(argument.arg)][argument] = _in_call(script, call, argument, given, release, len(makers) == 1)
+    uses, gone = _attributes(folder, script), FICKLE.keys() - release.names
     for name, node, is_certain in uses:
-        if name in fickle and (name in rewrites or name not in declared) and not allows_for_versions(script, node):
-            same = RENAMED_ARGUMENTS.get(name) if name != "warmup_ratio" else None
+        if is_certain is None and name not in rewrites:
+            continue
+        if (
+            name in gone
+            and (name in rewrites or not _is_declared(folder, name))
+            and not allows_for_versions(script, node)
+        ):
+            same = advice.attribute_row("transformers", "TrainingArguments", name)
             # With no keyword to go by, an assignment may be to an attribute of the script's own.
             is_ours = name in rewrites or isinstance(getattr(node, "ctx", None), ast.Load)
-            if is_certain and is_ours and same in release.names:
-                rewrites[name][node] = rename_attribute(script, node, name, str(same))
-            elif is_certain is not None or name in rewrites:
+            if is_certain and is_ours and same and same.new in release.names:
+                rewrites[name][node] = rename_attribute(script, node, name, same.new)
+            else:
                 rewrites[name][node] = BY_HAND
-    for name, left in leftovers(script, {*fickle} - rewrites.keys()):
-        if not isinstance(left, ast.Name) or name in dead_fields:
+    for name, left in leftovers(script, gone - rewrites.keys()):
+        # A subclass's field makes a removed option legal again. It misleads if it has a successor and is never read.
+        has_successor = FICKLE[name].new or name == "logging_dir"
+        is_dead = has_successor and not any(name in found.members for found in _in_project(folder, name))
+        if not isinstance(left, ast.Name) or is_dead:
             yield report(ID, script, left, BY_HAND, release.advice(name, False), "warning")
     reads_steps = any(name == "warmup_steps" and is_certain is not None for name, _, is_certain in uses)
     for name, parts in rewrites.items():
-        # `warmup_steps` changes its value with either warm-up repair.
+        # A file that is handed the arguments would go on reading the old name.
+        others = (found for found in _in_project(folder, name) if not found.names_the_class)
+        is_read_elsewhere = any(name in found.members for found in others) and not _is_declared(folder, name)
         for place, rewrite in together(parts).items():
+            # `warmup_steps` changes its value with either warm-up repair.
             rewrite = BY_HAND if reads_steps and name.startswith("warmup_") else rewrite
-            rewrite = rewrite.safe_only_if(name not in read_elsewhere)
+            rewrite = rewrite.safe_only_if(not is_read_elsewhere)
             severity: Severity | None = None if isinstance(place, (ast.keyword, ast.Call)) else "warning"
-            yield report(ID, script, place, rewrite, release.advice(name, bool(rewrite.edits)), severity)
+            yield report(
+                ID, script, place, rewrite, release.advice(name, bool(rewrite.edits) and rewrite.safe), severity
+            )
 
 
 def _removed_optimizer(script: Source) -> Iterator[Defect]:
@@ -255,22 +237,13 @@ def _in_call(
     release: ArgumentsOfRelease,
     is_alone: bool,
 ) -> Rewrite:
-    name, value = str(argument.arg), argument.value
-    update = _update(name, given, release.names)
+    name = str(argument.arg)
     if name == "logging_dir" and is_alone and (rewrite := _into_environment(script, call, argument)):
         return rewrite
     if name == "group_by_length" and given[name] is ... and "train_sampling_strategy" in release.names:
         edits = choose_by(script, argument, "train_sampling_strategy", '"group_by_length"', '"random"')
         return writing(script, call, ["train_sampling_strategy"], *edits)
-    if update is None or not (is_inert(value) or (update.name and update.value is ...)):
-        return BY_HAND
-    if update.name is None:  # a flag that fed it is left with nothing to do
-        return Rewrite.of(remove_keyword(script, argument), safe=update.safe and given[name] is not ...)
-    if update.value is ...:
-        rewrite = rename_keyword(script, call, argument, update.name)
-    else:
-        rewrite = writing(script, call, [update.name], script.replace(argument, f'{update.name}="{update.value}"'))
-    return rewrite.safe_only_if(update.safe)
+    return rewrite_for(script, call, argument, release.update(name, given))
 
 
 def _into_environment(script: Source, call: ast.Call, argument: ast.keyword) -> Rewrite | None:
@@ -291,21 +264,12 @@ def _into_environment(script: Source, call: ast.Call, argument: ast.keyword) -> 
     return Rewrite.of(remove_keyword(script, argument), setting, *imports, safe=safe)
 
 
-def _makes_arguments(script: Source, node: object) -> bool:
-    """Whether it is a call of the library's own class, or what HfArgumentParser makes of that class."""
-    if isinstance(node, Item) and isinstance(node.whole, ast.Call):
-        parser = only_value(script, owner_of(node.whole))
-        if not (isinstance(parser, ast.Call) and last_name(parser) == "HfArgumentParser" and parser.args):
-            return False
-        classes = getattr(parser.args[0], "elts", parser.args)[node.index : node.index + 1]
-        return any(library_class(script, cls, "transformers") in ARGUMENT_CLASSES for cls in classes)
-    return isinstance(node, ast.Call) and library_class(script, node.func, "transformers") in ARGUMENT_CLASSES
-
-
-def _attributes(script: Source) -> Uses:
-    uses = member_uses(script, {*FICKLE, "warmup_steps"})
+def _attributes(folder: Folder, script: Source) -> Uses:
+    kinds, uses = kinds_in(folder, script), member_uses(script, FICKLE)
+    uses = [(name, node, owner) for name, node, owner in uses if not ((kind := kinds.of(owner)) and kind.has_own(name))]
     trace = trace_values(script, (owner for *_, owner in uses))
-    possible, certain = trace.split(lambda end: _makes_arguments(script, end))
+    possible, certain = trace.split(lambda end: (kind := kinds.of(end)) and kind.is_a("TrainingArguments"))
+    certain.update(owner for *_, owner in uses if (kind := kinds.of(owner)) and kind.is_a("TrainingArguments"))
     _, parsed = trace.split(lambda end: isinstance(end, ast.Call) and last_name(end) in ("parse_args", "Namespace"))
     found: Uses = []
     for name, node, owner in uses:
@@ -321,18 +285,7 @@ def _attributes(script: Source) -> Uses:
     return found
 
 
-def _read_by_name(uses: dict[Source, Uses]) -> set[object]:
-    """What the scripts may read from a file's settings by themselves: as a key, an attribute or a parameter."""
-    names: set[object] = set()
-    for script, own in uses.items():
-        renamed = {node for name, node, is_certain in own if is_certain and name in dict(SYNONYMS)}
-        names.update(node.attr for node in nodes(script.tree, ast.Attribute) if node not in renamed)
-        names.update(node.value for node in nodes(script.tree, ast.Constant))
-        names.update(node.arg for node in nodes(script.tree, ast.arg))
-    return names
-
-
-def _in_document(document: Document, release: ArgumentsOfRelease, is_read: set[object]) -> Iterator[Defect]:
+def _in_document(folder: Folder, document: Document, release: ArgumentsOfRelease) -> Iterator[Defect]:
     try:
         tables = [table for table in document.tables if USUAL & table.keys()]
     except UnparsableError:
@@ -342,19 +295,23 @@ def _in_document(document: Document, release: ArgumentsOfRelease, is_read: set[o
     cited = {*re.findall(r"(\w+)\}", document.text)} if "${" in document.text else set()
     for table in tables:
         given = {key: entry.value for key, entry in table.items()}
+        refused = [key for key in table if release.refuses(key, given[key])]
+        known = [key for key in refused if key in FICKLE or key in changes("transformers", OWNER)]
+        if not known:
+            continue
         # Other keys show that a framework reads the file. It may give a removed one a meaning of its own.
-        is_plain = all(key in release.names or key in FICKLE for key in table)
-        for name in filter(FICKLE_WORD.fullmatch, table):
-            if not release.refuses(name, given[name]):
+        is_plain = all(key in known or _is_declared(folder, key) for key in refused)
+        for name in known:
+            if not (is_plain or name in FICKLE) or _is_declared(folder, name):
                 continue
-            entry = table[name]
-            update = _update(name, given, release.names)
+            entry, update = table[name], release.update(name, given)
+            is_read = any(name in found.read for found in _in_project(folder, name))
             edits = []
-            if update and not (is_merged or name in is_read or name in cited):
+            if update and not (is_merged or is_read or name in cited):
                 edits = [document.rename(entry, update.name) if update.name else document.remove(entry)]
                 if update.value is not ...:
                     edits.append(document.replace(entry, update.value))
             safe = not edits or (is_plain and update is not None and update.safe)
             severity: Severity = "error" if is_plain else "warning"
-            advice = release.advice(name, bool(edits) and document.can_take(edits))
-            yield setting_defect(ID, document, entry, *edits, safe=safe, severity=severity, advice=advice)
+            words = release.advice(name, bool(edits) and document.can_take(edits))
+            yield setting_defect(ID, document, entry, *edits, safe=safe, severity=severity, advice=words)

@@ -22,6 +22,8 @@ from ...editing.source import (
     constant,
     last_name,
 )
+from ...libraries.advice import RENAME as RENAME
+from ...libraries.advice import THEN as THEN
 from ...repair import Defect, Severity, defect
 from .flow import MOST_ALIASES, is_unbound, only_value, sure_binding
 
@@ -38,11 +40,6 @@ INERT_NODES = (
     ast.Tuple,
     ast.List,
 )
-RENAME = Text(
-    "Write `{new}` for `{old}`, once in each call, and wherever it is read.",
-    "请把 `{old}` 改为 `{new}`（每个调用中只能出现一次），读取它的地方也要改。",
-)
-THEN = Text("{first} {second}", "{first}{second}")
 
 
 @dataclass(frozen=True)
@@ -90,6 +87,12 @@ def spread_names(script: Source, call: ast.Call, among: Iterable[str]) -> list[s
     tables = [_keys(script, argument.value) for argument in call.keywords if not argument.arg]
     known = [keys for keys in tables if keys is not None]
     return [name for name in among if any(name in keys for keys in known)] if len(known) == len(tables) else None
+
+
+def spread_keys(script: Source, call: ast.Call) -> list[str]:
+    """The keywords that the call is sure to get through `**`."""
+    tables = (_keys(script, argument.value) for argument in call.keywords if not argument.arg)
+    return sorted(key for keys in tables for key in keys or () if isinstance(key, str))
 
 
 def _keys(script: Source, value: ast.expr) -> frozenset[object] | None:

@@ -3,86 +3,86 @@
 from __future__ import annotations
 
 import ast
+import posixpath
 import re
 from collections.abc import Iterator
 
-from glm_doctor_quant.common.text import Text
-
 from ...editing.scopes import Variable, index
-from ...editing.source import Edit, Source, keyword, nodes
+from ...editing.source import Edit, Source, last_name, nodes
 from ...folder import Folder
+from ...libraries import advice
+from ...libraries.definitions import LIBRARIES
+from ...libraries.history import span_of_import
 from ...libraries.installed import Installed
-from ...repair import Defect, repair_list
+from ...libraries.replacements import IMPORTS, Import
+from ...repair import Defect, Severity, repair_list
+from .copies import copied_trainer
 from .edits import (
     BY_HAND,
-    THEN,
     Rewrite,
     add_keywords,
     import_line,
     remove_item,
     report,
+    spread_keys,
     spread_names,
     use,
     without_comments,
 )
-from .flow import is_unbound, origin
+from .flow import is_conditional, is_unbound, origin
 from .guards import allows_for_versions
 
 REPAIRS, repair = repair_list()
-CHECKED_LIBRARIES = ("transformers", "peft", "accelerate")
-MOVED_MODULES = {
-    "transformers.deepspeed": "transformers.integrations.deepspeed",
-    "transformers.integrations.deepspeed": "transformers.deepspeed",
-    "transformers.generation_utils": "transformers.generation.utils",
-    "transformers.generation_logits_process": "transformers.generation.logits_process",
-    "transformers.generation_stopping_criteria": "transformers.generation.stopping_criteria",
-    "transformers.tokenization_utils": "transformers.tokenization_utils_base",
-    "transformers.file_utils": "transformers.utils",
-    "peft.utils.config": "peft.config",
-}
-RENAMED_IMPORTS = {
-    "prepare_model_for_int8_training": "prepare_model_for_kbit_training",
-    "AutoModelForVision2Seq": "AutoModelForImageTextToText",
-}
-ONCE_IN = {"AdamW": "transformers", "AutoModelForVision2Seq": "transformers", "prepare_model_for_int8_training": "peft"}
-ADAMW_DEFAULTS = {"eps": "1e-6", "weight_decay": "0.0"}  # transformers', where torch's differ
-NO_SUCH_NAME = Text("{library} {version} has no `{name}`.", "{library} {version} 中没有 `{name}`。")
-BY_HAND_INSTEAD = {
-    "AdamW": Text(
-        "Use `torch.optim.AdamW`, with `eps=1e-6, weight_decay=0.0` unless you set them. It has no `correct_bias`.",
-        "请改用 `torch.optim.AdamW`，未指定时传入 `eps=1e-6, weight_decay=0.0`。它没有 `correct_bias`。",
-    ),
-    "prepare_model_for_int8_training": Text(
-        "Use `prepare_model_for_kbit_training`, which takes the model and `use_gradient_checkpointing`.",
-        "请改用 `prepare_model_for_kbit_training`，它接受模型和 `use_gradient_checkpointing`。",
-    ),
-}
-NOW_AT = Text("Import `{home}` in its place.", "请改为导入 `{home}`。")
+ADAPTED = {row.old: row for row in IMPORTS if row.shared}  # whose successors are called in another way
+ONCE_IN = {row.old: row.library for row in IMPORTS}
 
 
 @repair("update-imports", "import each name from where the libraries now have it", "从当前库中的新位置导入这些名称")
 def update_imports(folder: Folder) -> Iterator[Defect]:
     installed = folder.installed
-    shared = _imported_names(folder)
     for script in folder.scripts:
-        if not any(library in script.text for library in CHECKED_LIBRARIES):
+        if not any(library in script.text for library in LIBRARIES):
+            continue
+        if not (lost := [*_lost(folder, script)]):
+            continue
+        if copy := copied_trainer(folder, script):
+            yield copy
             continue
         adapted: dict[Variable, list[Edit] | None] = {}
-        for node, module, names in _uses(script, installed):
+        for node, module, names in lost:
             library = module.partition(".")[0]
-            if library not in CHECKED_LIBRARIES or not (version := installed.version(library)):
-                continue
-            lost = [name for name in names if name != "*" and _lacks(installed, module, name)]
-            if not lost or allows_for_versions(script, node):
-                continue
-            homes = {name: home for name in lost if (home := _new_home(installed, module, name))}
-            rewrite, moved = _rewrite(script, node, homes, adapted, shared)
-            for name in [*moved[:1], *(name for name in lost if name not in moved)]:
-                advice = NO_SUCH_NAME.format(library=library, version=version, name=f"{module}.{name}")
-                if name in homes and name not in moved:
-                    instead = BY_HAND_INSTEAD.get(name, NOW_AT.format(home=homes[name]))
-                    advice = THEN.format(first=advice, second=instead)
-                yield report("removed-import", script, node, rewrite if name in moved else BY_HAND, advice)
+            version = installed.version(library)
+            known = {name: home for name in names if (home := _known_home(installed, module, name))}
+            homes = {name: home for name in names if (home := known.get(name) or _namesake(installed, module, name))}
+            rewrite, moved = _rewrite(folder, script, node, homes, adapted)
+            rewrite = rewrite.safe_only_if(known.keys() >= {*moved})
+            severity: Severity | None = "warning" if _may_never_run(script, node) else None
+            for name in [*moved[:1], *(name for name in names if name not in moved)]:
+                path = f"{module}.{name}"
+                span = span_of_import(path)
+                is_done = name in moved and rewrite.safe
+                instead = None if is_done else advice.instead_of_import(path, homes.get(name), span, version)
+                words = advice.sentences(advice.when(path, library, span, version), instead)
+                yield report("removed-import", script, node, rewrite if name in moved else BY_HAND, words, severity)
+
+
+def _lost(folder: Folder, script: Source) -> Iterator[tuple[ast.stmt | ast.expr, str, list[str]]]:
+    installed = folder.installed
+    for node, module, names in _uses(script, installed):
+        library = module.partition(".")[0]
+        if library in LIBRARIES and installed.version(library) and not folder.project.module_file(script.name, library):
+            lost = [name for name in names if _lacks(installed, module, name)]
+            if lost and not allows_for_versions(script, node):
+                yield node, module, lost
+
+
+def _may_never_run(script: Source, node: ast.stmt | ast.expr) -> bool:
+    """An import that was put off until a feature needs it: one in the depths of a function."""
+    names = index(script)
+    function = names.blocks[node].scope.owner
+    if not (isinstance(node, ast.stmt) and isinstance(function, ast.FunctionDef)):
+        return False
+    return is_conditional(script, node) or any(exit.lineno < node.lineno for exit in nodes(function, ast.Return))
 
 
 def _uses(script: Source, installed: Installed) -> Iterator[tuple[ast.stmt | ast.expr, str, list[str]]]:
@@ -92,21 +92,24 @@ def _uses(script: Source, installed: Installed) -> Iterator[tuple[ast.stmt | ast
     for plain in nodes(script.tree, ast.Import):
         paths = (alias.name.rpartition(".") for alias in plain.names)
         yield from ((plain, module, [name]) for module, _, name in paths if module)
-    members = {node: (origin(script, node.value), node.attr) for node in nodes(script.tree, ast.Attribute)}
+    attributes = (node for node in nodes(script.tree, ast.Attribute) if last_name(node.value) != "self")
+    members = {node: (origin(script, node.value), node.attr) for node in attributes}
     put_there = {member for node, member in members.items() if not isinstance(node.ctx, ast.Load)}
-    modules = {module for module, _ in members.values() if module.startswith(CHECKED_LIBRARIES) and module.islower()}
+    modules = {module for module, _ in members.values() if module.startswith(LIBRARIES) and module.islower()}
     modules = {*filter(installed.has_module, modules)}
     for attribute, (module, name) in members.items():
         if module in modules and (module, name) not in put_there:
             yield attribute, module, [name]
     stars = {star.partition(".")[0] for star in index(script).stars}
-    if stars <= {*CHECKED_LIBRARIES}:  # else another `import *` may bring the name
+    if stars <= {*LIBRARIES}:  # else another `import *` may bring the name
         for bare in nodes(script.tree, ast.Name):
             if ONCE_IN.get(bare.id) in stars and is_unbound(script, bare):
                 yield bare, ONCE_IN[bare.id], [bare.id]
 
 
 def _lacks(installed: Installed, module: str, name: str) -> bool:
+    if name == "*":
+        return installed.has_module(module) is False
     outline = installed.outline(module)
     has_name = installed.has_name(module, name)
     if has_name is None and outline and not outline.is_lazy and not outline.stars:
@@ -119,29 +122,32 @@ def _lacks(installed: Installed, module: str, name: str) -> bool:
     )
 
 
-def _new_home(installed: Installed, module: str, name: str) -> str | None:
-    """The dotted path of what does the same job."""
-    if name == "AdamW":
-        return "torch.optim.AdamW"
-    if moved := MOVED_MODULES.get(f"{module}.{name}"):
-        return moved if installed.has_module(moved) else None
+def _known_home(installed: Installed, module: str, name: str) -> str | None:
+    """The dotted path of what is sure to do the same job."""
     library = module.partition(".")[0]
-    successor = RENAMED_IMPORTS.get(name, name)
-    homes = (MOVED_MODULES.get(module), module, library, f"{library}.utils")
-    return next((f"{home}.{successor}" for home in homes if home and installed.has_name(home, successor)), None)
+    for home in (*advice.known_homes(module, name), f"{library}.{name}", f"{library}.utils.{name}"):
+        if not home.startswith(library) or installed.has_name(*home.rsplit(".", 1)):
+            return home
+    return None
+
+
+def _namesake(installed: Installed, module: str, name: str) -> str | None:
+    """The same name in another module, which is most likely the same thing."""
+    homes = advice.recorded_homes(module, name, installed.version(module.partition(".")[0]))
+    return next((home for home in homes if installed.has_name(*home.rsplit(".", 1))), None)
 
 
 def _rewrite(
+    folder: Folder,
     script: Source,
     node: ast.stmt | ast.expr,
     homes: dict[str, str],
     adapted: dict[Variable, list[Edit] | None],
-    shared: set[tuple[str, str]],
 ) -> tuple[Rewrite, list[str]]:
     """Also the names that it moves. `adapted` notes the variables whose calls an earlier import has seen to."""
     if isinstance(node, ast.Attribute) and homes:
         spelling = use(script, homes[node.attr], node)
-        edits = _adapt_calls(script, node.attr, [node])
+        edits = _adapt_calls(script, ADAPTED[node.attr], [node]) if node.attr in ADAPTED else []
         if spelling and edits is not None and "#" not in script.segment(node):
             return Rewrite.of(script.replace(node, spelling[0]), *spelling[1], *edits), [node.attr]
     if not isinstance(node, ast.ImportFrom):
@@ -149,14 +155,14 @@ def _rewrite(
     adaptations: list[Edit] = []
     homes = dict(homes)
     for alias in node.names:
-        if alias.name not in homes or alias.name not in BY_HAND_INSTEAD:
+        if alias.name not in homes or alias.name not in ADAPTED:
             continue
         variable = index(script).variables[alias]
         if variable not in adapted:
             # A variable that may be something else, or that another file imports, has calls that we cannot adapt.
-            is_shared = (script.name.removesuffix(".py"), alias.asname or alias.name) in shared
-            is_alone = alias.name != "AdamW" or (variable.origin and not is_shared)
-            adapted[variable] = _adapt_calls(script, alias.name, variable.reads) if is_alone else None
+            row, local = ADAPTED[alias.name], alias.asname or alias.name
+            is_alone = not row.defaults or (variable.origin and not _is_imported(folder, script, local))
+            adapted[variable] = _adapt_calls(script, row, variable.reads) if is_alone else None
             adaptations += adapted[variable] or ()
         if adapted[variable] is None:
             del homes[alias.name]
@@ -165,29 +171,28 @@ def _rewrite(
     return Rewrite.of(script.replace(node, _import_text(script, node, homes)), *adaptations), [*homes]
 
 
-def _imported_names(folder: Folder) -> set[tuple[str, str]]:
-    imports = (node for script in folder.scripts for node in nodes(script.tree, ast.ImportFrom) if node.module)
-    names = ((str(node.module).rpartition(".")[2], alias.name) for node in imports for alias in node.names)
-    return {(module, "AdamW" if name == "*" else name) for module, name in names}
+def _is_imported(folder: Folder, script: Source, name: str) -> bool:
+    wanted = {(posixpath.basename(script.name).removesuffix(".py"), word) for word in (name, "*")}
+    return any(wanted & found for found in folder.project.ask_all([name, "import *"], _imported_names).values())
 
 
-def _adapt_calls(script: Source, name: str, uses: list[ast.expr]) -> list[Edit] | None:
-    """What the uses of `name` need, so that its successor does the same; None if that cannot be had."""
+def _imported_names(script: Source) -> set[tuple[str, str]]:
+    imports = nodes(script.tree, ast.ImportFrom)
+    return {(str(node.module).rpartition(".")[2], alias.name) for node in imports for alias in node.names}
+
+
+def _adapt_calls(script: Source, row: Import, uses: list[ast.expr]) -> list[Edit] | None:
+    """What the uses of an old name need, so that its successor does the same; None if that cannot be had."""
     calls = [call for use in uses if (call := index(script).call_of(use))]
-    given = {argument.arg for call in calls for argument in call.keywords}
-    most = max((4 if ast.Starred in map(type, call.args) else len(call.args) for call in calls), default=0)
-    if name == "prepare_model_for_int8_training":
-        return [] if most < 2 and given <= {"model", "use_gradient_checkpointing"} else None
-    if name != "AdamW":
-        return []
-    if len(calls) < len(uses) or most > 3 or not given <= {None, "params", "lr", "betas", *ADAMW_DEFAULTS}:
+    if row.defaults and len(calls) < len(uses):
         return None
     edits: list[Edit] = []
     for call in calls:
-        spread = spread_names(script, call, [*ADAMW_DEFAULTS, "correct_bias", "no_deprecation_warning"])
-        if spread is None or {*spread} - ADAMW_DEFAULTS.keys():
+        given = {*spread_keys(script, call), *(argument.arg for argument in call.keywords if argument.arg)}
+        is_seen = spread_names(script, call, ()) is not None and ast.Starred not in map(type, call.args)
+        if not is_seen or len(call.args) > row.positional or not given <= {*row.shared}:
             return None
-        unset = [f"{key}={value}" for key, value in ADAMW_DEFAULTS.items() if not (keyword(call, key) or key in spread)]
+        unset = [spelled for name, spelled in advice.spelled_defaults(row).items() if name not in given]
         if unset:
             edits += add_keywords(script, call, *unset)
     return edits

@@ -1,4 +1,4 @@
-"""Uses and subclasses of Trainer that were written for another release."""
+"""Subclasses whose overrides were written for another release, and Trainer's callbacks."""
 
 from __future__ import annotations
 
@@ -10,53 +10,35 @@ from typing import Any, cast
 from glm_doctor_quant.common.families import WITH_CODE
 from glm_doctor_quant.common.text import Text
 
-from ...editing.scopes import Binding, index
-from ...editing.source import (
-    Edit,
-    Located,
-    Source,
-    calls,
-    constant,
-    defaults,
-    last_name,
-    mentions,
-    method,
-    methods,
-    nodes,
-    parameters,
-)
+from ...editing.source import Edit, Source, calls, constant, defaults, mentions, methods, nodes, parameters
 from ...folder import Folder
-from ...libraries.interfaces import class_body, method_body, method_parameters, source_text
+from ...libraries.advice import quoted
+from ...libraries.definitions import Definition, Parameters, api_of
+from ...libraries.interfaces import source_text
+from ...libraries.replacements import TRAINER, keywords_of
 from ...repair import Defect, repair_list
-from .edits import (
-    BY_HAND,
-    RENAME,
-    THEN,
-    Rewrite,
-    insert_before,
-    rename_attribute,
-    rename_keyword,
-    report,
-    together,
-)
-from .flow import library_class, member_uses, only_value, owner_of, sure_binding, trace_values
+from .calls import OF_OTHERS, outdated_uses
+from .edits import BY_HAND, Rewrite, insert_before, report
+from .flow import only_value, sure_binding
 from .guards import allows_for_versions
+from .kinds import Kind, kinds_in, library_scripts
 from .paths import scripts_of_the_model
 
 REPAIRS, repair = repair_list()
 ID = "trainer-api-changed"
-TRAINER_CLASSES = ("Trainer", "Seq2SeqTrainer")
-OTHER_NAME = {"tokenizer": "processing_class", "processing_class": "tokenizer"}
 # Trainer always passes every parameter of these.
 HOOKS = ("compute_loss", "training_step", "log", "_get_train_sampler", "_maybe_log_save_evaluate")
 # Else Trainer expects a loss that is already divided over the accumulated batches.
 DECLINE_COUNT = "model_accepts_loss_kwargs = False"
 DECLINES = re.compile("accepts_loss_kwargs|loss_is_scaled_for_ga")
 STEPS = "gradient_accumulation_steps"
-NO_KEYWORD = Text("This Trainer takes no `{name}`.", "当前的 Trainer 不接受 `{name}`。")
 PASSES = Text(
-    "This Trainer calls `{method}` with {names}, so the override must take that too.",
-    "当前的 Trainer 调用 `{method}` 时会传入 {names}，重写的方法也必须接受。",
+    "This {cls} calls `{method}` with {names}, so the override must take that too.",
+    "当前的 {cls} 调用 `{method}` 时会传入 {names}，重写的方法也必须接受。",
+)
+LEAVES_OUT = Text(
+    "This {cls} calls `{method}` without {names}. Remove that from the override, and from its call of `super()`.",
+    "当前的 {cls} 调用 `{method}` 时不会传入 {names}。请从重写的方法及其 `super()` 调用中删除它。",
 )
 NOT_FOR_CALLBACKS = Text(
     "This Trainer gives its callbacks `{new}`, and no `{old}`. Write `{new}` here.",
@@ -80,149 +62,83 @@ NEVER_AVERAGED = Text(
     "update-trainer", "fit Trainer's keywords and overrides to this release", "让 Trainer 的参数和重写方法适配当前版本"
 )
 def update_trainer(folder: Folder) -> Iterator[Defect]:
-    if not (scripts := [script for script in folder.scripts if "Trainer" in script.text]):
-        return
-    body = class_body(source_text(folder.installed, "transformers.trainer"), "Trainer")
-    if not (accepted := method_parameters(body, "__init__")):
-        return
-    if 'deprecate_kwarg("tokenizer"' in body:
-        accepted.append("tokenizer")
-    passed = {hook: method_parameters(body, hook) or [] for hook in HOOKS}
-    handler = source_text(folder.installed, "transformers.trainer_callback")
-    # 4.46 and 4.47 divide only the loss that they log, whatever the script declines.
-    only_sums = "loss.detach() / self.args" in method_body(body, "training_step")
+    yield from (defect for defect in outdated_uses(folder) if defect.id == ID)
     # Only the models that are built into transformers take the count.
     with_code = {family.model_type for family in WITH_CODE}
     never_counted = {script for script, model in scripts_of_the_model(folder) if model.model_type in with_code}
-    for script in scripts:
-        subclasses = _subclasses(script)
-        given = [*_keywords_for_trainer(script, subclasses)]
-        for _, argument in given:
-            if argument.arg not in (*accepted, *OTHER_NAME):
-                yield report(ID, script, argument, BY_HAND, NO_KEYWORD.format(name=argument.arg))
-        for old, new in OTHER_NAME.items():
-            if old not in accepted:
-                yield from _rename(script, old, new, [pair for pair in given if pair[1].arg == old], subclasses)
-            if f"{new}=self.{new}" in handler and f"{old}=self." not in handler:
-                yield from _in_callbacks(script, old, new)
-        counts = "num_items_in_batch" in passed["compute_loss"] and script not in never_counted
-        may_multiply = counts and _may_accumulate(script) and (only_sums or not DECLINES.search(script.text))
-        for override in _overrides(script, subclasses):
-            if narrow := [*_narrow_override(script, override, passed[override.name])]:
-                yield from narrow
-            elif may_multiply and _ignores_the_count(override) and not allows_for_versions(script, override):
-                yield report(ID, script, override, BY_HAND, NEVER_AVERAGED if only_sums else MULTIPLIED, "warning")
+    for script in library_scripts(folder):
+        if "control" in script.text:
+            handler = source_text(folder.installed, "transformers.trainer_callback")
+            for old, row in keywords_of(*TRAINER).items():
+                if f"{row.new}=self.{row.new}" in handler and f"{old}=self." not in handler:
+                    yield from _in_callbacks(script, old, str(row.new))
+        for override, kind, original in _overrides(folder, script):
+            if misfit := _misfit(script, override, kind, original):
+                yield misfit
+            elif kind.is_a("Trainer") and script not in never_counted and _ignores_the_count(override):
+                yield from _multiplied(folder, script, override, original)
 
 
-def _own_class(script: Source, node: ast.expr) -> ast.AST | None:
-    binding = sure_binding(script, only_value(script, node))
-    return binding.node if binding else None
+def _overrides(folder: Folder, script: Source) -> Iterator[tuple[ast.FunctionDef, Kind, Definition]]:
+    """Each with the library's method. Mixins count too, which stand before the library's class."""
+    kinds = kinds_in(folder, script)
+    found = {cls: kind for cls in nodes(script.tree, ast.ClassDef) if cls.bases and (kind := kinds.of_class(cls))}
+    for cls, kind in [*found.items()]:
+        mixins = (sure_binding(script, only_value(script, base)) for base in cls.bases[:-1])
+        found.update({mixin.node: kind for mixin in mixins if mixin and isinstance(mixin.node, ast.ClassDef)})
+    for cls, kind in found.items():
+        for override in methods(cls):
+            original = not override.name.startswith("__") and kind.classes[0].definition.method(override.name)
+            if original:
+                yield override, kind, original
 
 
-def _is_trainer(script: Source, node: ast.expr) -> bool:
-    return library_class(script, node, "transformers") in TRAINER_CLASSES
-
-
-def _subclasses(script: Source) -> dict[ast.ClassDef, bool]:
-    """Each with whether its constructor is known to hand `tokenizer` on to Trainer's."""
-    found: dict[Any, bool] = {}
-    for cls in sorted(nodes(script.tree, ast.ClassDef), key=lambda cls: cls.lineno):
-        if any(_is_trainer(script, base) or _own_class(script, base) in found for base in cls.bases):
-            found[cls] = _base_hands_on(script, cls, found) and _adds_nothing(script, cls)
-    return found
-
-
-def _overrides(script: Source, subclasses: dict[ast.ClassDef, bool]) -> Iterator[ast.FunctionDef]:
-    """Also those of mixins, which stand before the last base, and of subclasses of trl's SFTTrainer."""
-    found: set[object] = {*subclasses}
-    classes = sorted(nodes(script.tree, ast.ClassDef), key=lambda cls: cls.lineno)
-    for cls in reversed(classes):
-        if any(library_class(script, base, "trl") == "SFTTrainer" for base in cls.bases):
-            found.add(cls)
-        if cls in found:
-            found.update(_own_class(script, base) for base in cls.bases[:-1])
-    return (function for cls in classes if cls in found for function in methods(cls) if function.name in HOOKS)
-
-
-def _hands_on(script: Source, name: ast.expr, subclasses: dict[Any, bool]) -> bool:
-    return _is_trainer(script, name) or subclasses.get(_own_class(script, name), False)
-
-
-def _base_hands_on(script: Source, cls: ast.ClassDef, subclasses: dict[Any, bool]) -> bool:
-    return len(cls.bases) == 1 and _hands_on(script, cls.bases[0], subclasses)
-
-
-def _adds_nothing(script: Source, cls: ast.ClassDef) -> bool:
-    """Whether its constructor, if it has one, only passes `tokenizer` along in `**kwargs`."""
-    if not (constructor := method(cls, "__init__")):
-        return not cls.decorator_list
-    named = {*parameters(constructor), *(argument.arg for argument in nodes(constructor, ast.keyword))}
-    if not constructor.args.kwarg or named & OTHER_NAME.keys():
-        return False
-    upward = {argument.value for call in _super_calls(constructor) for argument in call.keywords if not argument.arg}
-    return bool(upward) and upward == {*index(script).variables[constructor.args.kwarg].reads}
-
-
-def _super_calls(constructor: ast.FunctionDef | None) -> list[ast.Call]:
-    return [call for call in calls(constructor, "__init__") if last_name(owner_of(call)) == "super"]
-
-
-def _keywords_for_trainer(
-    script: Source, subclasses: dict[ast.ClassDef, bool]
-) -> Iterator[tuple[ast.Call, ast.keyword]]:
-    """Those that reach Trainer's own constructor."""
-    direct = {
-        call: _is_trainer(script, cls.bases[0])
-        for cls in subclasses
-        if _base_hands_on(script, cls, subclasses)
-        for call in _super_calls(method(cls, "__init__"))
-    }
-    for call in nodes(script.tree, ast.Call):
-        if call.keywords and _hands_on(script, call.func, subclasses):
-            direct[call] = _is_trainer(script, call.func)
-    for call, is_direct in direct.items():
-        if not allows_for_versions(script, call):
-            yield from (
-                (call, given) for given in call.keywords if given.arg in OTHER_NAME or (given.arg and is_direct)
-            )
-
-
-def _rename(
-    script: Source, old: str, new: str, given: list[tuple[ast.Call, ast.keyword]], subclasses: dict[ast.ClassDef, bool]
-) -> Iterator[Defect]:
-    """The keyword and the attribute of that name: all of them, or none."""
-    names = index(script)
-
-    def makes_trainer(end: object) -> bool:
-        if not isinstance(end, ast.Call):
-            return False
-        return _is_trainer(script, end.func) or _own_class(script, end.func) in subclasses
-
-    owners = {node: owner for _, node, owner in member_uses(script, {old}) if not allows_for_versions(script, node)}
-    trace = trace_values(script, (owner for owner in owners.values() if not names.class_of(owner)))
-    possible, certain = trace.split(makes_trainer)
-    certain.update(owner for owner in owners.values() if names.class_of(owner) in subclasses)
-    # What comes out of a list or from an unseen caller may be a Trainer too.
-    is_unseen = any(
-        not isinstance(end, ast.Call) and not (isinstance(end, Binding) and end.origin) for end in trace.ends
+def _misfit(script: Source, override: ast.FunctionDef, kind: Kind, original: Definition) -> Defect | None:
+    """Hold the override against each call that the library makes of it."""
+    cls, name = kind.classes[0], override.name
+    taken, declared = Parameters.of(override, is_method=True), original.parameters.positional
+    is_hook = name in HOOKS and kind.is_a("Trainer")
+    # One with a loop of its own may never come to the library's calls.
+    if not is_hook and (override.decorator_list or kind.has_own("train") or cls.library == "peft"):
+        return None
+    if is_hook:  # only `compute_loss` is called with keywords
+        declared = (cls.definition.api.find(f"{TRAINER[0]}.{name}") or original).parameters.positional
+        counts = tuple({"num_items_in_batch"}.intersection(declared))
+        shapes = {(2, counts) if name == "compute_loss" else (len(declared), ())}
+    else:
+        made = (call for caller, call in cls.definition.own_calls(name) if not kind.has_own(caller))
+        plain = (call for call in made if ast.Starred not in map(type, call.args))
+        shapes = {(len(call.args), tuple(item.arg or "" for item in call.keywords)) for call in plain}
+    faults = []
+    for count, named in sorted(shapes):
+        lacking = [] if taken.takes_more else [*declared[len(taken.positional) : count]]
+        lacking += [word for word in named if word and not (taken.is_open or word in taken.keywords)]
+        unfilled = sorted(taken.required - {*named, *taken.positional[:count]}) if all(named) else []
+        if lacking or unfilled:
+            faults.append((lacking, unfilled))
+    if not faults or allows_for_versions(script, override):
+        return None
+    lacking, unfilled = faults[0]
+    words = (PASSES if lacking else LEAVES_OUT).format(cls=cls.name, method=name, names=quoted(lacking or unfilled))
+    rewrite = _widen(script, override, lacking) if is_hook and lacking else BY_HAND
+    id = ID if kind.is_a("Trainer") else OF_OTHERS
+    return report(
+        id, script, override, rewrite, words, "error" if id == ID and len(faults) == len(shapes) else "warning"
     )
-    is_member = any((names.scopes[cls], old) in names.named for cls in subclasses)
-    is_stored = any(isinstance(getattr(node, "ctx", None), ast.Store) for node in owners if owners[node] in certain)
-    if is_member or (is_stored and not given):
-        owners = {}  # the script keeps such an attribute itself
-    rewrites: dict[Located, Rewrite] = {
-        argument: rename_keyword(script, call, argument, new) for call, argument in given
-    }
-    for node, owner in owners.items():
-        if owner in certain:
-            rewrites[node] = rename_attribute(script, node, old, new)
-        elif given and (owner in possible or last_name(owner) == "trainer"):
-            rewrites[node] = BY_HAND
-    for place, rewrite in together(rewrites).items():
-        advice = NO_KEYWORD.format(name=old)
-        advice = advice if rewrite.edits else THEN.format(first=advice, second=RENAME.format(old=old, new=new))
-        rewrite = rewrite.safe_only_if(not (given and (is_unseen or is_member)))
-        yield report(ID, script, place, rewrite, advice, None if isinstance(place, ast.keyword) else "warning")
+
+
+def _multiplied(folder: Folder, script: Source, override: ast.FunctionDef, original: Definition) -> Iterator[Defect]:
+    step = api_of(folder.installed).find(f"{TRAINER[0]}.training_step")
+    # 4.46 and 4.47 divide only the loss that they log, whatever the script declines.
+    only_sums = step is not None and "loss.detach() / self.args" in step.code
+    counts = "num_items_in_batch" in original.parameters.keywords
+    if (
+        counts
+        and _may_accumulate(script)
+        and not allows_for_versions(script, override)
+        and (only_sums or not DECLINES.search(script.text))
+    ):
+        yield report(ID, script, override, BY_HAND, NEVER_AVERAGED if only_sums else MULTIPLIED, "warning")
 
 
 def _in_callbacks(script: Source, old: str, new: str) -> Iterator[Defect]:
@@ -256,18 +172,6 @@ def _may_accumulate(script: Source) -> bool:
 def _ignores_the_count(override: ast.FunctionDef) -> bool:
     is_used = mentions(override, "num_items_in_batch") or _reads_kwargs(override)
     return override.name == "compute_loss" and bool(nodes(override, ast.Return)) and not is_used
-
-
-def _narrow_override(script: Source, override: ast.FunctionDef, passed: list[str]) -> Iterator[Defect]:
-    signature = override.args
-    if override.name == "compute_loss":  # the only one that is called with keywords
-        takes_it = signature.kwarg or "num_items_in_batch" in parameters(override)
-        lacking = ["num_items_in_batch"] if "num_items_in_batch" in passed and not takes_it else []
-    else:
-        lacking = [] if signature.vararg else passed[len(signature.posonlyargs) + len(signature.args) - 1 :]
-    if lacking and not allows_for_versions(script, override):
-        advice = PASSES.format(method=override.name, names=", ".join(lacking))
-        yield report(ID, script, override, _widen(script, override, lacking), advice)
 
 
 def _widen(script: Source, override: ast.FunctionDef, lacking: list[str]) -> Rewrite:
