@@ -33,6 +33,8 @@ def fix_command(targets: Sequence[Target], python: Interpreter, *flags: str) -> 
         targets = [target for target in targets if not target.found_in]
     if any(target.script and (target.cached or target.is_read_only) for target in targets):
         return None
+    if any(target.out and any("/" in defect.file for defect in target.defects) for target in targets):
+        return None  # --out copies no subfolder
     outs = [target.out for target in targets if target.out]
     if outs and len(targets) > 1:  # --out takes one target
         return None

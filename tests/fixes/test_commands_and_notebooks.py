@@ -140,3 +140,59 @@ def test_a_prefix_is_read_from_either_file(context, tmp_path):
         assert names["saved"]["w"] == value
     for other in (PREFIX.replace("prefix_encoder", "x"), PREFIX.replace("saved = t", "if exists(x): saved = t")):
         assert not open_defects(Folder({"a.py": other.encode()}, context))
+
+
+PARSER = "from transformers import HfArgumentParser, TrainingArguments\nHfArgumentParser(TrainingArguments)\n"
+
+
+def repaired(files, context):
+    files = {name: text if isinstance(text, bytes) else text.encode() for name, text in files.items()}
+    return {change.name: change.after for change in plan_repairs(files, context=context, only=files).changes}
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("a.sh", "python t.py --a 1 --overwrite_output_dir # 好", "python t.py --a 1 # 好"),
+        ("a.sh", "python t.py \\\n  --overwrite_output_dir True \\\n  --a\nls", "python t.py \\\n  --a\nls"),
+        ("a.sh", "python t.py --a \\\r\n  --overwrite_output_dir\r\nls", "python t.py --a\r\nls"),
+        ("a.sh", "python t.py --evaluation-strategy=$S --no_cuda", "python t.py --eval_strategy=$S --use_cpu"),
+        ("a.sh", 'A="--no_cuda --overwrite_output_dir"\npython t.py $A x', 'A="--use_cpu"\npython t.py $A x'),
+        ("a.sh", "python t.py --group_by_length", "python t.py --train_sampling_strategy group_by_length"),
+        (
+            "scripts/a.bat",
+            "rem 好\r\npython ..\\t.py ^\r\n --overwrite_output_dir\r\npause",
+            "rem 好\r\npython ..\\t.py\r\npause",
+        ),
+        (
+            "a.ipynb",
+            notebook("x = '好'\n!python t.py --no_cuda \\\n --overwrite_output_dir"),
+            notebook("x = '好'\n!python t.py --use_cpu"),
+        ),
+    ],
+)
+def test_options_are_updated(context, name, before, after):
+    assert repaired({name: before.encode("gbk"), "t.py": PARSER}, context) == {name: after.encode("gbk")}
+
+
+@pytest.mark.parametrize(
+    ("files", "is_repaired"),
+    [
+        ({"t.py": "from args import get", "args.py": f"def get(): pass\n{PARSER}"}, True),
+        (
+            {
+                "t.py": "from args import Own\n" + PARSER.replace("(TrainingArguments", "([Own]"),
+                "args.py": "import transformers\nclass Own(transformers.TrainingArguments): pass",
+            },
+            True,
+        ),
+        ({"t.py": PARSER, "other.py": "parser.add_argument('--overwrite_output_dir')"}, True),
+        ({"t.py": "import args\nparser.parse_args()", "args.py": PARSER}, False),
+        ({"t.py": f"{PARSER}class Own:\n    overwrite_output_dir: bool = False"}, False),
+        ({"t.py": f"{PARSER}if args.overwrite_output_dir: clear()"}, False),
+        ({"t.py": PARSER.replace("(TrainingArguments", "((Unseen, TrainingArguments)")}, False),
+        ({"other.py": PARSER}, False),
+    ],
+)
+def test_only_an_option_that_reaches_the_library_is_dropped(context, files, is_repaired):
+    assert ("a.sh" in repaired({"a.sh": "python t.py --overwrite_output_dir", **files}, context)) == is_repaired

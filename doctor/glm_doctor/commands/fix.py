@@ -224,8 +224,8 @@ def _require_room(planned: TargetFix) -> None:
     if planned.copy:
         require_new(planned.copy, [directory], may_be_empty=True)
         return
-    if planned.plan.changes:
-        require_writable(directory)
+    for change in planned.plan.changes:
+        require_writable((directory / change.name).parent)
     if COPY_WEIGHTS in planned.plan.repairs:
         require_room_for_copies(directory, planned.target.linked_weights)
 

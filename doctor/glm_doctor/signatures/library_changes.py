@@ -186,7 +186,7 @@ define(
         Clue("training_step() takes 3 positional arguments but 4", unless=("lightning",)),
         Clue("log() takes 2 positional arguments but 3", also=("trainer",)),
     ),
-    repairs=("update-training-arguments", "update-trainer"),
+    repairs=("update-training-arguments", "update-launch-options", "update-trainer"),
 )
 
 define(

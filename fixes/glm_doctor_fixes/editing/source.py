@@ -17,8 +17,6 @@ from typing import Any, TypeVar, Union, cast
 from .memory import remembered
 
 LARGEST_SOURCE, MOST_LINES = 16 << 20, 100_000  # a quantization.py can hold megabytes of kernels, on one line
-MOST_FILES = 4096  # that caches keep: each finder goes through all of a folder, so a smaller cache never hits
-MOST_SEARCHES = 1 << 16  # whose answers are kept, because many repairs search one tree
 HOLD_NO_NODE = ("ctx", "op", "ops", "id", "attr", "arg", "type_comment")
 UNPARSABLE = (SyntaxError, ValueError, RecursionError)
 REST_OF_LINE = re.compile(rb"[ \t]*(#[^\r\n]*)?(?=[\r\n]|\Z)")

@@ -15,7 +15,7 @@ from ..editing.notebook import Notebook
 from ..editing.shell import UNKNOWN
 from ..editing.source import UNPARSABLE, Source
 from ..libraries.installed import Installed
-from .exports import Exports, Meaning
+from .exports import Definition, Exports, Meaning
 
 MOST_STEPS = 16  # of imports that one name is followed through
 Answer = TypeVar("Answer")
@@ -124,6 +124,16 @@ class Project:
         # Projects put other folders on the path too. We cannot tell where, so a library of that name comes first.
         if not self.installed.find(module.partition(".")[0]):
             yield from (str(place) for home in upward for place in (home, home / "src"))
+
+    def imported_by(self, name: str) -> list[str]:
+        """The project's files that define what this one imports at its top level."""
+        exports = self.ask(name, Exports)
+        paths = [*exports.names.values(), *(star.removesuffix(".") for star in exports.stars)] if exports else []
+        files = []
+        for path in (path for path in paths if path and isinstance(path, str)):
+            meaning = self.resolve(name, path)
+            files.append(meaning.file if isinstance(meaning, Definition) else self.module_file(name, path))
+        return [*dict.fromkeys(filter(None, files))]
 
     def resolve(self, importer: str, meaning: Meaning, steps: int = MOST_STEPS) -> Meaning:
         """Follow a dotted path through the project's files, to a definition or to a path outside the project."""

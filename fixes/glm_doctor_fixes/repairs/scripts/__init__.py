@@ -8,6 +8,7 @@ from . import (
     autocast,
     calls,
     checkpoints,
+    flags,
     imports,
     launch,
     loading,
@@ -23,6 +24,7 @@ from . import (
 MODULES = (
     imports,
     arguments,
+    flags,
     trainer,
     calls,
     loading,

@@ -130,6 +130,14 @@ def may_hold_arguments(data: bytes) -> bool:
     return any(name.encode() in letters for name in USUAL)
 
 
+def installed_arguments(folder: Folder) -> ArgumentsOfRelease | None:
+    api = api_of(folder.installed)
+    if not (plain := api.find(ARGUMENTS[0])):
+        return None
+    widest = api.find("transformers.Seq2SeqTrainingArguments") or plain
+    return ArgumentsOfRelease(folder.installed.version("transformers"), widest.parameters.keywords, plain.module.code)
+
+
 @repair("update-training-arguments", "give training arguments their current names", "把训练参数改成当前的名称")
 def update_training_arguments(folder: Folder) -> Iterator[Defect]:
     scripts = library_scripts(folder)
@@ -141,15 +149,8 @@ def update_training_arguments(folder: Folder) -> Iterator[Defect]:
         and "model_type" not in document.settings
     ]
     scripts = [script for script in scripts if "adamw_hf" in script.text or FICKLE_WORD.search(script.text)]
-    if not (scripts or documents):
+    if not ((scripts or documents) and (release := installed_arguments(folder))):
         return
-    api = api_of(folder.installed)
-    if not (plain := api.find(ARGUMENTS[0])):
-        return
-    widest = api.find("transformers.Seq2SeqTrainingArguments") or plain
-    release = ArgumentsOfRelease(
-        folder.installed.version("transformers"), widest.parameters.keywords, plain.module.code
-    )
     for script in scripts:
         yield from _in_script(folder, script, release)
         if "TrainingArguments" in script.text and '= "adamw_hf"' not in release.source:

@@ -6,14 +6,13 @@ import ast
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import islice
 
 from glm_doctor_quant.common.text import Text
 
+from ...editing.memory import remembered
 from ...editing.scopes import Binding, index
 from ...editing.source import (
-    MOST_SEARCHES,
     REST_OF_LINE,
     Edit,
     Located,
@@ -100,7 +99,7 @@ def _keys(script: Source, value: ast.expr) -> frozenset[object] | None:
     return _keys_of_display(script, binding or value)
 
 
-@lru_cache(maxsize=MOST_SEARCHES)
+@remembered
 def _keys_of_display(script: Source, value: object) -> frozenset[object] | None:
     if isinstance(value, Binding):
         variable = index(script).variables[value.node]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from ...editing.source import Source, nodes
 from ...folder import Folder
 from ...project.exports import Definition, Meaning
+from ...project.files import Project
 from .flow import is_unbound, only_value, origin, sure_binding
 
 MOST_ANCESTORS = 32
@@ -29,15 +30,19 @@ class Lineage:
 
 def resolve(folder: Folder, script: Source, node: ast.expr) -> Meaning:
     """As `origin`, and on through the project's own files: a library's dotted path, a `Definition`, or ""."""
-    return folder.project.resolve(script.name, _in_script(script, node, MOST_ANCESTORS))
+    return folder.project.resolve(script.name, meaning_in(script, node))
 
 
 def lineage(folder: Folder, script: Source, node: ast.expr | ast.ClassDef) -> Lineage:
     """Of a class, or of an expression that names one. A library's own class has nothing in `own`."""
+    return lineage_of(folder.project, script.name, meaning_in(script, node))
+
+
+def lineage_of(project: Project, file: str, start: Meaning) -> Lineage:
     found = Lineage([], [])
-    waiting = [(script.name, _in_script(script, node, MOST_ANCESTORS))]
+    waiting = [(file, start)]
     while waiting:
-        meaning = folder.project.resolve(*waiting.pop())
+        meaning = project.resolve(*waiting.pop())
         if isinstance(meaning, str):
             found.outside.append(meaning)
         elif len(found.own) == MOST_ANCESTORS:
@@ -55,7 +60,8 @@ def class_node(folder: Folder, definition: Definition) -> tuple[Source, ast.Clas
     return next(((source, cls) for cls in classes if source and cls.lineno == definition.line), None)
 
 
-def _in_script(script: Source, node: ast.expr | ast.ClassDef, steps: int) -> Meaning:
+def meaning_in(script: Source, node: ast.expr | ast.ClassDef, steps: int = MOST_ANCESTORS) -> Meaning:
+    """As far as the script itself tells."""
     defined: ast.AST = node
     if isinstance(node, ast.expr):
         if is_unbound(script, node) and ast.unparse(node) == "object":
@@ -68,5 +74,5 @@ def _in_script(script: Source, node: ast.expr | ast.ClassDef, steps: int) -> Mea
     bases = getattr(defined, "bases", [])
     if not steps:
         return ""
-    inherited = tuple(_in_script(script, base, (steps - 1) // len(bases)) for base in bases)
+    inherited = tuple(meaning_in(script, base, (steps - 1) // len(bases)) for base in bases)
     return Definition(script.name, defined.name, defined.lineno, inherited)
