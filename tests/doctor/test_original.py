@@ -209,3 +209,9 @@ def test_a_converted_model_is_held_against_chatglms_names(generation, code):
     doctor("fix", "merged", "--against", "base", "--apply")
     assert all(json.loads(path.read_bytes()).items() >= settings.items() for path, settings in whole.items())
     assert not found("base", "merged").keys() & IDS_OF_COMPARISON
+
+
+def test_what_transformers_5_renames_or_fills_in_is_no_difference():
+    saved = config(num_experts=..., num_local_experts=8, vision_config={"depth": 2, "dtype": None})
+    pair(saved, config(num_experts=8, vision_config={"depth": 2}))
+    assert differences() == []

@@ -24,7 +24,7 @@ from .model_folder import ModelFolder
 COMPUTES = re.compile(
     r"""
       (^|_)eps(ilon)?$ | ^hidden_act | ^activation_function$ | _bias(_linear)?$ | softcapping$ | _multiplier$
-    | ^scale_ | _scalar$ | ^use_qk_norm$ | ^sliding_window$ | ^alibi$ | ^rotary_ | _lora_rank$ | _head_dim$
+    | ^scale_ | _scalar$ | ^use_qk_norm$ | ^sliding_window$ | ^alibi$ | ^rotary_dim$ | _lora_rank$ | _head_dim$
     | experts | ^routed_scaling_factor$ | topk | ^n_group$ | ^first_k_dense_replace$ | ^moe_intermediate_size$
     """,
     re.VERBOSE,
@@ -96,8 +96,7 @@ def config_differences(model: ModelFolder, original: ModelFolder) -> Iterator[Di
         yield from _setting(new, *new.size(role), old.size(role)[1])
     if new.family.model_type == old.family.model_type:
         for key, value in old.values.items():
-            is_idle = key == "pre_seq_len" or (key == "sliding_window" and not old.values.get("use_sliding_window", 1))
-            if (COMPUTES.search(key) or key in OF_FAMILIES) and not is_idle:
+            if _computes(key, old.values) and not _is_renamed(key, new.values, old.values):
                 yield from _setting(new, key, new.values.get(key), value)
     else:
         for native, own in old.family.native_settings.items():
@@ -108,6 +107,17 @@ def config_differences(model: ModelFolder, original: ModelFolder) -> Iterator[Di
     if are_known and positions < old_positions:
         evidence = differs("config.json", name, positions, old_positions)
         yield Difference("config", "warning", evidence, new.setting(name, old_positions))
+
+
+def _computes(key: str, config: dict[str, Any]) -> bool:
+    is_idle = key == "pre_seq_len" or (key == "sliding_window" and not config.get("use_sliding_window", True))
+    return bool(COMPUTES.search(key) or key in OF_FAMILIES) and not is_idle and not isinstance(config[key], dict)
+
+
+def _is_renamed(key: str, new: dict[str, Any], old: dict[str, Any]) -> bool:
+    """As transformers 5 saves `num_experts` as `num_local_experts`."""
+    ending = f"_{key.rpartition('_')[2]}"
+    return key not in new and any(name.endswith(ending) and new[name] == old[key] for name in new.keys() - old.keys())
 
 
 def _setting(new: Config, name: str, value: Any, old: Any) -> Iterator[Difference]:
