@@ -61,9 +61,9 @@ def loss_by_hand(model, row):
 
 
 def greedy_by_hand(model, row):
-    ids = row["input_ids"]
+    ids, image = row["input_ids"], {name: value for name, value in row.items() if "image" in name}
     for _ in range(4):
-        ids = torch.cat([ids, model(ids, images=row.get("images")).logits[:, -1:].argmax(-1)], 1)
+        ids = torch.cat([ids, model(ids, **image).logits[:, -1:].argmax(-1)], 1)
     return ids[0, -4:].tolist()
 
 
@@ -152,6 +152,8 @@ def test_an_image_at_a_fixed_column_moves_with_the_padding(model_folder):
     expected, batch = sum(loss_by_hand(published, row) for row in rows) / 2, batch_of(rows, "left")
     assert abs(published(**batch).loss - expected) > 1e-2
     assert_close(model(**batch).loss, expected, 1e-5)
+    tokens = model.generate(**prompt_of(batch), **GREEDY)
+    assert tokens[:, -4:].tolist() == [greedy_by_hand(published, row) for row in rows]
     counted = {name: value[1:] for name, value in batch.items() if name != "pre_image_length"}
     assert_close(model(**counted, pre_image_length=4).loss, loss_by_hand(published, rows[1]), 1e-5)
     square = (batch["attention_mask"] == 0)[:, None, None].expand(-1, 1, batch["input_ids"].shape[1], -1)

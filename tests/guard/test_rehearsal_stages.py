@@ -45,12 +45,16 @@ def test_a_vision_model_with_its_own_code(tmp_path, twin_of):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
-    [("tokens.detach(), ", "gets no gradient"), ("tokens * 0, ", "does not change the loss")],
+    ("file", "old", "new", "words"),
+    [
+        ("visual.py", "tokens, ", "tokens.detach(), ", "gets no gradient"),
+        ("visual.py", "tokens, ", "tokens * 0, ", "does not change the loss"),
+        ("modeling_chatglm.py", '"images": images,', '"images": None,', "generation does not see"),
+    ],
 )
-def test_a_tower_that_is_cut_off(tmp_path, twin_of, fault, words):
+def test_a_tower_that_is_cut_off(tmp_path, twin_of, file, old, new, words):
     folder = repair(lay_out("glm4v", tmp_path / "model"))
-    edit(folder / "visual.py", "tokens, ", fault)
+    edit(folder / file, old, new)
     with pytest.raises(WrongResultError) as wrong:
         image_stage(twin_of(folder))
     assert words in wrong.value.text.en

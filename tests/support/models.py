@@ -189,6 +189,7 @@ def _with_images(name, folder):
         )
     else:
         modeling.write_bytes(modeling.read_bytes() + (SOURCES / name / "with_image.txt").read_bytes())
+        edit(modeling, '"attention_mask": attention_mask,\n', '"attention_mask": attention_mask, **kwargs\n')
         edit(folder / "config.json", "ForConditionalGeneration", "ForConditionalGenerationWithImage")
         edit_json(folder / "config.json", eva_config=tower, image_length=4)
     layer = "transformer.vision.query_key_value" if name == "glm4v" else "image_encoder.2"

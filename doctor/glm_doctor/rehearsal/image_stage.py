@@ -41,8 +41,11 @@ def image(twin: Twin) -> Text:
                 en = f"a batch padded on the {side} has another loss than its rows alone"
                 expect_close(loss, alone.mean(), en, "带填充批次的 loss 与逐行计算的不同", limit=1e-4)
     prompt = {name: value for name, value in rows[0].items() if name != "labels"}
+    steps = generated(model, **prompt)[1]
+    plain = model(**prompt).logits[:, -1].detach()
+    expect_close(steps[:, 0], plain, "generation does not see the image", "生成时没有看到图像", "image-ignored")
     expect_close(
-        generated(model, **prompt)[1],
+        steps,
         generated(model, **prompt, use_cache=False)[1],
         "generation from an image differs with and without a cache",
         "带图像的生成在有无缓存时结果不同",
