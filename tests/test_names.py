@@ -33,7 +33,7 @@ KNOWN = {*SIGNATURES, *SUMMARIES, *FORMS, REFRESH}
 # Any other hyphenated string in the source is taken for a mistyped name. Add a new word here.
 OTHER_WORDS = set(
     """
-    all-linear amx-bf16 conda-meta dist-packages glm-4 glm-doctor latin-1 package-changes site-packages triton-windows
+    all-linear ms-swift amx-bf16 conda-meta dist-packages glm-4 glm-doctor latin-1 package-changes site-packages triton-windows
     utf-8 utf-8-sig zai-org not-testable p-tuning save-reload scikit-learn
     arguments-beside-model broken-code hub-code large-arguments no-target real-weights shell-script unknown-code
     opencv-python scikit-learn large-file more-models no-model too-large

@@ -35,7 +35,9 @@ def case_moved_imports():
     import transformers.deepspeed
     from peft import prepare_model_for_int8_training
     from transformers.deepspeed import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
+    from transformers.tokenization_utils import BatchEncoding
 
+    assert BatchEncoding is transformers.BatchEncoding
     assert is_deepspeed_zero3_enabled() is False
     assert transformers.deepspeed.HfDeepSpeedConfig is HfDeepSpeedConfig
     assert not any(weight.requires_grad for weight in prepare_model_for_int8_training(native()).parameters())
@@ -146,6 +148,15 @@ def case_tokenizer_of_a_trainer():
     tokenizer, listens = object(), Listens()
     made = Leaf(native(), TrainingArguments("out", report_to=[]), tokenizer=tokenizer, callbacks=[listens])
     assert made.own() is listens.heard is tokenizer
+
+
+def case_special_tokens_of_a_tokenizer():
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({"a": 0, "<x>": 1}, unk_token="a"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, additional_special_tokens=["<x>"])
+    assert (tokenizer.additional_special_tokens, tokenizer.additional_special_tokens_ids) == (["<x>"], [1])
+    assert hasattr(tokenizer, "additional_special_tokens") != IS_5
 
 
 def case_old_overrides_give_the_gradient_of_one_large_batch():

@@ -6,6 +6,7 @@ LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes")
 TOKENIZER_LIBRARIES = ("sentencepiece", "tiktoken", "icetk")
 SUPPORTING = ("huggingface_hub", "tokenizers", "safetensors", "numpy")
 OTHERS = (
+    *("llamafactory", "ms_swift"),
     *("protobuf", "setuptools", "scipy", "triton", "triton-windows", "numba", "glm-doctor", "torch_npu"),
     *("torchvision", "torchaudio", "torchao", "flash_attn", "deepspeed", "cpm_kernels", "lmdeploy"),
 )

@@ -115,7 +115,8 @@ class Planner:
     def _unmet_pins(self, finding: Finding) -> Iterator[Constraint]:
         for unmet in unmet_requirements(self.environment, finding.id):
             if unmet.needs in PLANNED:
-                yield self._pin(unmet.library, unmet.needs)
+                is_fixed = unmet.library not in PLANNED  # a framework, which no plan moves
+                yield within(unmet.needs, unmet.releases) if is_fixed else self._pin(unmet.library, unmet.needs)
 
     def _pin(self, package: str, needed: str) -> Constraint:
         def is_met(versions: Versions) -> bool:

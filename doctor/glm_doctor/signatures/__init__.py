@@ -1,6 +1,6 @@
 """Every signature, in the order in which a job meets them, so that a report has its root cause first."""
 
-from . import demos, environment, library_changes, live, project, scripts
+from . import demos, environment, frameworks, library_changes, live, project, scripts
 from .model import (
     adapters,
     downloads,
@@ -32,6 +32,7 @@ SIGNATURES: dict[str, Signature] = {
         adapters,
         library_changes,
         scripts,
+        frameworks,
         demos,
         tokenizer,
         loading,

@@ -6,6 +6,7 @@ import re
 
 from glm_doctor_quant.common.text import Text
 
+from . import needs
 from .signature import Clue, clues, signature_list
 
 SIGNATURES, define = signature_list()
@@ -28,6 +29,8 @@ define(
         # A pasted traceback often lacks the middle, and shows only that the script fine-tunes.
         Clue("KeyError: 'loss'", also=("finetune.py", "finetune_hf.py"), unless=("compute_loss", "training_step")),
     ),
+    code_needs=needs.SCRIPT_CODE,
+    repairs=("drop-absent-labels",),
 )
 
 define(

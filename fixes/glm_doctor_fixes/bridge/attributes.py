@@ -7,12 +7,27 @@ from typing import Any
 
 from ..libraries.replacements import CONFIG_DEFAULTS, OLD_DEFAULTS, OVERRULED, Keyword
 from .callers import needs
-from .keywords import GIVEN, Rows, translate
+from .keywords import GIVEN, Rows
 from .notes import note
 
 
 def bridge_attribute(cls: type, old: str, new: str) -> None:
-    _add(cls, _Renamed(old, new))
+    own = getattr(cls, "__getattr__", None)
+    if own is None:
+        _add(cls, _Renamed(old, new))
+        return
+
+    # A tokenizer's looks into the classes' own dicts, and would hand out a descriptor as the value.
+    def __getattr__(self: Any, name: str) -> Any:
+        try:
+            return own(self, name)
+        except AttributeError:
+            if name != old or not needs(name) or not hasattr(self, new):
+                raise
+        note(old, new)
+        return getattr(self, new)
+
+    cls.__getattr__ = __getattr__  # type: ignore[attr-defined]
 
 
 def bridge_fields(cls: Any, rows: Rows) -> None:
@@ -29,18 +44,23 @@ def bridge_generation_settings(config_class: Any) -> None:
 
 def _add(cls: type, attribute: _Gone) -> None:
     if not any(attribute.name in vars(base) for base in cls.__mro__):
+        attribute.owner = cls
         setattr(cls, attribute.name, attribute)
 
 
 class _Gone:
+    owner: Any
+
     def __init__(self, name: str) -> None:
         self.name = name
 
     def __get__(self, instance: Any, cls: type) -> Any:
+        if instance is not None and self.name in vars(instance):
+            return vars(instance)[self.name]
+        with suppress(AttributeError):  # a later base of a subclass may define it
+            return getattr(super(self.owner, cls if instance is None else instance), self.name)
         if instance is None:
             raise AttributeError(f"type object {cls.__name__!r} has no attribute {self.name!r}")
-        if self.name in vars(instance):
-            return vars(instance)[self.name]
         if needs(self.name):
             with suppress(AttributeError, KeyError):
                 value, source = self.read(instance)
@@ -58,8 +78,6 @@ class _Renamed(_Gone):
         self.name, self.new = name, new
 
     def read(self, instance: Any) -> tuple[Any, str | None]:
-        if hasattr(instance, self.name):  # a tokenizer's own `__getattr__` will answer
-            raise AttributeError(self.name)
         return getattr(instance, self.new), self.new
 
 
@@ -87,11 +105,14 @@ class _Argument(_Gone):
         """Setting it would be ignored in silence, so this sets the successor too."""
         vars(arguments)[self.name] = value
         fields, new = arguments.__dataclass_fields__, self.row.new
-        if new in fields and self.name not in fields and needs(self.name, ("STORE_ATTR",)):
-            translated = translate({self.name: value}, {self.name: self.row}, fields.__contains__)
-            is_overruled = self.name in OVERRULED and getattr(arguments, str(new)) >= 1
-            if new in translated and not is_overruled:
-                setattr(arguments, str(new), translated[str(new)])
+        if new is None or new not in fields or self.name in fields or not needs(self.name, ("STORE_ATTR",)):
+            return
+        current = getattr(arguments, new)
+        is_overruled = self.name in OVERRULED and current >= 1
+        successor = (self.row.replacement(value) or {}).get(new, current)
+        if successor != current and not is_overruled:
+            setattr(arguments, new, successor)
+            note(self.name, new)
 
     def __delete__(self, arguments: Any) -> None:
         del vars(arguments)[self.name]

@@ -10,16 +10,13 @@ from functools import cache
 from types import CodeType, FrameType
 
 READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
-# Functions that only pass the question on.
 LOOKUPS = ("__getattr__", "__getattribute__", "__setattr__", "__get__", "__set__", "find_spec")
 
 
 def needs(name: str, operations: tuple[str, ...] = READS) -> bool:
     """Whether the caller spells `name` out and is not ready for its absence. `hasattr` and `getattr` do not count."""
     frame = sys._getframe(1)
-    while frame.f_back and (
-        frame.f_code.co_name in LOOKUPS or frame.f_code.co_filename.startswith("<frozen importlib")
-    ):
+    while frame.f_back and _passes_on(frame):
         frame = frame.f_back
     instruction = _instruction(frame.f_code, frame.f_lasti)
     if instruction.opname not in operations or instruction.argval != name:
@@ -40,6 +37,13 @@ def catches(frame: FrameType, error: type[Exception]) -> bool:
         ):
             return True
     return False
+
+
+def _passes_on(frame: FrameType) -> bool:
+    """Whether it asks on behalf of its caller."""
+    code = frame.f_code
+    is_alias = code.co_name == "<lambda>" and frame.f_globals.get("__name__") == "transformers"  # of an old module
+    return is_alias or code.co_name in LOOKUPS or code.co_filename.startswith("<frozen importlib")
 
 
 @cache

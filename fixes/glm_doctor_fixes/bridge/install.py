@@ -71,8 +71,8 @@ class _LibraryModules:
         for finder in (*sys.meta_path[sys.meta_path.index(self) + 1 :], MovedModules()):
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 break
-        # A finder that asks again has brought it past us already.
-        if spec and spec.has_location and spec.origin.endswith(".py") and not hasattr(spec.loader, "is_bridged"):
+        # A finder that asks again has brought it past us already, and a few loaders serve many modules.
+        if spec and hasattr(spec.loader, "exec_module") and not hasattr(spec.loader, "is_bridged"):
             run = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
@@ -81,7 +81,8 @@ class _LibraryModules:
                 except BaseException as error:  # a failed import would show this frame once for each module
                     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                     raise
-                self.adjust(name)
+                if module.__name__.partition(".")[0] in LIBRARIES:
+                    self.adjust(module.__name__)
 
             spec.loader.exec_module, spec.loader.is_bridged = exec_module, True
         return spec

@@ -32,6 +32,8 @@ def translate(given: Mapping[str, Any], rows: Rows, takes: Callable[[str], bool]
         if new is None and row.old in IN_ENVIRONMENT and isinstance(value, (str, os.PathLike)):
             os.environ[IN_ENVIRONMENT[row.old]] = os.fspath(value)
             note(row.old, f"${IN_ENVIRONMENT[row.old]}")
+        elif row.inside and getattr(given.get(row.inside[0]), str(row.new), ...) == value:  # said twice
+            note(row.old, row.inside[0])
         elif new == {} or (row.old in OVERRULED and takes(str(row.new)) and given.get(str(row.new))):
             note(row.old, None)
         elif new and not row.inside and all(takes(key) and given.get(key) in (None, 0, new[key]) for key in new):

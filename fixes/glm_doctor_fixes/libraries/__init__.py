@@ -3,6 +3,7 @@
 from .advice import keyword_row
 from .eras import COMPANIONS, CONTEMPORARIES, as_of
 from .errors import about_attribute, about_flags, about_import, about_keyword
+from .frameworks import FRAMEWORKS, enforced_at_start
 from .installed import Installed, canonical, read_if_possible, version_of
 from .interfaces import assigned_texts, source_text, texts_in
 from .outline import absolute

@@ -17,6 +17,7 @@ from ...facts.target import Target
 from ...knowledge.libraries import STANDARD, THIRD_PARTY
 from ...knowledge.rules import FEATURES, FLOORS, SUMS_GRADIENTS
 from .engines import probe_engines
+from .frameworks import probe_framework_ranges
 from .hardware import probe_amd_gpus, probe_memory, probe_nvidia
 from .imports import probe_imports
 from .integrity import probe_damage
@@ -31,7 +32,7 @@ def probe_environment(python: Interpreter, targets: Sequence[Target] = ()) -> En
     packages, torch = probe_versions(installed), probe_torch(installed)
     installation = Installation(
         imports=probe_imports(installed, partial(_is_available, packages)),
-        unmet=probe_unmet(python, installed),
+        unmet=probe_unmet(python, installed) + probe_framework_ranges(python, installed),
         damaged=probe_damage(python, installed, torch),
         duplicates=probe_duplicates(python, installed),
         pure_python_protobuf=os.environ.get("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION") == "python",

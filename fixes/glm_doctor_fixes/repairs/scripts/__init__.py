@@ -8,7 +8,9 @@ from . import (
     autocast,
     calls,
     checkpoints,
+    evaluation,
     flags,
+    frameworks,
     imports,
     launch,
     loading,
@@ -36,5 +38,7 @@ MODULES = (
     members,
     merge,
     autocast,
+    evaluation,
+    frameworks,
     checkpoints,
 )

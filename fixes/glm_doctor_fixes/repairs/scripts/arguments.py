@@ -35,6 +35,7 @@ from .edits import (
     writing,
 )
 from .flow import member_uses, only_value, trace_values
+from .frameworks import keys_of_its_framework
 from .guards import allows_for_versions
 from .keywords import Update, given_values, library_calls, refusals, rewrite_for, update_by
 from .kinds import kinds_in, library_scripts
@@ -296,7 +297,8 @@ def _in_document(folder: Folder, document: Document, release: ArgumentsOfRelease
     cited = {*re.findall(r"(\w+)\}", document.text)} if "${" in document.text else set()
     for table in tables:
         given = {key: entry.value for key, entry in table.items()}
-        refused = [key for key in table if release.refuses(key, given[key])]
+        taken = keys_of_its_framework(folder, document, table)
+        refused = [key for key in table if key not in taken and release.refuses(key, given[key])]
         known = [key for key in refused if key in FICKLE or key in changes("transformers", OWNER)]
         if not known:
             continue

@@ -19,6 +19,7 @@ from ...libraries.replacements import CONFIG_DEFAULTS
 from ...repair import Defect, Severity, repair_list
 from .arguments import FICKLE
 from .edits import BY_HAND, Rewrite, rename_attribute, report, together
+from .evaluation import with_old_default
 from .flow import is_conditional, member_uses, model_loads, trace_values
 from .guards import allows_for_versions
 from .keywords import given_values, library_calls, refusals, rewrite_for, update_by
@@ -135,6 +136,8 @@ def _attributes(folder: Folder, script: Source) -> Iterator[Use]:
             node,
             rename_attribute(script, node, name, row.new).safe_only_if(not is_doubtful)
             if row and can_rename
+            else with_old_default(folder, script, node)
+            if _is_generation_setting(kind, name)
             else BY_HAND,
             advice.when(f"{cls.name}.{name}", cls.library, span, version),
             advice.instead_of_attribute(cls.library, cls.name, name, version),
