@@ -16,7 +16,7 @@ from .registry import SUMMARIES
 from .repair import Defect, Repair, Severity
 from .repairs.original import RESTORE_SETTINGS, Setting, restored_files
 from .repairs.saved_by_5 import NUMBERS as ROPE_NUMBERS
-from .repairs.scripts.arguments import may_hold_arguments
+from .repairs.scripts.argument_files import may_hold_arguments
 from .repairs.settings import WITHOUT_PAIRS, reply_ends, write_merges_as_text
 from .repairs.weights import COPY_WEIGHTS, RENAME_KEYS
 from .runtime.patching import Function, wrap

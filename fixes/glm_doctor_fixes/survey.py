@@ -20,7 +20,7 @@ from .recognition import MODULE_NAME, subclasses
 from .repair import Defect, place
 from .repairs import quantization
 from .repairs.adapters import FIRST_RELEASES
-from .repairs.scripts.arguments import FICKLE_WORD
+from .repairs.scripts.accepted import FICKLE_WORD
 from .repairs.scripts.devices import gpu_lines
 from .repairs.scripts.flow import certain_bits, is_conditional, model_loads
 from .repairs.scripts.paths import MODEL_OPTION, count_models, loaded_paths, model_names, named_models

@@ -170,6 +170,13 @@ def test_a_subclass_is_followed_across_files(context):
     assert changes == {name: files[name].replace(b"tokenizer", b"processing_class") for name in ("go.py", "leaf.py")}
 
 
+def test_a_flag_of_trl(context):
+    files = {"fit.py": b"import trl\ntrl.TrlParser([trl.SFTConfig])\n", "go.sh": b"python fit.py --max_seq_length 64\n"}
+    assert [change.after for change in plan_repairs(files, context=context).changes] == [
+        b"python fit.py --max_length 64\n"
+    ]
+
+
 COPY = b"""\
 import jieba, own
 from transformers.deepspeed import deepspeed_init
@@ -184,10 +191,13 @@ class Trainer:
 @pytest.mark.parametrize(
     ("requirements", "packages"),
     [
-        (None, '"transformers==4.30.2" "torch==2.0.*" "accelerate==0.20.*" "numpy==1.26.*" "setuptools==80.*" jieba'),
+        (
+            None,
+            '"transformers==4.30.2" "torch==2.0.*" "numpy==1.26.*" "setuptools==80.*" "protobuf==3.20.*" "accelerate==0.20.*" jieba',
+        ),
         (
             "transformers==4.27.1\r\ntorch==1.13.1  # 旧\r\nnumpy<1.24\r\njieba".encode("utf-16"),
-            '"transformers==4.27.1" "accelerate==0.20.*" "setuptools==80.*" -r requirements.txt',
+            '"transformers==4.27.1" "setuptools==80.*" "protobuf==3.20.*" "accelerate==0.20.*" -r requirements.txt',
         ),
     ],
 )
@@ -208,4 +218,4 @@ def test_the_commands_on_windows(monkeypatch):
     monkeypatch.setattr(eras, "os", SimpleNamespace(name="nt"))
     _, (make, enter, install) = eras.environment_commands("4.46.3", ["trl"], "a b; c.txt", {})
     assert (make, enter) == ("py -3.11 -m venv .venv-old", r".venv-old\Scripts\activate")
-    assert install.endswith('"trl==0.12.*"')
+    assert install.endswith('"trl==0.12.*" "accelerate==1.1.*"')

@@ -29,14 +29,17 @@ CONTEMPORARIES = {
 }
 # From each transformers on: a Python for which it and that torch have wheels, and the newest neighbours that fit.
 GROUNDS = {
-    "0": ("3.10", {"torch": "2.0", "numpy": "1.26", "setuptools": "80", "datasets": "2.21", "trl": "0.4"}),
+    "0": (
+        "3.10",
+        {"torch": "2.0", "numpy": "1.26", "setuptools": "80", "protobuf": "3.20", "datasets": "2.21", "trl": "0.4"},
+    ),
     "4.36": ("3.10", {"torch": "2.1", "numpy": "1.26", "setuptools": "80", "datasets": "2.21", "trl": "0.7"}),
     "4.42": ("3.11", {"torch": "2.4", "datasets": "2.21", "trl": "0.9"}),
     "4.46": ("3.11", {"torch": "2.5", "datasets": "3.1", "trl": "0.12"}),
     "4.49": ("3.11", {"torch": "2.6", "datasets": "3.6", "trl": "0.16"}),
-    "5.0": ("3.12", {}),
+    "5.0": ("3.12", {"torch": "2.9"}),
 }
-ALWAYS = ("torch", "accelerate", "numpy", "setuptools")
+ALWAYS = ("torch", "accelerate", "numpy", "setuptools", "protobuf")
 # What fine-tuning projects import besides. Any other name may be a module of the project's own.
 COMPANIONS = (
     *("datasets", "deepspeed", "fire", "gradio", "jieba", "loguru", "matplotlib", "mdtex2html", "modelscope", "nltk"),
@@ -68,7 +71,9 @@ def environment_commands(
     python, ground = as_of(GROUNDS, transformers) or GROUNDS["0"]
     series = {**ground, **(as_of(CONTEMPORARIES, transformers) or CONTEMPORARIES["4.30"])}
     packages = [f'"transformers=={transformers}"']
-    for name in dict.fromkeys((*ALWAYS, *(name for name in (*series, *COMPANIONS) if name in imported))):
+    for name in dict.fromkeys((*series, *COMPANIONS)):
+        if name not in (*ALWAYS, *imported):
+            continue
         asked = declared.get(name, "")
         if name in series and "==" not in asked and is_among(f"{series[name]}.99", asked):
             packages.append(f'"{name}=={series[name]}.*"')

@@ -17,7 +17,7 @@ from ...libraries import advice
 from ...libraries.history import changes
 from ...libraries.replacements import CONFIG_DEFAULTS
 from ...repair import Defect, Severity, repair_list
-from .arguments import FICKLE
+from .accepted import FICKLE
 from .edits import BY_HAND, Rewrite, rename_attribute, report, together
 from .evaluation import with_old_default
 from .flow import is_conditional, member_uses, model_loads, trace_values

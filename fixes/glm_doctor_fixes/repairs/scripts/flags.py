@@ -11,11 +11,10 @@ from ...editing.document import Entry
 from ...editing.scopes import index
 from ...editing.source import Source, calls, nodes
 from ...folder import Folder
-from ...libraries.history import changes
 from ...project.exports import Meaning
 from ...project.files import Project
 from ...repair import Defect, Severity, repair_list, setting_defect
-from .arguments import FICKLE, ID, OWNER, ArgumentsOfRelease, installed_arguments
+from .accepted import FICKLE, ID, Accepted
 from .flow import only_value
 from .guards import allows_for_versions
 from .leftovers import ARGUMENT_CLASS
@@ -57,40 +56,37 @@ def _parsing(script: Source) -> Parsing:
 def update_launch_options(folder: Folder) -> Iterator[Defect]:
     for name, commands in folder.commands.items():
         for launch in commands.launches:
-            known = [key for key in launch.options if key in FICKLE or key in changes("transformers", OWNER)]
-            if not (
-                known
-                and (script := folder.project.script_of(name, launch))
-                and (release := installed_arguments(folder))
-            ):
-                continue
-            refused = [key for key in known if release.refuses(key, launch.options[key].value)]
-            if refused and (files := _parser_files(folder.project, script)):
+            script = folder.project.script_of(name, launch) if launch.options else None
+            path, files = _parser_files(folder.project, script) if script else ("", [])
+            if files and (release := Accepted.by(folder, path)):
+                known = [key for key in launch.options if key in FICKLE or key in release.changed]
+                refused = [key for key in known if release.refuses(key, launch.options[key].value)]
                 yield from _in_launch(commands, launch.options, refused, files, release)
 
 
-def _parser_files(project: Project, script: str) -> list[Parsing]:
-    """Of the script, its parser and that parser's classes. Empty unless TrainingArguments is sure to be among them."""
+def _parser_files(project: Project, script: str) -> tuple[str, list[Parsing]]:
+    """The library's class of arguments, if it is sure; and the files of the script, its parser and its classes."""
     waiting = [script]
     for name in waiting:
         parsing = project.ask(name, _parsing)
         if parsing is None or parsing.has_own_way:
-            return []
+            return "", []
         if parsing.classes:
             lines = [lineage_of(project, name, cls) for cls in parsing.classes]
             outside = [path for line in lines for path in line.outside]
-            if "" in outside or not any(map(ARGUMENT_CLASS.fullmatch, outside)):
-                return []
+            paths = [*filter(ARGUMENT_CLASS.fullmatch, outside)]
+            if "" in outside or not paths:
+                return "", []
             names = {script, name, *(cls.file for line in lines for cls in line.own)}
-            return [parsing, *filter(None, (project.ask(other, _parsing) for other in names - {name}))]
+            return paths[0], [parsing, *filter(None, (project.ask(other, _parsing) for other in names - {name}))]
         waiting += [other for other in project.imported_by(name) if other not in waiting][
             : MOST_IMPORTED - len(waiting)
         ]
-    return []
+    return "", []
 
 
 def _in_launch(
-    commands: Commands, options: dict[str, Entry], refused: list[str], files: list[Parsing], release: ArgumentsOfRelease
+    commands: Commands, options: dict[str, Entry], refused: list[str], files: list[Parsing], release: Accepted
 ) -> Iterator[Defect]:
     given = {name: entry.value for name, entry in options.items()}
     for name in refused:
@@ -99,7 +95,11 @@ def _in_launch(
         entry, update = options[name], release.update(name, given)
         edits = []
         # The script would go on reading an option that is dropped.
-        if update and (update.name or not any(name in file.attributes for file in files)):
+        if (
+            update
+            and not isinstance(update.value, list)
+            and (update.name or not any(name in file.attributes for file in files))
+        ):
             edits = [commands.rename(entry, update.name) if update.name else commands.remove(entry)]
             if update.value is not ...:
                 edits.append(commands.replace(entry, update.value))
