@@ -36,7 +36,12 @@ HELPER_PREFIX = "glm_doctor_"
 def read_files(directory: Path) -> dict[str, bytes]:
     """The files of a folder that a repair may change."""
     wanted = (path for path in directory.iterdir() if path.suffix == ".py" or path.name in SETTINGS_FILES)
-    return {path.name: path.read_bytes() for path in sorted(wanted) if path.is_file()}
+    files = {path.name: path.read_bytes() for path in sorted(wanted) if path.is_file()}
+    # It is large, and matters only where the settings of a model with its own code may disagree with it.
+    whole, has_code = directory / "tokenizer.json", b'"auto_map"' in files.get("config.json", b"")
+    if has_code and b'"add_bos_token"' in files.get("tokenizer_config.json", b"") and whole.is_file():
+        files[whole.name] = whole.read_bytes()
+    return files
 
 
 _open = remembered(Document)  # planning looks at the unchanged files again after each pass

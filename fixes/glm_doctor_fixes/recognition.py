@@ -29,6 +29,10 @@ class Class:
     def method(self, name: str) -> ast.FunctionDef | None:
         return method(self.node, name)
 
+    @property
+    def is_fast_tokenizer(self) -> bool:
+        return any(last_name(base).endswith("TokenizerFast") for base in self.node.bases)
+
     def inherits(self, name: str) -> bool:
         return any(last_name(base) == name for base in self.node.bases)
 
@@ -129,7 +133,8 @@ def find_tokenizers(source: Source, any_family: bool) -> list[Class]:
             found.append(Class(source, node, marked or named, has_marks=bool(marked)))
         elif any_family:
             found.append(Class(source, node, [], has_marks=False))
-    return found
+    others = (Class(source, node, [], has_marks=False) for node in _classes(source))
+    return found + [other for other in others if any_family and other.is_fast_tokenizer]
 
 
 def _tokenizer_families(source: Source, tokenizer: ast.ClassDef, named: list[Family]) -> list[Family]:

@@ -3,6 +3,7 @@
 from .repair import Repair
 from .repairs import (
     adapters,
+    fast_tokenizer,
     files,
     generation,
     loading,
@@ -26,6 +27,7 @@ REPAIRS: tuple[Repair, ...] = tuple(
         saved_by_5,
         adapters,
         tokenizer,
+        fast_tokenizer,
         quantization,
         loading,
         vision,

@@ -73,7 +73,10 @@ def staged_files(folder, entry):
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"], ids=["lf", "crlf"])
 @pytest.mark.parametrize("repair", IN_CODE, ids=lambda repair: repair.name)
 def test_each_repair_alone(tmp_path_factory, repair, newline):
-    folders = (patient(name, tmp_path_factory.mktemp("patient"), newline) for name in PATIENTS)
+    folders = (
+        patient(name, tmp_path_factory.mktemp("patient"), newline)
+        for name in (*PATIENTS, "okapi-flash", "okapi-fast", "okapi-llama")
+    )
     folder = next(folder for folder in folders if any(repair.find(Folder(read_files(folder)))))
     before = snapshot(folder)
     plan = plan_repairs(read_files(folder), [repair])

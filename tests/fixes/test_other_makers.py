@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from glm_doctor_fixes.folder import Folder, read_files
+from glm_doctor_fixes.patches import honour_marker_settings
 from glm_doctor_fixes.plan import open_defects
 from glm_doctor_fixes.runtime.tool_calls import read_argument
 from support import journeys
@@ -73,6 +74,61 @@ def test_sdpa_in_the_settings_of_code_that_lacks_it(tmp_path, model_folder):
     edit_json(folder / "config.json", attn_implementation="sdpa")
     assert ("remote-code-transformers-5", "sdpa-undeclared") in defects(folder)
     assert_close(logits(load(repair(folder)), ids), logits(load(model_folder("okapi")), ids))
+
+
+def test_sampling_settings_are_saved_as_published(tmp_path, model_folder):
+    assert found(lay_out("okapi", tmp_path / "model"))["sampling-settings-refused"] == "warning"
+    model = load(model_folder("okapi"))
+    model.generation_config.pad_token_id = 0  # as Trainer does
+    with journeys.saved(model) as copy:
+        assert load(copy).generation_config.top_p == 0.8
+    edit_json(tmp_path / "model/generation_config.json", do_sample=True)
+    assert "sampling-settings-refused" not in found(tmp_path / "model")
+
+
+def test_a_cache_that_training_left_empty(model_folder):
+    def step(folder):
+        return load(folder).train()(prompt(folder), use_cache=True).logits
+
+    broken = model_folder("okapi-flash", without=("skip-empty-cache",))
+    assert "checkpointing-empties-cache" in found(broken)
+    with pytest.raises(IndexError):
+        step(broken)
+    assert_close(step(model_folder("okapi-flash")), step(model_folder("okapi")))
+
+
+@pytest.mark.parametrize("name", ["okapi-fast", "okapi-llama"])
+def test_fast_tokenizer(model_folder, name):
+    journeys.encode_as_its_file(model_folder(name))
+
+
+def test_settings_that_agree_with_tokenizer_json_change_nothing(tmp_path):
+    folder = lay_out("okapi-llama", tmp_path / "model")
+    assert ("tokenizer-output-drift", "markers-in-settings") in defects(folder)
+    edit_json(folder / "tokenizer_config.json", add_bos_token=False)
+    assert ("tokenizer-output-drift", "markers-in-settings") not in defects(folder)
+
+
+def test_the_pre_flight_keeps_the_start_token(tmp_path, monkeypatch):
+    module, said = pytest.importorskip("transformers.tokenization_utils_tokenizers"), []
+    monkeypatch.setattr(module, "TokenizersBackend", type("Own", (transformers.LlamaTokenizer,), {}))
+    honour_marker_settings(module, lambda: said.append(True))
+    folder = lay_out("okapi-llama", tmp_path / "model")
+    assert (module.TokenizersBackend.from_pretrained(folder).encode("a"), said) == ([1, 3, 4], [True])
+    edit_json(folder / "config.json", auto_map=...)
+    assert module.TokenizersBackend.from_pretrained(folder).encode("a") == [3, 4]
+
+
+def test_the_first_baichuans_quantize(tmp_path):
+    folder = lay_out("baichuan", tmp_path / "first")
+    edit(folder / "modeling_baichuan.py", "quantize_online(", "QLinear(")
+    journeys.quantize(repair(folder))
+
+
+def test_an_import_with_no_stand_in_is_reported(tmp_path):
+    folder = lay_out("okapi", tmp_path / "model")
+    edit(folder / "modeling_okapi.py", "import CausalLMOutputWithPast", "import CausalLMOutputWithPast, Gone")
+    assert found(repair(folder))["remote-code-name-removed"] == "error"
 
 
 def test_no_repair_reaches_the_library(model_folder):

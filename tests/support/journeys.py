@@ -10,6 +10,7 @@ from pathlib import Path
 import peft
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 
@@ -450,6 +451,21 @@ def compute_as_built(folder):
     built = type(model)(model.config).to(DEVICE)
     built.load_state_dict(model.state_dict())
     assert_close(logits(model, ids), logits(built, ids))
+
+
+def encode_as_its_file(folder):
+    """With a start token if the settings ask for one, also after saving."""
+    start = [1] if json.loads((folder / "tokenizer_config.json").read_bytes()).get("add_bos_token") else []
+    whole, tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), load_tokenizer(folder)
+    expected = start + whole.encode(TEXTS[0], add_special_tokens=False).ids
+    assert tokenizer.encode(TEXTS[0]) == expected
+    with saved(tokenizer) as copy:
+        assert load_tokenizer(copy).encode(TEXTS[0]) == expected
+
+
+def generate_one_token(folder):
+    model, ids = load(folder), prompt(folder)
+    assert model.generate(ids, max_new_tokens=1, use_cache=True)[0, -1] == logits(model, ids)[0, -1].argmax()
 
 
 def generate_with_cache(folder):

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import sentencepiece
+import tokenizers
 import torch
 
 from glm_doctor_fixes.apply.journal import apply_plan
@@ -105,6 +106,29 @@ REVISIONS = {
             "        assert not isinstance(past_key_values, Cache) or past_key_values.get_max_length() is None\n",
         ),
     ],
+    "okapi-flash": [
+        (
+            "modeling",
+            "\n\nclass Turns",
+            "\n\ndef is_flash_attn_2_available():\n    return False\n\n\n"
+            "if is_flash_attn_2_available():\n    from flash_attn import flash_attn_func\n\n\nclass Turns",
+        ),
+        (
+            "modeling",
+            "        blocked, presents = causal_mask(x.shape[1], earlier, attention_mask, x.device), ()\n",
+            "        blocked = causal_mask(x.shape[1], earlier, attention_mask, x.device)\n        presents = () if use_cache else None\n",
+        ),
+        (
+            "modeling",
+            "            presents += (present,)\n",
+            "            if self.training:\n                use_cache = False\n            if use_cache:\n                presents += (present,)\n",
+        ),
+        (
+            "modeling",
+            "        presents = presents if use_cache else None\n",
+            "        if presents is not None:\n            assert presents[0]\n",
+        ),
+    ],
     "glm2-asserting": [
         (
             "quantization",
@@ -167,11 +191,35 @@ def _okapi(name, folder):
     auto_map = {"AutoTokenizer": ["tokenization_zebra.ZebraTokenizer", None]}
     edit_json(folder / "tokenizer_config.json", tokenizer_class="ZebraTokenizer", auto_map=auto_map, pad_token="<unk>")
     (folder / "tokenizer.model").write_bytes(_sentencepiece_model())
+    edit_json(folder / "generation_config.json", top_p=0.8)
+    if name in ("okapi-fast", "okapi-llama"):
+        _with_fast_tokenizer(name, folder)
     block = {"norm": (SIZE,), "query_key_value": (3 * SIZE, SIZE), "c_proj": (SIZE, SIZE)}
     shapes = {"wte": (VOCABULARY, SIZE)} | {f"h.{index}.{part}": block[part] for index in range(2) for part in block}
     state = {f"{part}.weight": _draw(part, *shape) * (1 if part == "wte" else 3) for part, shape in shapes.items()}
     torch.save(state, folder / "pytorch_model.bin")
     return folder
+
+
+def _with_fast_tokenizer(name, folder):
+    """A class of the model's own, or the built-in Llama's, whose tokenizer.json adds no start token."""
+    pieces = ["<unk>", "<s>", "</s>", *"▁abcdefghijklmnopqrstuvwxyz"]
+    whole = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [], unk_token="<unk>")
+    )
+    whole.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    whole.add_special_tokens(pieces[:3])
+    whole.save(str(folder / "tokenizer.json"))
+    for file in ("tokenization_zebra.py", "tokenizer.model"):
+        (folder / file).unlink()
+    settings = {"tokenizer_class": "LlamaTokenizer", "auto_map": ..., "add_bos_token": True, "bos_token": "<s>"}
+    if name == "okapi-fast":
+        (folder / "tokenization_okapi_fast.txt").rename(folder / "tokenization_okapi_fast.py")
+        auto_map = {"AutoTokenizer": [None, "tokenization_okapi_fast.OkapiTokenizerFast"]}
+        settings = {"tokenizer_class": "OkapiTokenizerFast", "auto_map": auto_map}
+    edit_json(folder / "tokenizer_config.json", **settings)
 
 
 def _with_images(name, folder):

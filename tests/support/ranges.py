@@ -66,13 +66,41 @@ def forget_import(folder):
     edit(folder / "modeling_baichuan.py", "import torch.utils.checkpoint\n", "")
 
 
-def insist_on_import(folder):
-    path = folder / "modeling_chatglm.py"
-    code, count = re.subn(
-        r"(?s)try:\n +(from \S+ import is_torch_npu_available\n).*?return False\n", r"\1", path.read_text("utf-8")
-    )
-    assert count
-    path.write_text(code, "utf-8")
+def leave_preparing_to_library(folder):
+    """As code of 2025 does."""
+    path = folder / "modeling_okapi.py"
+    edit(path, "def prepare_inputs_for_generation", "def unused")
+    edit(path, "(OkapiPreTrainedModel):", "(OkapiPreTrainedModel, transformers.GenerationMixin):")
+    edit(path, "import torch\n", "import torch\nimport transformers\n")
+    edit(path, "return_dict=None,", "return_dict=None, cache_position=None, is_first_iteration=None,")
+    edit(path, "earlier = 0 if past_key_values is None else past_key_values[0][0].shape[2]", "earlier = 0")
+    edit(path, "presents = presents if use_cache else None", "presents = None")
+
+
+def _keep_only(folder, member):
+    """The code calls this one of the old methods of a cache."""
+    path = folder / "modeling_okapi.py"
+    remove_calls(folder, "use_old_cache")
+    edit(path, "DynamicCache = OldCache\n", "")
+    if member != "get_max_length":
+        edit(path, "past_key_values.get_max_length() is None", "True")
+    if member != "get_usable_length":
+        edit(path, "get_usable_length(x.shape[1])", "get_seq_length()")
+    if member != "from_legacy_cache":
+        edit(path, "DynamicCache.from_legacy_cache(past_key_values)", "DynamicCache()")
+        edit(path, "past_key_values.to_legacy_cache() if is_legacy else ", "")
+
+
+def ask_max_length(folder):
+    _keep_only(folder, "get_max_length")
+
+
+def ask_usable_length(folder):
+    _keep_only(folder, "get_usable_length")
+
+
+def convert_tuples(folder):
+    _keep_only(folder, "from_legacy_cache")
 
 
 def call_without_cache_format(folder):
@@ -137,7 +165,41 @@ CASES = [
         fails_as="KeyError: '<.endoftext.>'|TypeError: list indices",
     ),
     Case(NEEDS_NEWER, "glm4", journeys.load_weights, unwired="choose_attention"),
-    Case(NEEDS_NEWER, "glm4", journeys.load_weights, change=insist_on_import),
+    Case(NEEDS_NEWER, "okapi-flash", journeys.load_weights, "hide-flash-import", fails_as="remote-code-import-masked"),
+    Case(DRIFT, "okapi-fast", journeys.encode_as_its_file, "keep-tokenizer-pipeline", fails_as=WRONG),
+    Case(DRIFT, "okapi-llama", journeys.encode_as_its_file, "write-start-token", fails_as=WRONG),
+    Case(ON_5, "okapi", journeys.compute_as_built, unwired="keep_computed_tables", fails_as=WRONG),
+    Case(ON_5, "okapi", journeys.save_with_tied_head, "declare-tied-head", fails_as=WRONG),
+    Case(ON_5, "okapi", journeys.compute_as_built, unwired="supply_methods"),
+    Case(ON_5, "okapi", journeys.load_weights, "keep-config-attributes", fails_as="KeyError: 'factor'"),
+    Case(
+        ON_5,
+        "okapi",
+        journeys.generate_one_token,
+        "bridge-generate",
+        change=leave_preparing_to_library,
+        or_else="TypeError: The current model class",
+        fails_as="TypeError: .*'cache'",
+    ),
+    Case(
+        "weights-reinitialised",
+        "okapi",
+        journeys.load_weights,
+        "keep-loaded-weights",
+        "keep_computed_tables",
+        fails_as=WRONG,
+    ),
+    *(
+        Case(
+            "cache-method-removed",
+            "okapi-cache",
+            journeys.generate,
+            change=change,
+            fails_as="cache-method-removed|AssertionError",
+            or_else="ModuleNotFoundError: .*cache_utils",
+        )
+        for change in (ask_max_length, ask_usable_length, convert_tuples)
+    ),
     Case(
         NEEDS_NEWER,
         "glm4",

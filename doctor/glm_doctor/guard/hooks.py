@@ -17,6 +17,10 @@ KEPT_CLASS = Text(
     "an engine that shards the weights itself may still need an unquantized checkpoint",
     "bitsandbytes 的层移到 meta 设备后仍保留其类型和 `quant_state`；自行切分权重的引擎可能仍然需要未量化的权重",
 )
+KEPT_START = Text(
+    "the tokenizer follows `add_bos_token` and `add_eos_token` in its settings, as it did on transformers 4",
+    "分词器会像在 transformers 4 上一样遵循设置中的 `add_bos_token` 和 `add_eos_token`",
+)
 DROPPED_CASTS = Text(
     "autocast around the whole training loop would hide every update, so its casts are dropped after each step; "
     "it does not scale the loss, so in fp16 use `fp16=True` instead, or small gradients are lost",
@@ -33,6 +37,7 @@ def install_hooks() -> None:
     stage_imported_code(cache(say_once_a_job), say_code_repaired)
     on_import("transformers.dynamic_module_utils", _stage_code)
     on_import("transformers.generation.utils", _watch_generation)
+    on_import("transformers.tokenization_utils_tokenizers", _keep_start_token)
     on_import("bitsandbytes", _keep_packed_classes)
     on_import("torch", _watch_autocast)
     on_import("peft", _watch_adapters)
@@ -52,6 +57,12 @@ def _watch_generation(generation: Any) -> None:
     from .generation import guard_generation
 
     guard_generation(generation)
+
+
+def _keep_start_token(tokenizers: Any) -> None:
+    from glm_doctor_fixes.patches import honour_marker_settings
+
+    honour_marker_settings(tokenizers, cache(partial(say_repaired, "tokenizer-output-drift", KEPT_START)))
 
 
 def _keep_packed_classes(bitsandbytes: Any) -> None:

@@ -14,6 +14,7 @@ from .scripts.edits import remove_item
 
 REPAIRS, repair = repair_list()
 PRIVATE_SAMPLING_HELPERS = ("_get_logits_warper", "_get_logits_processor", "_get_stopping_criteria")
+SAMPLING_DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 50}
 STREAM_PACKAGE = "transformers_stream_generator"
 SWAPPED_METHOD = re.compile(r"NewGenerationMixin\.\w+|PreTrainedModel\.generate")
 # What cache objects have lost, each with a name for the release that took it.
@@ -138,6 +139,17 @@ def stream_without_package(folder: Folder) -> Iterator[Defect]:
                     opening = source.between(source.span(use.func)[1], first)
                     edits.append(Edit(start, first, f"stream_tokens{opening}self, "))
                 yield defect("stream-package-unusable", source, imports[0], *edits, *wires)
+
+
+@repair("save-sampling-settings", "save sampling settings that are not in use", "允许保存未启用的采样设置")
+def save_sampling_settings(folder: Folder) -> Iterator[Defect]:
+    settings = folder.settings("generation_config.json")
+    unused = [name for name, default in SAMPLING_DEFAULTS.items() if settings.get(name) not in (None, default)]
+    if unused and not settings.get("do_sample"):
+        for code in folder.model_code:
+            # Part of a helper that every model gets, because the pre-flight sees no settings.
+            wire = call("saving.save_code_too", code.base.name, repr("config.json"))
+            yield defect("sampling-settings-refused", code.source, code.base.node, wire)
 
 
 @repair(

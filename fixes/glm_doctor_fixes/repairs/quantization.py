@@ -45,6 +45,8 @@ def own_quantization(folder: Folder) -> Iterator[Defect]:
                 elif model.family_with("own_bitsandbytes") and calls(own, "quantize_online"):
                     wire = call("quantization.use_own_layers", model.name, "keep_original_on_gpu=True")
                     yield defect(UNUSABLE, source, own, wire)
+                elif calls(own, "QLinear"):  # the first Baichuan-13B's, which needs CUDA and is never saved
+                    yield defect(UNUSABLE, source, own, call("quantization.use_own_layers", model.name))
             continue
         if not replaceable(folder):
             continue

@@ -5,17 +5,25 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from ..editing.source import calls, mentions, nodes
+from glm_doctor_quant.common.text import Text
+
+from ..editing.source import calls, constant, last_name, mentions, nodes, parameters
 from ..folder import Folder
-from ..repair import Defect, Wire, call, defect, repair_list
+from ..libraries.replacements import MOVED_MODULES
+from ..recognition import ModelCode
+from ..repair import Defect, Severity, Wire, call, defect, repair_list
+from .loading import NEEDS_NEWER, ON_5
 
 REPAIRS, repair = repair_list()
 REMOVED = "remote-code-name-removed"
+ROPE_TABLE = "ROPE_INIT_FUNCTIONS"
+MASK_MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 METHODS = ("get_head_mask", "get_extended_attention_mask", "invert_attention_mask", "_tie_or_clone_weights")
 SETTINGS = (
     *("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", "decoder_start_token_id"),
     *("is_decoder", "add_cross_attention", "torchscript", "tie_word_embeddings", "use_cache"),
 )
+NO_STAND_IN = Text("There is no repair for `{name}`.", "`{name}` 没有对应的修复。")
 NO, YES = "def {name}(*args, **kwargs):\n    return False", "def {name}(*args, **kwargs):\n    return True"
 # For what belongs to a feature that is gone as a whole, such as pruning. The file imports it, and seldom uses it.
 REFUSAL = (
@@ -50,12 +58,22 @@ HOMES = {
 
 @repair("import-or-stand-in", "stand in for the names that a release lacks", "为某些版本缺少的名称提供替代")
 def import_or_stand_in(folder: Folder) -> Iterator[Defect]:
+    is_unknown = not all(code.base.families for code in folder.model_code)
     for source in folder.model_sources:
         for statement in source.tree.body:
-            module = statement.module or "" if isinstance(statement, ast.ImportFrom) and not statement.level else ""
-            if not isinstance(statement, ast.ImportFrom) or module.partition(".")[0] != "transformers":
+            if not isinstance(statement, ast.ImportFrom) or statement.level:
                 continue
+            module = str(statement.module)
             stand_ins = {alias: code for alias in statement.names if (code := _stand_in(module, alias))}
+            # Reading the library takes time, and the imports of the families' code are all known.
+            if is_unknown and module.partition(".")[0] == "transformers":
+                for alias in statement.names:
+                    if (
+                        alias not in stand_ins
+                        and alias.name != "*"
+                        and folder.installed.has_name(module, alias.name) is False
+                    ):
+                        yield defect(REMOVED, source, statement, advice=NO_STAND_IN.format(name=alias.name))
             if not stand_ins or not source.has_own_lines(statement):
                 continue
             others = [ast.unparse(alias) for alias in statement.names if alias not in stand_ins]
@@ -71,35 +89,69 @@ def import_or_stand_in(folder: Folder) -> Iterator[Defect]:
 def _stand_in(module: str, alias: ast.alias) -> str:
     if module == "transformers.modeling_utils" and alias.name in HOMES:
         return f"from {HOMES[alias.name]} import {ast.unparse(alias)}"
-    return STAND_INS.get(alias.name, "").format(name=alias.asname or alias.name)
+    if module.startswith(("transformers.deepspeed", "transformers.generation_")) and module in MOVED_MODULES:
+        return f"from {MOVED_MODULES[module]} import {ast.unparse(alias)}"
+    code = STAND_INS.get(alias.name, "") if module.partition(".")[0] == "transformers" else ""
+    return code.format(name=alias.asname or alias.name)
+
+
+@repair(
+    "hide-flash-import",
+    "load without flash_attn where the code allows for that",
+    "在代码允许时，不装 flash_attn 也能加载",
+)
+def hide_flash_import(folder: Folder) -> Iterator[Defect]:
+    """Old releases insist on every package that a file imports outside a `try`."""
+    for source in folder.model_sources:
+        guards = (node for node in source.tree.body if isinstance(node, ast.If))
+        for guard in (node for node in guards if last_name(node.test).startswith("is_flash_attn")):
+            for node in guard.body:
+                is_flash = isinstance(node, ast.ImportFrom) and str(node.module).startswith("flash_attn")
+                if is_flash and source.has_own_lines(node):
+                    lines = ("try:", f"    {ast.unparse(node)}", "except ImportError:", "    raise")
+                    edit = source.replace(node, f"\n{source.indent(node)}".join(lines))
+                    yield defect(NEEDS_NEWER, source, node, edit, form="imports-flash-attn")
 
 
 @repair("supply-removed-members", "supply the methods and settings that were removed", "补上已被删除的方法和配置项")
 def supply_removed_members(folder: Folder) -> Iterator[Defect]:
-    id = "remote-code-transformers-5"
-    # A family's config has a repair of its own.
-    configured = {"use_cache"} if any(config.families for config in folder.configs) else set()
-    configured |= {name for config in folder.configs for name in SETTINGS if mentions(config.node, name)}
     for code in folder.model_code:
-        source, tree = code.source, code.source.tree
-        defined = {function.name for function in nodes(tree, ast.FunctionDef)}
-        if used := [name for name in METHODS if calls(tree, name) and name not in defined]:
+        source = code.source
+        defined = {function.name for function in nodes(source.tree, ast.FunctionDef)}
+        if used := [name for name in METHODS if calls(source.tree, name) and name not in defined]:
             wire = call("removed.supply_methods", code.base.name, *map(repr, used))
-            yield defect(id, source, calls(tree, *used)[0], wire, form="removed-member")
-        reads = {
-            node.attr: node
-            for node in nodes(tree, ast.Attribute)
-            if node.attr in SETTINGS and node.attr not in configured and ast.unparse(node.value).endswith("config")
+            yield defect(ON_5, source, calls(source.tree, *used)[0], wire, form="removed-member")
+        if not code.base.families:  # whose configs have a repair of their own
+            yield from _absent_settings(folder, code)
+        imported = {
+            alias.name: node for node in source.tree.body if isinstance(node, ast.ImportFrom) for alias in node.names
         }
-        if reads and not code.base.families:
-            wires = [call("removed.supply_config_defaults", m.name, *map(repr, sorted(reads))) for m in code.models]
-            is_given = (
-                reads.keys() - {"use_cache"} <= folder.settings("config.json").keys() and "use_cache" not in reads
-            )
-            place = next(iter(reads.values()))
-            yield defect(id, source, place, *wires, form="removed-member", severity="info" if is_given else None)
-        table = mentions(tree, "ROPE_INIT_FUNCTIONS")
-        if table and "compute_default_rope_parameters" not in defined:
-            wire = Wire("removed", "with_default_rope", "ROPE_INIT_FUNCTIONS = with_default_rope(ROPE_INIT_FUNCTIONS)")
-            if any(alias.name == "ROPE_INIT_FUNCTIONS" for node in tree.body for alias in getattr(node, "names", ())):
-                yield defect(id, source, table, wire, form="removed-member")
+        if ROPE_TABLE in imported and "compute_default_rope_parameters" not in defined:
+            wires = [Wire("removed", "with_default_rope", f"{ROPE_TABLE} = with_default_rope({ROPE_TABLE})")]
+            layers = (layer for layer in code.classes("RotaryEmbedding") if mentions(layer, "original_inv_freq"))
+            wires += [call("removed.supply_default_rope", layer.name) for layer in layers]
+            yield defect(ON_5, source, imported[ROPE_TABLE], *wires, form="removed-member")
+        words = {constant(node) for node in nodes(source.tree, ast.Constant)}
+        words |= {node.arg for node in nodes(source.tree, ast.keyword)}
+        for name in MASK_MAKERS:
+            if name in imported and words & {"input_embeds", "cache_position"}:
+                wire = Wire("removed", "with_old_keywords", f"{name} = with_old_keywords({name})")
+                yield defect(ON_5, source, imported[name], wire, form="removed-member")
+
+
+def _absent_settings(folder: Folder, code: ModelCode) -> Iterator[Defect]:
+    reads = {
+        node.attr: node
+        for node in nodes(code.source.tree, ast.Attribute)
+        if node.attr in SETTINGS and isinstance(node.ctx, ast.Load) and last_name(node.value) == "config"
+    }
+    names = sorted(name for name in reads if not any(mentions(config.node, name) for config in folder.configs))
+    wires = [
+        call("removed.supply_config_defaults", model.name, *map(repr, names))
+        for model in code.models
+        if (constructor := model.method("__init__")) and "config" in parameters(constructor)
+    ]
+    if names and wires:
+        given = folder.settings("config.json").keys() - {"use_cache"}  # which transformers 5 does not take from there
+        severity: Severity = "info" if given >= {*names} else "error"
+        yield defect(ON_5, code.source, reads[names[0]], *wires, form="removed-member", severity=severity)

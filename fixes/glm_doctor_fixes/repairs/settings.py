@@ -121,7 +121,9 @@ def _stop_tokens(folder: Folder, ids: dict[str, int]) -> tuple[str, ...]:
     "write-merges-as-text", "save tokenizer.json as older releases read it", "把 tokenizer.json 存成旧版本可读的格式"
 )
 def write_merges_as_text(folder: Folder) -> Iterator[Defect]:
-    """The file is large, so it is among the folder's files only where the installed tokenizers cannot read it."""
+    """The file is large, so it is among the folder's files only where a repair may need it."""
+    if not folder.has("tokenizers", WITHOUT_PAIRS):
+        return
     settings = folder.settings("tokenizer.json")
     model = settings.get("model") or {}
     merges = model.get("merges") or []

@@ -124,6 +124,10 @@ def tokenizer_on_transformers_5(folder: Folder) -> Iterator[Defect]:
         if appends and last_name(appends[0].target).startswith("token_ids"):
             wire = call("tokenizer.encode_from_copies", name)
             yield defect("tokenizer-output-drift", source, appends[0], wire, form="changes-its-input")
+        names_inputs = mentions(tokenizer.node, "model_input_names") or tokenizer.families
+        if tokenizer.inherits("PreTrainedTokenizer") and not names_inputs:
+            wire = call("tokenizer.keep_token_types", name)
+            yield defect("tokenizer-output-drift", source, tokenizer.node, wire, form="default-inputs")
 
 
 @repair("split-at-special-tokens", "find a special token that touches a word", "识别紧贴在文字旁的特殊 token")

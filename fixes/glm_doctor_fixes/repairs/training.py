@@ -80,6 +80,23 @@ def keep_gradient_path(folder: Folder) -> Iterator[Defect]:
                 yield defect("no-gradient-path", source, use, edit)
 
 
+@repair("skip-empty-cache", "do not convert a cache that checkpointing left empty", "不再转换被梯度检查点留空的缓存")
+def skip_empty_cache(folder: Folder) -> Iterator[Defect]:
+    for model in folder.models:
+        forward = model.method("forward")
+        loops = (node for loop in nodes(forward, ast.For) for node in nodes(loop, ast.Assign))
+        if not forward or "use_cache = False" not in map(ast.unparse, loops):  # which comes too late
+            continue
+        for branch in (node for node in forward.body if isinstance(node, ast.If)):
+            name, _, rest = ast.unparse(branch.test).partition(" ")
+            if rest == "is not None" and "() if use_cache else None" in map(
+                ast.unparse, assigned(forward, ast.Name(name))
+            ):
+                yield defect(
+                    "checkpointing-empties-cache", model.source, branch, model.source.replace(branch.test, name)
+                )
+
+
 @repair(
     "average-accumulated-loss",
     "average the loss over accumulated batches",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,6 @@ import torch
 from transformers import PreTrainedModel
 
 from .patching import Function, after_init, after_loading, wrap
-
-logger = logging.getLogger("glm_doctor")
 
 LOADER_NEEDS_POST_INIT = hasattr(PreTrainedModel, "get_expanded_tied_weights_keys")
 
@@ -83,17 +80,16 @@ def parse_torch_dtype(model_class: type) -> None:
 
 
 def choose_attention(model_class: type) -> None:
-    """Before transformers 4.36 nothing chooses the attention. Later, config.json can name one that the code lacks."""
+    """Before transformers 4.36 nothing chooses the attention. 5 refuses a config's sdpa, unless it is declared."""
 
     @wrap(model_class, "__init__")
     def _(original: Function, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        has_sdpa = getattr(self, "_supports_sdpa", False)
         if not hasattr(config, "_attn_implementation"):
             # What later releases choose. On the class, so that it is not saved.
-            type(config)._attn_implementation = "sdpa" if has_sdpa else "eager"
-        elif config._attn_implementation == "sdpa" and not has_sdpa:
-            logger.warning("This model's code does not declare sdpa attention, so it uses eager attention.")
-            config._attn_implementation = "eager"
+            type(config)._attn_implementation = "sdpa" if getattr(self, "_supports_sdpa", False) else "eager"
+        own_classes = (cls for cls in type(self).__mro__ if not cls.__module__.startswith("transformers."))
+        if config._attn_implementation == "sdpa" and not any("_supports_sdpa" in vars(cls) for cls in own_classes):
+            vars(self)["_supports_sdpa"] = True  # the code picks its attention by that name, or has only one
         original(self, config, *args, **kwargs)
 
 

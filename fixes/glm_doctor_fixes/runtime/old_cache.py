@@ -33,7 +33,7 @@ class OldCache(DynamicCache):
     @classmethod
     def from_legacy_cache(cls, past_key_values: Any = None) -> OldCache:
         cache = cls()
-        for index, (keys, values) in enumerate(past_key_values or ()):
+        for index, (keys, values, *_) in enumerate(past_key_values or ()):
             cache.update(keys, values, index)
         return cache
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -68,6 +69,25 @@ def with_default_rope(functions: dict[str, Function]) -> dict[str, Function]:
         return compute
 
     return {"default": _plain_rope, **{name: reading_rope_scaling(function) for name, function in functions.items()}}
+
+
+def supply_default_rope(rotary_class: Any) -> None:
+    """The `_init_weights` of transformers 5 asks the layer for it."""
+    rotary_class.compute_default_rope_parameters = staticmethod(_plain_rope)
+
+
+def with_old_keywords(create_mask: Function) -> Function:
+    """The functions that make masks have renamed `input_embeds`, and no longer take `cache_position`."""
+    taken = inspect.signature(create_mask).parameters
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        if "input_embeds" in kwargs and "inputs_embeds" in taken:
+            kwargs["inputs_embeds"] = kwargs.pop("input_embeds")
+        if "cache_position" not in taken:
+            kwargs.pop("cache_position", None)
+        return create_mask(*args, **kwargs)
+
+    return create
 
 
 def _plain_rope(config: Any, device: Any = None, **_: Any) -> tuple[Tensor, float]:

@@ -36,8 +36,29 @@ def save_code_too(cls: type, settings_file: str) -> None:
             _record_current_tokens(saved, settings)
 
     after_saving(cls, settings_file, stand_alone)
+    if settings_file == "config.json":
+        _save_any_generation_settings(cls)
     # Baichuan2 passes the Hub token on to this file. It may be a secret, and transformers 4.30 then ignores the file.
     after_saving(cls, "generation_config.json", lambda saved, folder, settings: settings.pop("token", None))
+
+
+def _save_any_generation_settings(base_class: type) -> None:
+    """Saving refuses a `top_p` with no `do_sample`, which models publish for the caller who turns sampling on."""
+
+    @wrap(base_class, "save_pretrained")
+    def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+        settings = getattr(self, "generation_config", None)
+        if settings is None:
+            return original(self, *args, **kwargs)
+        settings.validate()  # as loading does, which raises only for what cannot work
+        self.generation_config = copy.copy(settings)
+        self.generation_config.__class__ = type(
+            "GenerationConfig", (type(settings),), {"validate": lambda *_, **__: None}
+        )
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            self.generation_config = settings
 
 
 def _use_names_that_every_release_reads(saved: Any, settings: dict[str, Any]) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import itertools
+import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AddedToken
+from transformers import AddedToken, PreTrainedTokenizerFast
 
 from .patching import Function, after_init, wrap
 from .saving import after_saving
@@ -131,6 +132,28 @@ def save_own_settings(tokenizer_class: type, *names: str) -> None:
         settings.update({name: getattr(tokenizer, name, value) for name, value in tokenizer.own_settings.items()})
 
     after_saving(tokenizer_class, "tokenizer_config.json", record)
+
+
+def keep_token_types(tokenizer_class: Any) -> None:
+    """transformers 5 took `token_type_ids` out of the default, and some models add an embedding for them."""
+    tokenizer_class.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+
+
+def keep_pipeline(tokenizer_class: Any, *settings: str) -> None:
+    """transformers 5 hands a class with its own constructor a bare vocabulary, so that text is split otherwise."""
+    convert = getattr(PreTrainedTokenizerFast, "convert_to_native_format", None)
+    if convert is None:
+        return
+
+    def convert_whole(**kwargs: Any) -> dict[str, Any]:
+        if not kwargs.get("tokenizer_file"):
+            return {**kwargs, **convert(**kwargs)}
+        # Beside a tokenizer.json, the library also keeps these settings from the constructor.
+        path = Path(kwargs["tokenizer_file"]).with_name("tokenizer_config.json")
+        saved = json.loads(path.read_bytes()) if path.exists() else {}
+        return {name: saved[name] for name in settings if name in saved} | kwargs
+
+    tokenizer_class.convert_to_native_format = staticmethod(convert_whole)
 
 
 def remember_vocab_file(tokenizer_class: type) -> None:

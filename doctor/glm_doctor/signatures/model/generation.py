@@ -156,6 +156,21 @@ define(
 )
 
 define(
+    "sampling-settings-refused",
+    Text("Saving the model can fail on its generation settings", "保存模型时可能因生成设置而失败"),
+    Text(
+        "Its generation_config.json has sampling settings, such as `top_p`, but does not turn sampling on. transformers loads such a file, and most releases refuse to save it, which ends a training run at its first checkpoint.",
+        "它的 generation_config.json 含有 `top_p` 等采样设置，却没有开启采样。transformers 可以加载这样的文件，但多数版本拒绝保存它，训练会因此在第一个检查点中止。",
+    ),
+    Text(
+        "Before saving, set `model.generation_config.do_sample = True`, or set those settings to None.",
+        "保存之前设置 `model.generation_config.do_sample = True`，或把这些设置改为 None。",
+    ),
+    log=(Clue("Fix these issues to save the configuration"),),
+    repairs=("save-sampling-settings",),
+)
+
+define(
     "eval-on-model-output",
     Text("A chat with tools runs the model's reply as Python", "带工具的对话会把模型的回复当作 Python 执行"),
     Text(

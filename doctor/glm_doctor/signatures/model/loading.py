@@ -83,12 +83,13 @@ define(
         Clue("ChatGLM{name}' object has no attribute '_set_gradient_checkpointing'"),
     ),
     affects={
+        "imports-flash-attn": "<4.45",
         "relies-on-saved-tokens": "<4.34",
         "relies-on-chat-template": "<4.38",
         "no-checkpointing-switch": "<4.35",
         "reads-attn-implementation": "<4.36",
     },
-    repairs=("tokenizer-on-old-transformers", "load-on-old-transformers", "checkpointing-switch"),
+    repairs=("tokenizer-on-old-transformers", "load-on-old-transformers", "checkpointing-switch", "hide-flash-import"),
 )
 
 define(

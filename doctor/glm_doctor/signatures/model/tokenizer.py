@@ -113,18 +113,27 @@ define(
     "tokenizer-output-drift",
     Text("The tokenizer silently gives other text or ids", "分词器会悄悄给出不同的文本或 id"),
     Text(
-        "On transformers 5, `decode` drops GLM-4's special tokens, a saved Baichuan tokenizer starts adding BOS, and early ChatGLM-6B adds its markers twice.",
-        "在 transformers 5 上，`decode` 会丢掉 GLM-4 的特殊 token，保存后的 Baichuan 分词器会多加 BOS，早期的 ChatGLM-6B 会重复添加标记。",
+        "On transformers 5, `decode` drops GLM-4's special tokens, a saved Baichuan tokenizer starts adding BOS, and early ChatGLM-6B adds its markers twice. A model's own fast tokenizer splits text otherwise, `add_bos_token` is ignored beside a tokenizer.json, and `token_type_ids` are left out.",
+        "在 transformers 5 上，`decode` 会丢掉 GLM-4 的特殊 token，保存后的 Baichuan 分词器会多加 BOS，早期的 ChatGLM-6B 会重复添加标记。模型自带的快速分词器会以不同方式切分文本，存在 tokenizer.json 时 `add_bos_token` 会被忽略，`token_type_ids` 也不再返回。",
     ),
     wrong_remedy=Text("Patching the decoded text, while the ids stay wrong.", "修补解码后的文本：id 仍然是错的。"),
     affects={
         "joins-bytes": ">=5",
         "changes-its-input": ">=5",
         "own-markers": ">=5",
+        "default-inputs": ">=5",
+        "own-fast-class": ">=5",
+        "markers-in-settings": ">=5",
         "setting-passed-on": ">=5",
         "setting-not-passed-on": "",
     },
-    repairs=("tokenizer-on-transformers-5", "keep-own-markers-private", "save-tokenizer-whole"),
+    repairs=(
+        "tokenizer-on-transformers-5",
+        "keep-own-markers-private",
+        "save-tokenizer-whole",
+        "keep-tokenizer-pipeline",
+        "write-start-token",
+    ),
 )
 
 define(

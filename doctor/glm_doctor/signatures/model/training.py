@@ -52,6 +52,19 @@ define(
 )
 
 define(
+    "checkpointing-empties-cache",
+    Text("Gradient checkpointing fails while the cache is on", "开启缓存时梯度检查点会失败"),
+    Text(
+        "The model turns its cache off only after it has begun one, and then converts the empty cache.",
+        "模型在建立缓存之后才把它关闭，随后又去转换这个空缓存。",
+    ),
+    Text("Set `model.config.use_cache = False` before training.", "训练前设置 `model.config.use_cache = False`。"),
+    log=(Clue("tuple index out of range", also=("_convert_cache_to_standard_format",)),),
+    in_code="warning",
+    repairs=("skip-empty-cache",),
+)
+
+define(
     "checkpoint-not-imported",
     Text("Training with gradient checkpointing can fail", "使用梯度检查点训练可能失败"),
     Text(
