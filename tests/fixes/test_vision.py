@@ -158,6 +158,7 @@ def test_an_image_at_a_fixed_column_moves_with_the_padding(model_folder):
     assert_close(model(**counted, pre_image_length=4).loss, loss_by_hand(published, rows[1]), 1e-5)
     square = (batch["attention_mask"] == 0)[:, None, None].expand(-1, 1, batch["input_ids"].shape[1], -1)
     assert_close(model(**batch | {"attention_mask": square}).loss, expected, 1e-5)
+    assert model.generate(**prompt_of(batch) | {"attention_mask": square}, **GREEDY).equal(tokens)
 
 
 def test_the_tokenizer_keeps_its_image_size(model_folder, tmp_path):

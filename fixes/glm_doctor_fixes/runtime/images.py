@@ -108,8 +108,9 @@ def place_images_after_padding(model_class: Any, tower: str) -> None:
 
     def flatten_mask(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
         """ChatGLM-6B's tokenizer pads with a square mask of what is blocked, and VisualGLM reads only flat ones."""
-        if getattr(kwargs.get("attention_mask"), "ndim", 0) == 4:
-            kwargs["attention_mask"] = (~kwargs["attention_mask"][:, 0, -1]).long()
+        for name in ("attention_mask", "model_own_attention_mask"):  # its name on the way through `generate`
+            if getattr(kwargs.get(name), "ndim", 0) == 4:
+                kwargs["attention_mask"] = (~kwargs.pop(name)[:, 0, -1]).long()
         return original(self, *args, **kwargs)
 
     inherit_generation(model_class)
