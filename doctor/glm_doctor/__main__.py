@@ -11,8 +11,9 @@ def _skip_the_last_sweep() -> None:
 
 
 def run() -> None:
-    # A command builds syntax trees and tables that all live until it ends. Sweeping them is a fifth of `check`'s time.
-    gc.set_threshold(200_000)
+    # Syntax trees are many objects and no garbage: they are freed a batch at a time.
+    # Sweeping them would be a fifth of `check`'s time.
+    gc.set_threshold(600_000)
     atexit.register(_skip_the_last_sweep)
     from .cli import main
 

@@ -47,6 +47,13 @@ def read_files(directory: Path) -> dict[str, bytes]:
 _open = remembered(Document)  # planning looks at the unchanged files again after each pass
 
 
+@remembered
+def _compiled(name: str, data: bytes) -> Source:
+    source = parse(name, data)
+    source.require_compilable()
+    return source
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, UnicodeDecodeError) or "encoding declaration" in str(error):
         return "it is not UTF-8, and has no `# coding:` line; save it as UTF-8"
@@ -76,7 +83,7 @@ class Folder:
                 elif is_shell_script(name):
                     self.commands[name] = Commands(name, data)
                 elif is_script(name) and not name.startswith(HELPER_PREFIX):
-                    source = self.sources[name] = parse(name, data)
+                    source = self.sources[name] = _compiled(name, data)
                     if isinstance(source, Notebook):
                         self.commands[name] = source.commands
                         self.unreadable |= {f"{name}:cell {cell}": why for cell, why in source.broken_cells.items()}

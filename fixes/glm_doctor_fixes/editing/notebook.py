@@ -68,6 +68,9 @@ class Notebook(Source):
     def commands(self) -> Commands:
         return _Magics(self, "".join(self._shell))
 
+    def require_compilable(self) -> None:
+        """A cell may do what a file may not, such as `await`. Those that cannot be parsed are in `broken_cells`."""
+
     def locate(self, line: int) -> tuple[int | None, int]:
         place = bisect_right(self._first_lines, line) - 1
         return self.cells[place].number, line - self._first_lines[place] + 1

@@ -6,8 +6,8 @@ import ast
 import sys
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence, Set
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -38,13 +38,17 @@ Position = tuple[int, int]
 class Block:
     def __init__(self, owner: ast.AST, outer: Block | None, end: Position) -> None:
         self.owner, self.outer, self.end = owner, outer, end
-        self.scope: Block = self
+        self._scope: Block | None = None  # not itself: a cycle would keep the whole tree until a collection
         self.loop: ast.AST | None = None  # the innermost in this scope
         self.is_conditional: bool = outer is not None and outer.is_conditional
         if outer and not isinstance(owner, SCOPES):
-            self.scope = outer.scope
+            self._scope = outer.scope
             self.loop = owner if isinstance(owner, LOOPS) else outer.loop
             self.is_conditional |= not isinstance(owner, LOOPS)
+
+    @property
+    def scope(self) -> Block:
+        return self._scope or self
 
 
 @dataclass(frozen=True)
@@ -76,14 +80,15 @@ class UpTo:
     last: Binding
 
 
-@dataclass(eq=False)
 class Variable:
-    scope: Block | None  # None for an attribute of a variable, such as `self.model`
-    bindings: list[Binding] = field(default_factory=list)
-    reads: list[ast.expr] = field(default_factory=list)
-    positions: list[Position] = field(default_factory=list)  # of the bindings
-    bound_in: set[Block] = field(default_factory=set)  # scopes
-    origin: str = ""  # if it is only ever one import
+    positions: Sequence[Position] = ()  # of the bindings
+    bound_in: Set[Block] = frozenset()  # scopes
+    origin = ""  # if it is only ever one import
+
+    def __init__(self, scope: Block | None) -> None:
+        self.scope = scope  # None for an attribute of a variable, such as `self.model`
+        self.bindings: list[Binding] = []
+        self.reads: list[ast.expr] = []
 
 
 @remembered
@@ -161,21 +166,7 @@ class Index:
 
     @cached_property
     def options(self) -> dict[str, list[ast.expr]]:
-        """The fields and command-line options that the script declares, with their defaults."""
-        pairs: list[tuple[object, ast.expr | None]] = []
-        for member in nodes(self.tree, ast.AnnAssign):
-            if isinstance(self.blocks[member].scope.owner, ast.ClassDef):
-                default = keyword(member.value, "default") if isinstance(member.value, ast.Call) else None
-                pairs.append((last_name(member.target), default or member.value))
-        for option in calls(self.tree, "add_argument"):
-            default = keyword(option, "default")
-            pairs += [(constant(flag), default) for flag in (*option.args, keyword(option, "dest")) if flag]
-        declared: dict[str, list[ast.expr]] = {}
-        for name, default in pairs:
-            values = declared.setdefault(str(name).lstrip("-").replace("-", "_"), [])
-            if default:
-                values.append(default)
-        return declared
+        return declared_options(self.tree)
 
     @cached_property
     def only_called(self) -> set[ast.AST]:
@@ -316,6 +307,27 @@ class Index:
                 return self.named[scope, name]
             scope = scope.outer.scope
         return self.named.get((self.module, name))
+
+
+def declared_options(tree: ast.Module) -> dict[str, list[ast.expr]]:
+    """The fields and command-line options that a script declares, with their defaults. It needs no index."""
+    pairs: list[tuple[object, ast.expr | None]] = []
+    for member in nodes(tree, ast.AnnAssign):
+        owner = parents(tree)[member]
+        while not isinstance(owner, SCOPES):
+            owner = parents(tree)[owner]
+        if isinstance(owner, ast.ClassDef):
+            default = keyword(member.value, "default") if isinstance(member.value, ast.Call) else None
+            pairs.append((last_name(member.target), default or member.value))
+    for option in calls(tree, "add_argument"):
+        default = keyword(option, "default")
+        pairs += [(constant(flag), default) for flag in (*option.args, keyword(option, "dest")) if flag]
+    declared: dict[str, list[ast.expr]] = {}
+    for name, default in pairs:
+        values = declared.setdefault(str(name).lstrip("-").replace("-", "_"), [])
+        if default:
+            values.append(default)
+    return declared
 
 
 def _put_in_order(variable: Variable) -> None:

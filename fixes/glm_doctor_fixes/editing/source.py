@@ -35,14 +35,17 @@ class Edit:
 
 class Source:
     def __init__(self, name: str, data: bytes) -> None:
-        """Raises SyntaxError or ValueError if Python could not compile `data` either, or it is too large."""
+        """Raises one of `UNPARSABLE` if Python could not decode `data` either, or it is too large."""
         if len(data) > LARGEST_SOURCE or data.count(b"\n") > MOST_LINES:
             raise ValueError("over 16 MiB or 100,000 lines")
         self.name = name
         self.encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
         self.text = data.decode(self.encoding)
         self.utf8 = self.text.encode()
-        parse_python(self.text, name, flags=0)  # the compiler refuses more than the parser, and runs nothing
+
+    def require_compilable(self) -> None:
+        """Raises one of `UNPARSABLE`. The compiler refuses more than the parser, builds no tree, and runs nothing."""
+        parse_python(self.text, self.name, flags=0)
 
     @cached_property
     def tree(self) -> ast.Module:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -41,13 +42,15 @@ class Project:
 
     def __init__(self, files: Mapping[str, bytes], installed: Installed) -> None:
         self.files, self.installed = files, installed
-        self._answers: dict[tuple[object, str], Any] = {}
+        self._answers: dict[tuple[object, object], Any] = {}
         self._modules: dict[tuple[str, str], str | None] = {}
 
     def source(self, name: str) -> Source | None:
         """None if it cannot be parsed. The tree is kept for a while, so ask only about the few files that matter."""
         with suppress(*UNPARSABLE):
-            return parse(name, self.files[name])
+            source = parse(name, self.files[name])
+            source.tree  # noqa: B018 - to see whether it can be parsed
+            return source
         return None
 
     def ask(self, name: str, question: Callable[[Source], Answer]) -> Answer | None:
@@ -59,15 +62,13 @@ class Project:
         return self._answers[question, name]
 
     def ask_all(self, words: Iterable[str], question: Callable[[Source], Answer]) -> dict[str, Answer]:
-        """`ask` about each script of the project that contains one of these words, which should be rare ones."""
-        names = {name for word in words for name in self._containing(word)}
-        return {name: answer for name in sorted(names) if (answer := self.ask(name, question)) is not None}
-
-    def _containing(self, word: str) -> list[str]:
-        if (Project, word) not in self._answers:
+        """`ask` about each script that has one of these rare words, other than as a keyword in a call."""
+        if (key := (question, tuple(words))) not in self._answers:
             scripts = filter(is_script, self.files)
-            self._answers[Project, word] = [name for name in scripts if word.encode() in self.files[name]]
-        return self._answers[Project, word]
+            names = [name for name in scripts if any(_is_used(word, self.files[name]) for word in key[1])]
+            answers = {name: self.ask(name, question) for name in sorted(names)}
+            self._answers[key] = {name: answer for name, answer in answers.items() if answer is not None}
+        return self._answers[key]
 
     @cached_property
     def launches(self) -> dict[str, list[Launch]]:
@@ -105,6 +106,11 @@ class Project:
             names.setdefault(posixpath.basename(name), []).append(name)
         return names
 
+    @cached_property
+    def _own_names(self) -> set[str]:
+        """With which an import of one of the project's files may begin."""
+        return {part.removesuffix(".py") for name in self.files for part in name.split("/")}
+
     def module_file(self, importer: str, module: str) -> str | None:
         """The project's own file that `importer` gets for this module, which may be relative."""
         key = (posixpath.dirname(importer), module)
@@ -139,6 +145,8 @@ class Project:
         """Follow a dotted path through the project's files, to a definition or to a path outside the project."""
         if not (meaning and isinstance(meaning, str)):
             return meaning
+        if not meaning.startswith(".") and meaning.partition(".")[0] not in self._own_names:
+            return meaning
         module = meaning
         rest: list[str] = []
         while not (file := self.module_file(importer, module)):
@@ -162,6 +170,16 @@ class Project:
         if own and isinstance(own, str):
             return self.resolve(file, ".".join([own, *members]), steps - 1)
         return "" if members else own
+
+
+def _is_used(word: str, code: bytes) -> bool:
+    """In doubt it is. This spares a second parse of each script that only passes the keyword."""
+    for match in re.finditer(re.escape(word.encode()) + rb"( *=[^=])?", code):
+        before = code[max(match.start() - 4096, 0) : match.start()]
+        is_parameter = b"def " in before and not re.search(rb"\) *(?::|->)", before.rpartition(b"def ")[2])
+        if is_parameter or not (match[1] and before.rstrip().endswith((b"(", b","))):
+            return True
+    return False
 
 
 def _launches_in(source: Source) -> list[Launch]:

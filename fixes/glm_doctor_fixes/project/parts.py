@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from ..editing.memory import forgetting
 from .files import is_script
 
-BATCH_BYTES = 160 << 10  # of code. Its trees and their indexes take about 200 times that.
+BATCH_BYTES = 128 << 10  # of code. Its trees and their indexes take about 200 times that.
 # A script that names none of these, and imports none that does, has nothing for a finder.
 OF_INTEREST = re.compile(
     rb"t(?:ransformers|orch|rl\b|okenizer)|peft|accelerat|datasets|huggingface_hub|pydantic|from_pretrained|autocast|cuda"

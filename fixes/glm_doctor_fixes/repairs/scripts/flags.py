@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...editing.commands import Commands
 from ...editing.document import Entry
-from ...editing.scopes import index
+from ...editing.scopes import declared_options
 from ...editing.source import Source, calls, nodes
 from ...folder import Folder
 from ...project.exports import Meaning
@@ -45,7 +45,7 @@ def _parsing(script: Source) -> Parsing:
     changes_argv = any(node.attr == "argv" and not isinstance(node.ctx, ast.Load) for node in attributes)
     return Parsing(
         [meaning_in(script, cls) for cls in classes if not allows_for_versions(script, cls)],
-        {*index(script).options},
+        {*declared_options(script.tree)},
         {node.attr for node in attributes},
         changes_argv or (not parsers and bool(calls(script.tree, "parse_args", "Fire", "Typer"))),
         "return_remaining_strings" in script.text,

@@ -38,6 +38,8 @@ def sure_binding(script: Source, value: ast.expr) -> Binding | None:
 
 def origin(script: Source, node: ast.expr) -> str:
     """`transformers.Trainer` for `Trainer`, `tf.Trainer` or an alias, as the imports say; "" for anything else."""
+    if not isinstance(node, (ast.Name, ast.Attribute)):
+        return ""
     tail = ""
     for _ in range(MOST_ALIASES):
         node = only_value(script, node)
