@@ -24,7 +24,7 @@ REASONS: dict[Kind, Text] = {
     "broken-code": Text("model code that is absent or cannot be read", "模型代码缺失或无法读取"),
     "unparsable": Text("cannot be parsed", "无法解析"),
     "subfolder": Text("name these folders as targets to have them read", "如需读取这些目录，请把它们作为目标传入"),
-    "data": Text("taken for data: thousands of files, and no code", "含有数千个文件且没有代码，按数据目录处理"),
+    "data": Text("taken for data: no code among 5,000 entries", "5000 个条目中没有代码，按数据目录处理"),
     "closed": Text("cannot be opened", "无法打开"),
     "large-file": Text("files of more than 64 MiB are not read", "超过 64 MiB 的文件不会被读取"),
     "no-model": Text(

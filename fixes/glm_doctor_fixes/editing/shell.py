@@ -129,7 +129,7 @@ class _Reader:
             return groups.get("literal") or groups["escaped"] or ""
         if (words := self._variable(part)) is not None:
             return " ".join(word.value for word in words)
-        default = groups.get("default")
+        default = "~" if (groups["name"] or groups["braced"]) == "HOME" else groups.get("default")
         return UNKNOWN if default is None or "$" in default else default.strip("\"'")
 
 

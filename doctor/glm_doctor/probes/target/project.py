@@ -18,6 +18,7 @@ from glm_doctor_fixes import (
     batches,
     forgetting,
     is_script,
+    may_hold_arguments,
     model_code_files,
     scripts_that_matter,
 )
@@ -42,10 +43,11 @@ def with_tree(target: Target, tree: Tree, model: ModelFolder | None, others: Col
     names = {name for name in tree.files if is_own(name) and not posixpath.basename(name).startswith(HELPER_PREFIX)}
     unread = [(kind, name) for kind, name in tree.unread if is_own(name)]
     for folder, files in model_code_by_folder({name: tree.files[name] for name in tree.files if is_own(name)}):
-        names -= {posixpath.join(folder, name) for name in files if folder or name not in SETTINGS_FILES}
+        names -= {posixpath.join(folder, name) for name in files}
         if folder:  # the root's is the target's own code
             target = _with_carried_code(target, folder, files, unread)
-    names -= {name for name in SETTINGS_FILES if target.has_own_code}
+    settings = (name for name in tree.files if posixpath.basename(name) in SETTINGS_FILES)
+    names -= {name for name in settings if not may_hold_arguments(tree.files[name])}
     surroundings = Surroundings(root, model)
     target = with_files(target, tree.files, names, surroundings)
     models = {root / name: None for name in tree.models} | dict.fromkeys(surroundings.found)

@@ -19,6 +19,7 @@ MOST_ENTRIES = 200_000  # files and folders of any kind that are listed
 MOST_FILES, MOST_BYTES = 20_000, 512 << 20  # that are read
 MOST_DEPTH = 32
 DATA_ENTRIES = 5_000  # a subfolder with this many and no code is taken for data
+MANY_SUBFOLDERS = 16  # such as a folder for each class of pictures. Fewer are all searched for code.
 LARGEST_FILE = 64 << 20
 CODE = (*SCRIPT_SUFFIXES, *SHELL_SUFFIXES)
 REQUIREMENTS = re.compile(r"(?:.*/)?(?:[^/]*requirements[^/]*|requirements/[^/]*)\.txt", re.I)
@@ -62,7 +63,7 @@ def read_tree(root: Path, descends: bool = True) -> Tree:
 
 def _read(tree: Tree, root: Path, name: str, size: int) -> None:
     path = root / name
-    if not name.lower().endswith(SUFFIXES) or path.name in SETTINGS_FILES:
+    if not name.lower().endswith(SUFFIXES) or (path.name in SETTINGS_FILES and size < LARGEST_FILE):
         tree.files[name] = path.read_bytes()
     elif size > LARGEST_ARGUMENTS_FILE:
         if names_arguments(path):
@@ -85,6 +86,10 @@ class _Walk:
             raise TooLargeError(self.root, f"{MOST_DEPTH} levels of folders", f"{MOST_DEPTH} 层目录")
         code_before, files_before, count = self.code_files, len(self.sizes), 0
         subfolders = []
+
+        def is_data() -> bool:
+            return bool(folder) and count > DATA_ENTRIES and self.code_files == code_before
+
         try:
             if folder and self._is_examined_apart(folder):
                 return 1
@@ -95,17 +100,17 @@ class _Walk:
                     count += 1
                     if self._take(entry, folder + entry.name, ignores):
                         subfolders.append(f"{folder}{entry.name}/")
-                    if folder and count > DATA_ENTRIES and self.code_files == code_before:
+                    if is_data():
                         break
         except OSError:
             if not folder:
                 raise
             self.tree.unread.append(("closed", folder))
         for subfolder in sorted(subfolders):
-            if folder and count > DATA_ENTRIES and self.code_files == code_before:
+            if len(subfolders) > MANY_SUBFOLDERS and is_data():
                 break
             count += self.visit(subfolder, ignores)
-        if folder and count > DATA_ENTRIES and self.code_files == code_before:
+        if is_data():
             while len(self.sizes) > files_before:
                 self.sizes.popitem()
             self.tree.unread.append(("data", folder))

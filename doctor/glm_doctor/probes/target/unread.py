@@ -131,4 +131,4 @@ def _may_hold_work(folder: Path, other_targets: Collection[Path]) -> bool:
 
 def is_not_the_users(folder: Path) -> bool:
     is_environment = any(os.path.lexists(folder / name) for name in ("pyvenv.cfg", "conda-meta"))
-    return is_environment or folder.name.startswith(".") or folder.name in NOT_THE_USERS
+    return is_environment or folder.name.startswith((".", "models--")) or folder.name in NOT_THE_USERS

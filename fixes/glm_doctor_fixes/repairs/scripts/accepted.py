@@ -10,7 +10,7 @@ from typing import Any
 
 from glm_doctor_quant.common.text import Text
 
-from ...editing.scopes import index
+from ...editing.scopes import declared_options
 from ...editing.source import Source, last_name, nodes
 from ...folder import Folder
 from ...libraries import advice
@@ -94,7 +94,7 @@ class Mentions:
 
 
 def _mentions(script: Source) -> Mentions:
-    options = {*index(script).options}
+    options = {*declared_options(script.tree)}
     names_the_class = bool(re.search(r"TrainingArguments|\btrl\b", script.text))
     attributes = (node for node in nodes(script.tree, ast.Attribute) if node.attr in FICKLE)
     read: set[object] = {
