@@ -27,8 +27,12 @@ def test_old_code(old_run, name):
 
 def test_one_line_says_it_all(old_run):
     [line] = (line for line in old_run[1].splitlines() if line.startswith("glm-doctor:") and "[" not in line)
-    assert "`pytorch_model.bin`" in line or " more" in line
+    assert "`labels=None`" in line or line.endswith(" more. `run -v` lists all.")
     assert ("`transformers.deepspeed`" in line) == installed("transformers", ">=4.46")
+
+
+def test_a_lora_that_applies_twice_is_named(old_run):
+    assert old_run[1].count("[merged-beside-adapter]") == installed("transformers", ">=5.4")
 
 
 def test_a_projects_own_copy_of_the_model_is_repaired_as_it_is_imported(tmp_path):

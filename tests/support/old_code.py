@@ -203,6 +203,19 @@ def case_generation_settings_of_a_config():
     assert (config.num_beams, config.top_k, native().config.num_beams) == (4, 50, 1)
 
 
+def case_an_adapter_beside_its_merge():
+    if installed("transformers", ">=5.4"):  # the test looks for the one warning
+        from peft import LoraConfig, get_peft_model
+
+        native().save_pretrained("base")
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        tuned = get_peft_model(load("base"), LoraConfig(init_lora_weights=False))
+        tuned.save_pretrained("tuned")
+        load("tuned")
+        tuned.merge_and_unload().save_pretrained("tuned")
+        load("tuned")
+
+
 def case_weights_read_by_their_old_name():
     Path("prefix").mkdir()
     save_file({"weight": torch.ones(2)}, "prefix/model.safetensors")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from glm_doctor_quant import when_imported
@@ -41,6 +42,7 @@ def install_hooks() -> None:
     on_import("bitsandbytes", _keep_packed_classes)
     on_import("torch", _watch_autocast)
     on_import("peft", _watch_adapters)
+    on_import("transformers.integrations.peft", _watch_merged_folders)
 
 
 def on_import(library: str, adjust: Callable[[Any], None]) -> None:
@@ -89,3 +91,28 @@ def _watch_adapters(peft: Any) -> None:
             say_findings([finding(LOADS_AS_NO_OP, loaded_as_zero([adapter], "warning"), language(), "confirmed")])
 
     watch_loads(peft, warn_of_no_op)
+
+
+def _watch_merged_folders(integration: Any) -> None:
+    from glm_doctor_fixes import Function, wrap
+
+    @wrap(integration.PeftAdapterMixin, "load_adapter")
+    def _(original: Function, self: Any, peft_model_id: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if peft_model_id and is_first_rank() and Path(peft_model_id) == Path(self.name_or_path):
+            _warn_if_merged(Path(peft_model_id))
+        return original(self, peft_model_id, *args, **kwargs)
+
+
+@faults_reported("peft")
+def _warn_if_merged(folder: Path) -> None:
+    """`from_pretrained` has loaded the folder's weights, and is about to add the adapter that lies beside them."""
+    from ..diagnose import finding
+    from ..probes.target.adapter import weights_beside_adapter
+    from ..probes.target.model_folder import ModelFolder
+    from ..signatures import SIGNATURES
+    from ..signatures.model.adapters import MERGED
+    from ..signatures.signature import Sighting
+
+    id = "merged-beside-adapter"
+    if id not in ignored() and weights_beside_adapter(ModelFolder(str(folder), folder)) == "merged":
+        say_findings([finding(SIGNATURES[id], [Sighting("warning", MERGED)], language(), "confirmed")])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -105,7 +106,7 @@ def _bridge_module(module: ModuleType) -> None:
 
 
 def _bridge_method(owner: str, cls: Any, name: str) -> None:
-    method, like = vars(cls)[name], HANDED_ON.get(owner)
+    method, like = inspect.getattr_static(cls, name), HANDED_ON.get(owner)
     bridged = bridged_function(getattr(method, "__func__", method), keywords_of(like or owner), like)
     setattr(cls, name, classmethod(bridged) if isinstance(method, classmethod) else bridged)
 

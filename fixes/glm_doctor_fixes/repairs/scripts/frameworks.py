@@ -22,8 +22,9 @@ from .edits import THEN
 REPAIRS, repair = repair_list()
 SIGNS = re.compile("|".join(("llamafactory", "lmf ", "swift ", *(mark for each in FRAMEWORKS for mark in each.marks))))
 RECORDS = ("args.json", "sft_args.json")  # ms-swift writes these, with more than it takes
+MEGATRON = "model_parallel_size"  # its jobs have arguments of their own, in place of transformers'
 # With these, other keys are let through, or are Megatron's.
-TAKES_OTHERS = re.compile("ALLOW_EXTRA_ARGS|ignore_args_error|model_parallel_size|USE_MCA|USE_V1")
+TAKES_OTHERS = re.compile(f"ALLOW_EXTRA_ARGS|ignore_args_error|{MEGATRON}|USE_MCA|USE_V1")
 NO_SUCH_KEY = Text("{name} {version} has no argument `{key}`.", "{name} {version} 没有参数 `{key}`。")
 NEAREST = Text("Did you mean `{key}`?", "是否应为 `{key}`？")
 OUT_OF_RANGE = Text(
@@ -74,6 +75,8 @@ def _before_flags(document: Document, table: dict[str, Entry]) -> str:
 
 
 def keys_of_its_framework(folder: Folder, document: Document, table: dict[str, Entry]) -> set[str]:
+    if any(MEGATRON in key for key in table):
+        return {*table}
     return {key for job in jobs_in(folder, document) if job.table is table for key in table if job.takes(key)}
 
 
