@@ -144,7 +144,6 @@ def test_a_package_of_another_python(env):
     [
         ("transformers.py", "", "error"),
         ("transformers/__init__.py", "", "error"),
-        ("random.py", "", "error"),
         ("transformers/__init__.py", "__version__ = '4.38.2'", "warning"),
         ("transformers/notes.txt", "", None),
         ("peft.py", "", None),  # it hides nothing
@@ -155,6 +154,54 @@ def test_local_files(env, tmp_path, file, text, severity):
     (tmp_path / "work" / file).parent.mkdir(exist_ok=True)
     (tmp_path / "work" / file).write_text(text)
     assert env.severities().get("package-shadowed") == severity
+
+
+@pytest.mark.parametrize(
+    ("file", "severity"),
+    [
+        ("lesser.py", "error"),
+        ("random.py", "error"),  # which only that one imports
+        ("jinja2.py", "error"),
+        ("csv.py", "warning"),
+        ("declared.py", "warning"),
+        ("unrelated.py", None),
+        ("turtle.py", None),
+    ],
+)
+def test_a_local_file_with_the_name_of_a_dependency(env, tmp_path, file, severity):
+    code = "import csv\nfrom lesser import a\nif is_jinja_available():\n    from jinja2.ext import b\n"
+    install(env.site, "transformers", "4.38.2", {"transformers/__init__.py": code}, ["declared"])
+    install(env.site, "lesser", "1", {"lesser/__init__.py": "import random\na = random.Random()\n"})
+    for name in ("jinja2", "declared", "unrelated"):
+        install(env.site, name, "1")
+    (tmp_path / "work" / file).touch()
+    assert env.severities().get("package-shadowed") == severity
+
+
+OPTIONAL = "try:\n    from kernels import Layer\n    LAYERS = {'a': Layer(name='a')}\nexcept ImportError:\n    pass\n"
+REFUSES = "        if version is None:\n            raise ValueError\n"
+
+
+@pytest.mark.parametrize(
+    ("version", "source", "severity"),
+    [
+        ("0.19", f"class Layer:\n    def __init__(self, name, version=None):\n{REFUSES}", "error"),
+        ("0.19", "def Layer(label): ...\n", "error"),
+        ("0.19", "def Layer(name, version=None): ...\n", "info"),
+        ("0.19", "", "info"),  # the import is in a `try`
+        ("0.12", "def Layer(name): ...\n", None),
+    ],
+)
+def test_an_optional_package_outside_its_range(env, version, source, severity):
+    install(env.site, "transformers", "4.38.2", {"transformers/__init__.py": OPTIONAL}, ['kernels<0.13; extra == "k"'])
+    install(env.site, "kernels", version, {"kernels/__init__.py": source})
+    assert env.severities().get("dependency-pin-violated") == severity
+
+
+@pytest.mark.parametrize(("code", "severity"), [("import httpx\n", "error"), ("", "warning")])
+def test_an_absent_requirement_is_an_error_if_it_is_imported(env, code, severity):
+    install(env.site, "transformers", "4.38.2", {"transformers/__init__.py": code}, ["httpx"])
+    assert env.severities()["library-missing"] == severity
 
 
 def test_a_script_sees_its_own_folder(env, tmp_path):

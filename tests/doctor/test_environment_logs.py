@@ -14,6 +14,7 @@ LOGS = {
         "ImportError: cannot import name 'PeftModel' from 'peft' (/home/me/peft.py)",
         "ImportError: cannot import name 'AutoModel' from partially initialized module 'transformers' (most likely due to a circular import) (D:\\work\\transformers.py)",
         "ImportError: cannot import name 'Random' from 'random' (/srv/random.py)",
+        f"File \"{SITE}/requests/compat.py\", line 9\nImportError: cannot import name 'detect' from 'chardet' (/srv/chardet.py)",
         "AttributeError: partially initialized module 'torch' has no attribute 'nn' (most likely due to a circular import)",
         "ModuleNotFoundError: No module named 'torch.nn'; 'torch' is not a package",
     ],

@@ -39,7 +39,8 @@ class Unmet:
     needs: str
     releases: str
     found: str | None
-    checked_at_import: bool = False
+    checked_at_import: bool = False  # the library's import fails over it
+    is_optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Shadow:
     file: str
     hidden: str
     is_copy: bool  # a whole library, which may well be meant
+    is_fatal: bool = True  # False if the libraries import it, and use it only later
 
 
 @dataclass(frozen=True)

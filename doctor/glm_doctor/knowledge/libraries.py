@@ -10,20 +10,4 @@ OTHERS = (
     *("protobuf", "setuptools", "scipy", "triton", "triton-windows", "numba", "glm-doctor", "torch_npu"),
     *("torchvision", "torchaudio", "torchao", "flash_attn", "deepspeed", "cpm_kernels", "lmdeploy"),
 )
-THIRD_PARTY = (
-    *LIBRARIES,
-    *SUPPORTING,
-    *TOKENIZER_LIBRARIES,
-    "regex",
-    "tqdm",
-    "yaml",
-    "packaging",
-    "filelock",
-    "psutil",
-)
-# An empty file of each of these names stops `import torch, transformers.modeling_utils`.
-STANDARD = (
-    *("ast", "base64", "calendar", "copy", "datetime", "decimal", "email", "enum", "glob", "hashlib", "http"),
-    *("inspect", "json", "logging", "numbers", "pickle", "platform", "queue", "random", "secrets", "select", "socket"),
-    *("string", "struct", "subprocess", "threading", "token", "tokenize", "types", "typing", "uuid", "warnings"),
-)
+MAIN = (*LIBRARIES, *SUPPORTING, *TOKENIZER_LIBRARIES)  # what a script or a model's code imports itself

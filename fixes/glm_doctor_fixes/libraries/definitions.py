@@ -299,8 +299,8 @@ class Definition:
 class Api:
     """Each instance reads a definition once."""
 
-    def __init__(self, installed: Installed) -> None:
-        self.installed = installed
+    def __init__(self, installed: Installed, libraries: tuple[str, ...] = LIBRARIES) -> None:
+        self.installed, self.libraries = installed, libraries
         self._modules: dict[str, Module | None] = {}
         self._found: dict[str, Definition | None] = {}
 
@@ -319,13 +319,13 @@ class Api:
         """What a dotted path leads to, such as `transformers.Trainer.train`. The models' own folders are not read."""
         if path not in self._found:
             self._found[path] = None  # imports can go in a circle
-            is_read = path.partition(".")[0] in LIBRARIES and not path.startswith("transformers.models.")
+            is_read = path.partition(".")[0] in self.libraries and not path.startswith("transformers.models.")
             self._found[path] = self._find(path) if is_read else None
         return self._found[path]
 
     def in_module(self, module: Module, name: str) -> Definition | None:
         """What a name, perhaps a dotted one, means at the top level of a module."""
-        return self.find(name if name.partition(".")[0] in LIBRARIES else f"{module.name}.{name}")
+        return self.find(name if name.partition(".")[0] in self.libraries else f"{module.name}.{name}")
 
     def _find(self, path: str) -> Definition | None:
         parent, _, name = path.rpartition(".")

@@ -14,12 +14,11 @@ from glm_doctor_fixes.libraries import Installed, as_of, is_among, read_if_possi
 from ...facts.environment import Environment, Interpreter
 from ...facts.packages import Installation
 from ...facts.target import Target
-from ...knowledge.libraries import STANDARD, THIRD_PARTY
 from ...knowledge.rules import FEATURES, FLOORS, SUMS_GRADIENTS
 from .engines import probe_engines
 from .frameworks import probe_framework_ranges
 from .hardware import probe_amd_gpus, probe_memory, probe_nvidia
-from .imports import probe_imports
+from .imports import follow_imports
 from .integrity import probe_damage
 from .kernels import probe_kernels
 from .packages import model_types, probe_torch, probe_versions, takes_label_count
@@ -30,9 +29,10 @@ from .shadows import probe_duplicates, probe_shadows
 def probe_environment(python: Interpreter, targets: Sequence[Target] = ()) -> Environment:
     installed = Installed(python.path)
     packages, torch = probe_versions(installed), probe_torch(installed)
+    walk = follow_imports(installed, partial(_is_available, packages))
     installation = Installation(
-        imports=probe_imports(installed, partial(_is_available, packages)),
-        unmet=probe_unmet(python, installed) + probe_framework_ranges(python, installed),
+        imports=walk.imports,
+        unmet=probe_unmet(python, installed, walk) + probe_framework_ranges(python, installed),
         damaged=probe_damage(python, installed, torch),
         duplicates=probe_duplicates(python, installed),
         pure_python_protobuf=os.environ.get("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION") == "python",
@@ -44,9 +44,9 @@ def probe_environment(python: Interpreter, targets: Sequence[Target] = ()) -> En
         probe_nvidia(),
         probe_memory(),
         probe_kernels(python, installed),
-        _in_this_process(installation, installed)
+        _in_this_process(python, installation, installed)
         if python.is_running
-        else _for_targets(targets, installation, installed),
+        else _for_targets(python, targets, installation, installed),
         probe_amd_gpus(),
         _features_used() if python.is_running else None,
     )
@@ -60,7 +60,9 @@ def _is_available(packages: Mapping[str, str], importer: str, library: str) -> b
     return is_tested_by_version and is_among(packages.get(library), f">={floor}" if floor else "")
 
 
-def _for_targets(targets: Sequence[Target], installation: Installation, installed: Installed) -> Installation:
+def _for_targets(
+    python: Interpreter, targets: Sequence[Target], installation: Installation, installed: Installed
+) -> Installation:
     folders = [target.directory for target in targets if target.kind in ("script", "scripts")] or [str(Path.cwd())]
     asked = {target.model_type for target in targets if target.model_type}
     known = model_types(installed) if asked else set()
@@ -68,7 +70,7 @@ def _for_targets(targets: Sequence[Target], installation: Installation, installe
     imported = sorted({name for target in targets for name in target.imports})
     return replace(
         installation,
-        shadows=probe_shadows(installed, folders, (*THIRD_PARTY, *STANDARD)),
+        shadows=probe_shadows(python, installed, folders),
         model_types={name: name in known for name in sorted(asked)} if known else {},
         takes_label_count=takes_label_count(installed, sorted(asked)) if may_sum else {},
         engines=probe_engines(installed, targets),
@@ -76,7 +78,7 @@ def _for_targets(targets: Sequence[Target], installation: Installation, installe
     )
 
 
-def _in_this_process(installation: Installation, installed: Installed) -> Installation:
+def _in_this_process(python: Interpreter, installation: Installation, installed: Installed) -> Installation:
     """What is already imported has not failed, whatever its files look like."""
     loaded = {*sys.modules, *(name for name in installed.distributions if "nvidia_" in name and "torch" in sys.modules)}
     broken = tuple(found for found in installation.imports.broken if found.importer not in loaded)
@@ -84,7 +86,7 @@ def _in_this_process(installation: Installation, installed: Installed) -> Instal
         installation,
         imports=replace(installation.imports, broken=broken),
         damaged=tuple(found for found in installation.damaged if found.distribution not in loaded),
-        shadows=probe_shadows(installed, [str(Path.cwd())] if "" in sys.path else [], THIRD_PARTY),
+        shadows=probe_shadows(python, installed, [str(Path.cwd())] if "" in sys.path else []),
     )
 
 

@@ -12,17 +12,23 @@ from glm_doctor_fixes.libraries import Installed, canonical, is_among, read_if_p
 
 from ...facts.environment import Interpreter
 from ...facts.packages import Unmet
+from .imports import MODULES_CHECKED, Walk
+from .optional import uses_at_import
 
 DECLARING = ("transformers", "accelerate", "peft", "bitsandbytes", "torchvision", "torch")
 
 
 def requirements(python: Interpreter, installed: Installed, distribution: str) -> Iterator[tuple[str, str]]:
     """Each name that it needs on this Python, with the releases. Extras are left out."""
-    if folder := installed.metadata(distribution):
-        # Not by importlib.metadata, whose import alone would add a tenth to `check`.
-        text = read_if_possible(folder / "METADATA") or read_if_possible(folder / "PKG-INFO")
-        lines = re.findall(r"^Requires-Dist: (.*)", text.partition("\n\n")[0], re.M)
-        yield from _parsed((line for line in lines if "extra" not in line.partition(";")[2]), python)
+    return _parsed((line for line in _lines(installed, distribution) if "extra" not in line.partition(";")[2]), python)
+
+
+def _lines(installed: Installed, distribution: str) -> list[str]:
+    if not (folder := installed.metadata(distribution)):
+        return []
+    # Not by importlib.metadata, whose import alone would add a tenth to `check`.
+    text = read_if_possible(folder / "METADATA") or read_if_possible(folder / "PKG-INFO")
+    return re.findall(r"^Requires-Dist: (.*)", text.partition("\n\n")[0], re.M)
 
 
 def _parsed(lines: Iterable[str], python: Interpreter) -> Iterator[tuple[str, str]]:
@@ -36,21 +42,46 @@ def _parsed(lines: Iterable[str], python: Interpreter) -> Iterator[tuple[str, st
                 yield canonical(needed.name), releases
 
 
-def probe_unmet(python: Interpreter, installed: Installed) -> tuple[Unmet, ...]:
+def probe_unmet(python: Interpreter, installed: Installed, walk: Walk) -> tuple[Unmet, ...]:
     unmet = []
+    required = set()
     for library in DECLARING:
         if installed.is_ambiguous(library):
             continue
         for name, releases in requirements(python, installed, library):
             found = installed.version(name)
+            required.add((library, name))
             # Of torch's exact pins, only its CUDA libraries matter, and people run it with other releases of those.
             if library == "torch" and (found or not name.startswith("nvidia_")):
                 continue
             if found != "?" and not is_among(found, releases):
                 checked = library == "transformers" and _fails_at_import(python, installed, name, found)
-                if found or checked or installed.has_module(name) is False:
+                module = name if installed.find(name) or (library, name) in walk.needed else name.removeprefix("py")
+                is_absent = not found and installed.has_module(module) is False
+                checked |= (
+                    is_absent
+                    and library == "transformers"
+                    and name not in MODULES_CHECKED
+                    and (library, module) in walk.needed
+                )
+                if found or checked or is_absent:
                     unmet.append(Unmet(library, name, releases, found, checked))
+    for (library, name), modules in walk.optional.items():
+        if (library, name) not in required and name not in DECLARING and (found := installed.version(name)):
+            unmet += _outside_an_extra(python, installed, library, name, found, modules)
     return tuple(unmet)
+
+
+def _outside_an_extra(
+    python: Interpreter, installed: Installed, library: str, name: str, found: str, modules: list[str]
+) -> Iterator[Unmet]:
+    """`modules` are those of the library that import it whenever it is installed."""
+    lines = {line.partition(";")[0] for line in _lines(installed, library) if canonical(line).startswith(name)}
+    ranges = sorted(releases for needed, releases in _parsed(lines, python) if needed == name)
+    if found != "?" and ranges and not any(is_among(found, releases) for releases in ranges):
+        uses = [fails for module in dict.fromkeys(modules) for fails in uses_at_import(installed, module, name)]
+        if uses:
+            yield Unmet(library, name, ranges[0], found, any(uses), is_optional=True)
 
 
 def _fails_at_import(python: Interpreter, installed: Installed, name: str, found: str | None) -> bool:

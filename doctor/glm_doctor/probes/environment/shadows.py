@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from glm_doctor_fixes.libraries import Installed, version_of
 
 from ...facts.environment import Interpreter
 from ...facts.packages import Duplicate, Shadow
-from ...knowledge.libraries import LIBRARIES, SUPPORTING
+from ...knowledge.libraries import LIBRARIES, MAIN, SUPPORTING
 from .packages import own_version
+from .requirements import requirements
+from .startup import imported_at_start
 
 
-def probe_shadows(installed: Installed, folders: Sequence[str], names: Sequence[str]) -> tuple[Shadow, ...]:
-    """`folders` are where scripts start, which Python searches first."""
+def probe_shadows(python: Interpreter, installed: Installed, folders: Sequence[str]) -> tuple[Shadow, ...]:
+    """`folders` are where scripts start, which Python searches first. A running job has got past its imports."""
     starts = [(folder, *installed.path) for folder in folders] or [installed.path]
-    return tuple(dict.fromkeys(shadow for path in starts for shadow in _shadows(installed, path, names)))
+    in_front = [*folders, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    local = {name.removesuffix(".py") for folder in in_front for name in installed.listing(folder)}
+    names = sorted({*MAIN} if python.is_running else {*MAIN, *filter(str.isidentifier, local)})
+    shadows = [*dict.fromkeys(shadow for path in starts for shadow in _shadows(installed, path, names))]
+    behind = Installed(tuple(entry for entry in installed.path if entry not in in_front))
+    is_fatal = dict.fromkeys(MAIN, True)
+    if lesser := {shadow.module for shadow in shadows} - {*MAIN}:
+        declared = {name: False for library in LIBRARIES for name, _ in requirements(python, behind, library)}
+        is_fatal = declared | imported_at_start(behind, lesser) | is_fatal
+    return tuple(replace(shadow, is_fatal=is_fatal[shadow.module]) for shadow in shadows if shadow.module in is_fatal)
 
 
 def _shadows(installed: Installed, path: Sequence[str], names: Sequence[str]) -> Iterator[Shadow]:

@@ -20,6 +20,14 @@ LACKS_MODULE = Text(
     "{importer} ({version}) imports {module}, which is absent", "{importer}（{version}）导入 {module}，但该模块不存在"
 )
 NEEDS = Text("{library} needs {needs}{releases}; found: {found}", "{library} 需要 {needs}{releases}；当前：{found}")
+TOLERATED = Text(
+    "{needs} is optional, and its source shows nothing that stops the import of {library}.",
+    "{needs} 是可选依赖，从源码看不会妨碍导入 {library}。",
+)
+UNUSED = Text(
+    "{library} imports {needs} whenever it is installed, and fails on this release. If you do not use it, uninstall it.",
+    "只要装了 {needs}，{library} 就会导入它，而这个版本会让导入失败。如果用不到它，可以直接卸载。",
+)
 NOT_INSTALLED = Text("{name} is not installed for {python}", "{python} 中未安装 {name}")
 NONE = Text("none", "未安装")
 SKEW_IDS = {
@@ -65,7 +73,12 @@ def by_rules(id: str) -> Callable[[Environment], Iterator[Sighting]]:
                 releases=unmet.releases,
                 found=unmet.found or NONE,
             )
-            yield Sighting("error" if unmet.checked_at_import else "warning", words)
+            if unmet.is_optional and unmet.checked_at_import:
+                yield Sighting("error", words, UNUSED.format(library=unmet.library, needs=unmet.needs))
+            elif unmet.is_optional:
+                yield Sighting("info", words, TOLERATED.format(library=unmet.library, needs=unmet.needs))
+            else:
+                yield Sighting("error" if unmet.checked_at_import else "warning", words)
         imports = environment.installation.imports
         for rule in broken_rules(environment, id):
             if rule.severity and not (rule.shows_in_imports and tuple(rule.releases) in imports.followed):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
+from glm_doctor_fixes.libraries import Installed
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ...facts.environment import Environment
 from ...facts.target import Target
-from ...knowledge.libraries import COMPANIONS, LIBRARIES, STANDARD, THIRD_PARTY, TOKENIZER_LIBRARIES
+from ...knowledge.libraries import COMPANIONS, LIBRARIES, MAIN, TOKENIZER_LIBRARIES
 from .. import needs
 from ..signature import Clue, Sighting, clues, signature_list
 from .absent import absent_packages
@@ -39,19 +42,35 @@ FAULTS = {
 
 def _shadows(environment: Environment) -> Iterator[Sighting]:
     for shadow in environment.installation.shadows:
-        severity = "warning" if shadow.is_copy or shadow.module == "icetk" else if_used(environment, shadow.module)
+        severity = (
+            "warning"
+            if shadow.is_copy or not shadow.is_fatal or shadow.module == "icetk"
+            else if_used(environment, shadow.module)
+        )
         yield Sighting(severity, HIDES.format(file=shadow.file, hidden=shadow.hidden))
 
 
 def _is_a_local_file(values: Mapping[str, str]) -> bool:
     """A library is a folder, so `peft.py` is somebody's own file; the standard modules have a home of their own."""
+    name = _local_module(values)
+    return name in MAIN or (name != "test" and Installed((str(Path(os.__file__).parent),)).source(name) is not None)
+
+
+def _local_module(values: Mapping[str, str]) -> str:
     match = re.search(r"(\w+)'?[^()]{0,60}(?:\([^()]*\) )?\((.*[/\\])?\1\.py\)?", values["rest"])
-    is_standard = bool(match and re.search(r"[/\\]lib(64)?[/\\](python[\d.]*[/\\])?$", match[2] or "", re.I))
-    return bool(match and match[1] in (*THIRD_PARTY, *STANDARD) and not is_standard)
+    is_installed = match and re.search(
+        r"(?:[/\\]lib(64)?[/\\](python[\d.]*[/\\])?|-packages[/\\].*)$", match[2] or "", re.I
+    )
+    return match[1] if match and not is_installed else ""
+
+
+def _is_imported_by_a_package(values: Mapping[str, str]) -> bool:
+    last_frame = f"-packages/{values['frame']}".rpartition('File "')[2]
+    return bool(_local_module(values)) and "-packages" in last_frame
 
 
 def _names_a_library(values: Mapping[str, str]) -> bool:
-    return values["name"].partition(".")[0] in THIRD_PARTY
+    return values["name"].partition(".")[0] in MAIN
 
 
 define(
@@ -68,6 +87,8 @@ define(
     Text("Reinstalling the package: it is intact.", "重装这个包：它本身没有问题。"),
     log=(
         Clue("cannot import name '{name}' from {rest}", when=_is_a_local_file),
+        # No installed package imports a file of the user's on purpose.
+        Clue("packages/{frame} ImportError: cannot import name '{name}' from {rest}", when=_is_imported_by_a_package),
         Clue("No module named '{name}' is not a package", when=_names_a_library),
         Clue(
             "partially initialized module '{name}'",
@@ -75,7 +96,7 @@ define(
             when=_names_a_library,
         ),
         Clue("since it has the same name as the standard library module"),
-        Clue("if it has the same name as a library you intended to import", also=THIRD_PARTY),
+        Clue("if it has the same name as a library you intended to import", also=MAIN),
     ),
     leads_to=(*MASKS, "removed-import", "accelerate-skew", "peft-transformers-skew"),
     in_environment=_shadows,

@@ -33,8 +33,8 @@ define(
     "dependency-pin-violated",
     Text("A library is outside the range that another requires", "某个库的版本不在另一个库要求的范围内"),
     Text(
-        "A later install moved it. transformers tests its own requirements at import, and refuses to load.",
-        "后来的某次安装改变了它的版本。transformers 在导入时会检查自己的依赖，不满足就拒绝加载。",
+        "A later install moved it. transformers tests its own requirements at import, and it imports some optional packages whenever they are installed.",
+        "后来的某次安装改变了它的版本。transformers 在导入时会检查自己的依赖，有些可选的包只要装了也会被导入。",
     ),
     Text("Install the required range, in quotes.", "安装所要求范围内的版本（记得加引号）。"),
     Text(
