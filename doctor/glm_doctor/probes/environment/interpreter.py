@@ -29,6 +29,10 @@ def this_interpreter() -> Interpreter:
 
 
 def active_environment() -> str | None:
+    if os.environ.get("PRE_COMMIT") and Path(sys.prefix).name.startswith("py_env-"):
+        # pre-commit has made this environment for us alone, and has put it before the user's on the PATH.
+        others = os.pathsep.join(folder for folder in os.get_exec_path() if Path(folder).parent != Path(sys.prefix))
+        return shutil.which("python", path=others)
     return os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
 
 
