@@ -37,7 +37,7 @@ OTHER_WORDS = set(
     utf-8 utf-8-sig zai-org not-testable p-tuning save-reload scikit-learn
     arguments-beside-model broken-code hub-code large-arguments no-target real-weights shell-script unknown-code
     opencv-python scikit-learn large-file more-models no-model too-large
-    no-base several-models weights-absent weights-damaged weights-format
+    no-base no-library several-models weights-absent weights-damaged weights-format
     mlx-lm llama-server compressed-tensors auto-gptq
     """.split()  # noqa: SIM905
 )

@@ -21,6 +21,7 @@ Kind = Literal[
     "imported",
     "several-models",
     "no-base",
+    "no-library",
     "notebook",
     "shell-script",
     "large-arguments",
@@ -44,7 +45,7 @@ class Unread:
 
     @property
     def is_script(self) -> bool:
-        return self.kind in ("unparsable", "subfolder", "closed", "large-file", "imported", "notebook")
+        return self.kind in ("unparsable", "subfolder", "closed", "large-file", "imported", "notebook", "no-library")
 
     @property
     def is_weights(self) -> bool:

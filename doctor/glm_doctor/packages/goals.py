@@ -143,5 +143,5 @@ def what_works_now(facts: Facts) -> Iterator[Constraint]:
         if (target.unrecognised or target.code_elsewhere) and environment.has("transformers"):
             yield within("transformers", f"<={number(environment.packages['transformers'])}")
         affected = {SIGNATURES[defect.id].affected_releases(defect.form) for defect in target.defects}
-        for span in sorted(affected - {""}):
-            yield outside("transformers", span)
+        if environment.has("transformers"):  # else nothing works now, and the report assumes the newest
+            yield from (outside("transformers", span) for span in sorted(affected - {""}))

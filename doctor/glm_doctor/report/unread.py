@@ -43,6 +43,10 @@ REASONS: dict[Kind, Text] = {
         "not compared with its base model; name that as another target",
         "未与基座模型比对；请把基座模型作为另一个目标传入",
     ),
+    "no-library": Text(
+        "without it, scripts' calls are checked only in part, and not rewritten; install it, and run this again",
+        "缺少它时只能检查脚本的一部分，也不会改写其中的调用；请安装后重新运行",
+    ),
     "notebook": Text(
         "notebooks in a model's folder; name them as targets", "模型目录中的 notebook；请把它们作为目标传入"
     ),

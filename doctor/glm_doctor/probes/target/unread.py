@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from glm_doctor_fixes import SETTINGS_FILES, SHELL_SUFFIXES, SUFFIXES, Survey, may_hold_arguments
+from glm_doctor_fixes.libraries import Installed
 
 from ...facts.target import Target
 from ...facts.unread import Kind, Unread
@@ -64,6 +65,10 @@ def _unread_code(target: Target) -> Iterator[tuple[Kind, str]]:
     yield from (("hub-code", name) for name in target.code_elsewhere)
     yield from (("broken-code", name) for name in target.unreadable)
     yield from (("unparsable", name) for name in target.passed_over)
+    libraries = target.context.libraries
+    uses_it = target.scripts and "transformers" in target.script_imports
+    if uses_it and libraries and not Installed(libraries).has_module("transformers"):
+        yield "no-library", "transformers"
 
 
 def _unread_weights(target: Target) -> Iterator[tuple[Kind, str]]:

@@ -16,6 +16,7 @@ from ...libraries.history import span_of_import
 from ...libraries.installed import Installed
 from ...libraries.replacements import IMPORTS, Import
 from ...repair import Defect, Severity, repair_list
+from .assumed import gone_by_today
 from .copies import copied_trainer
 from .edits import (
     BY_HAND,
@@ -39,6 +40,7 @@ ONCE_IN = {row.old: row.library for row in IMPORTS}
 
 @repair("update-imports", "import each name from where the libraries now have it", "从当前库中的新位置导入这些名称")
 def update_imports(folder: Folder) -> Iterator[Defect]:
+    yield from gone_by_today(folder)
     installed = folder.installed
     for script in folder.scripts:
         if not any(library in script.text for library in LIBRARIES):
