@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Union
 
 from glm_doctor_fixes import Defect
+from glm_doctor_fixes.libraries import is_among
 from glm_doctor_quant.common.text import Language, Text, verbatim
 
 from .facts import Facts
+from .facts.environment import Environment
 from .facts.target import Target
 from .findings import SEVERITIES, Confidence, Finding, Report, worst
 from .fix_command import run_fix, why_not_fix
+from .knowledge.releases import newest
 from .signatures import SIGNATURES
 from .signatures.model.loss import loss_curves
 from .signatures.needs import MODEL_CODE, NO_TARGET, Need
@@ -122,17 +125,18 @@ def _unmet(needs: Sequence[Need], facts: Facts, target: Target) -> Skipped | Non
     return Skipped(need.why_not, need.leaves_a_gap) if need else None
 
 
+def assumed_release(environment: Environment) -> str | None:
+    """Where transformers is not installed, code is judged for the release that the user would get today."""
+    return None if environment.has("transformers") else newest("transformers")
+
+
 def _defect_sighting(signature: Signature, defect: Defect, facts: Facts, target: Target) -> Sighting:
     environment = facts.environment
     place = f"{defect.place}: {defect.code}"
     releases = signature.affected_releases(defect.form)
-    if releases and not environment.has("transformers", releases):
+    if releases and not is_among(assumed_release(environment) or environment.packages["transformers"], releases):
         # `fix` repairs it all the same, so that the folder works on every stack.
-        return Sighting(
-            "info" if environment.has("transformers") else "warning",
-            verbatim(f"{place} (transformers {releases})"),
-            repair=defect.repair,
-        )
+        return Sighting("info", verbatim(f"{place} (transformers {releases})"), repair=defect.repair)
     usual = signature.in_code(environment, target) if callable(signature.in_code) else signature.in_code or "error"
     return Sighting(defect.severity or usual, verbatim(place), defect.advice, defect.repair)
 
@@ -146,6 +150,7 @@ def _target_finding(
     safe: bool = True,
 ) -> Finding:
     repair = next((sighting.repair for sighting in sightings if sighting.repair), None)
+    command = None
     if repair is None:
         remedy = next((sighting.remedy for sighting in sightings if sighting.remedy), signature.remedy)
     elif (command := run_fix(target, facts.targets, facts.environment.python, safe, repair)) is None:
@@ -155,4 +160,5 @@ def _target_finding(
         remedy = command
     else:
         remedy = THE_REST.format(fix=command, remedy=signature.remedy)
-    return finding(signature, sightings, language, target=target.name, remedy=remedy, repair=repair)
+    found = finding(signature, sightings, language, target=target.name, remedy=remedy, repair=repair)
+    return replace(found, step=command(language)) if command else found

@@ -33,6 +33,7 @@ class Finding:
     target: str | None = None
     repair: str | None = None  # the repair that `fix` has for it
     repaired: bool = False  # repaired in memory by the pre-flight
+    step: str = ""  # the sentence of `remedy` that gives the command which repairs it
 
 
 @dataclass(frozen=True)

@@ -259,6 +259,8 @@ def test_the_command(base, changed):
     assert json.loads(result.stdout, parse_constant=pytest.fail)["findings"][0]["id"] == "weights-not-finite"
     result = run(base, "--against", base, "--trust-remote-code", "--lang", "zh")
     assert result.exit_code == 0 and "与原模型相比" in result.output.encode("gbk").decode("gbk")
+    assert result.stdout.startswith(("没有发现问题", "没有发现错误"))
+    assert run(broken, "--trust-remote-code", "--lang", "en").stdout.startswith("The cause: ")
     edit_json((odd := changed()) / "config.json", hidden_size="wide")
     for words, *arguments in [
         ("--trust-remote-code", base),

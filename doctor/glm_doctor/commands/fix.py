@@ -33,8 +33,8 @@ from ..packages.plan import plan_packages
 from ..probes.environment.probe import probe_environment
 from ..probes.target.probe import probe_targets
 from ..report.diff import diff_lines, unified_diff
-from ..report.markup import Public, wrapped
-from ..report.text import totals_line
+from ..report.groups import groups
+from ..report.markup import wrapped
 from ..shell import shell_word
 from ..signatures.model.files import REFRESH
 from ..signatures.signature import some
@@ -69,7 +69,7 @@ OWN_WEIGHTS = Text(
     "{name}：现在拥有自己的权重文件，向其中保存模型不会再改动其他目录。",
 )
 DRY_RUN = Text(
-    "Nothing was written. Add {flags} to make these changes.", "尚未写入任何内容。加上 {flags} 即可执行这些修改。"
+    "Nothing was written. Add {flags} to make the changes below.", "尚未写入任何内容。加上 {flags} 即可执行下列修改。"
 )
 HELPERS = Text("Helper files (-v shows them): {names}", "辅助文件（用 -v 查看内容）：{names}")
 OUTSIDE = Text(
@@ -246,6 +246,7 @@ def _dry_run(output: Output, facts: Facts, fixes: Sequence[TargetFix], verbose: 
     if output.format == "json":
         packages = packages_as_data(change, facts, applied=False)
         return output.report(report, verbose, applied=False, fixes=[*map(_target_data, fixes)], packages=packages)
+    output.answer(report)
     if not facts.targets and not change:
         output.say(NO_TARGET)
     # The diff and the package plan stand for the findings that they repair.
@@ -254,15 +255,15 @@ def _dry_run(output: Output, facts: Facts, fixes: Sequence[TargetFix], verbose: 
     outside = {target.name for target in facts.targets if target.found_in and not target.is_carried}
     standing = [found for found in report.findings if found.repair not in repairs and not change.covers(found)]
     standing = [found for found in standing if not (found.repair and found.target in outside)]
-    for planned in fixes:
-        _preview(output, planned.target, planned.plan, _what_is_left(report, planned.target.name, standing), verbose)
-    _name_outside_models(output, report)
-    output.report(Report(standing))
     if any(plan.changes or plan.repairs for plan in plans):
         outs = [planned.target.out for planned in fixes if planned.target.out and not has_out]
         output.say(DRY_RUN.format(flags=f"--apply --out {shell_word(outs[0])}" if outs else "--apply"))
+    output.lines([" "])
+    for planned in fixes:
+        _preview(output, planned.target, planned.plan, _what_is_left(report, planned.target.name, standing), verbose)
+    _name_outside_models(output, report)
     preview_packages(output, change, facts)
-    output.lines(["", Public(totals_line(report, output.language))])
+    output.details(report, [*groups(replace(report, findings=standing), (), output.language, verbose=False)])
     return 1 if report.errors else 0
 
 

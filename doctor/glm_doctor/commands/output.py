@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,8 +16,10 @@ from glm_doctor_quant.common.text import DoctorError, Language, Text
 
 from ..findings import Report
 from ..ignore import without_ignored
+from ..report.answer import Step, answer_lines, first_steps
 from ..report.charts import picture_as_data
 from ..report.fit_table import fits
+from ..report.groups import Group, groups
 from ..report.markup import Public, code, plain, wrapped
 from ..report.text import report_lines
 from ..report.unread import unread_as_data
@@ -78,13 +80,28 @@ class Output:
         report = without_ignored(report, self.ignore)
         if self.format == "json":
             self.data(**_as_data(report, self.language) | extra)
-        elif self.format == "markdown":
+        else:
+            steps = first_steps(report, self.language)
+            if report.facts or report.errors:
+                self.answer(report, steps)
+            self.details(report, [*groups(report, steps, self.language, verbose)], verbose)
+        return 1 if report.errors else 0
+
+    def answer(self, report: Report, steps: Sequence[Step] = ()) -> None:
+        if self.format == "markdown":
+            from ..report.markdown import markdown_answer
+
+            self.lines(markdown_answer(report, steps, self.language, self.arguments))
+        else:
+            self.lines(wrapped(plain(line), 0) for line in answer_lines(report, steps, self.language))
+
+    def details(self, report: Report, listed: Sequence[Group], verbose: bool = False) -> None:
+        if self.format == "markdown":
             from ..report.markdown import markdown_lines
 
-            self.lines(markdown_lines(report, self.language, self.arguments))
+            self.lines(markdown_lines(report, listed, self.language, self.arguments))
         else:
-            self.lines(report_lines(report, self.language, verbose))
-        return 1 if report.errors else 0
+            self.lines(report_lines(report, listed, self.language, verbose))
 
     def log_report(self, report: Report) -> int:
         """The same for a log's report, with how its program ended."""

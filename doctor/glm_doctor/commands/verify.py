@@ -75,9 +75,12 @@ from .progress import progress_of
 def verify(output: Output, model: str, **options: Any) -> int:
     ignored = ignored_ids(output.ignore)  # a mistyped id is refused before the long work
     result = verification.verify(model, **options, language=output.language, progress=progress_of(output))
+    report = without(result, ignored)
+    if not report.errors:  # else the report begins with the worst of them
+        output.answer(report)
+    status = output.report(report, verbose=True, summary=result.summary, measurements=result.measurements)
+    output.lines([" "])
     for line in result.summary:
         output.say(verbatim(line))
-    report = without(result, ignored)
-    status = output.report(report, verbose=True, summary=result.summary, measurements=result.measurements)
     output.lines(["", Public(totals_line(report, output.language))])
     return status

@@ -28,5 +28,7 @@ def with_package_plan(report: Report, language: Language) -> Report:
     flags = ("--packages", "--unsafe") if plan.unsafe else ("--packages",)
     fix = fix_command(report.facts.targets, report.facts.environment.python, *flags)
     remedy = (RUN_EITHER if fix else RUN).format(command=commands, fix=fix)(language)
-    findings = [replace(found, remedy=remedy) if plan.covers(found) else found for found in report.findings]
+    findings = [
+        replace(found, remedy=remedy, step=remedy) if plan.covers(found) else found for found in report.findings
+    ]
     return replace(report, findings=findings)

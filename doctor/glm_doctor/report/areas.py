@@ -1,4 +1,4 @@
-"""The top of a report: one line of facts for each area."""
+"""What was examined: one line of facts for each area."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ LABELS = {
     "weights": Text("Weights", "权重"),
     "code": Text("Code", "代码"),
 }
+OF_ENVIRONMENT = ("libraries", "gpu", "memory", "kernels")
+ENVIRONMENT = Text("Environment", "环境")
 KINDS = {
     "model": Text("model", "模型"),
     "adapter": Text("adapter", "适配器"),
@@ -50,13 +52,20 @@ class AreaLine:
     target: str | None = None
 
 
-def area_lines(report: Report) -> Iterator[AreaLine]:
+def target_lines(report: Report) -> Iterator[AreaLine]:
     if facts := report.facts:
-        yield from _environment_lines(facts.environment)
         for target in facts.targets:
             yield from _target_lines(target)
         if facts.unread:
             yield AreaLine("model", NONE, "unknown")
+
+
+def environment_lines(report: Report) -> list[AreaLine]:
+    return [*_environment_lines(report.facts.environment)] if report.facts else []
+
+
+def is_caused_by_environment(report: Report) -> bool:
+    return any(found.area in OF_ENVIRONMENT and not found.repair for found in report.errors)
 
 
 def _environment_lines(environment: Environment) -> Iterator[AreaLine]:

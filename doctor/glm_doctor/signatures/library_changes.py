@@ -85,6 +85,7 @@ define(
     ),
     Text("Repairing its imports one by one.", "逐个修复它的导入语句。"),
     leads_to=("removed-import", "trainer-api-changed"),
+    comes_first=True,
 )
 
 define(
