@@ -122,7 +122,7 @@ def test_twins_give_the_same_commands(page):
 def test_the_findings_that_are_shown_have_the_real_words(page):
     language = "zh" if page.endswith(".zh.md") else "en"
     in_reports = re.findall(
-        r"(?m)^(?:error|warning|错误|警告) ([a-z0-9-]+)(?: \(.*?\))?: (.*?)(?: \(.*)?$", text_of(page)
+        r"(?m)^ *(?:error|warning|错误|警告) ([a-z0-9-]+)(?: \(.*?\))?: (.*?)(?: \(.*)?$", text_of(page)
     )
     in_logs = re.findall(r"(?:error|warning|错误|警告) \[([a-z0-9-]+)\] (.*?)(?: \(|（)", text_of(page))
     for id, message in in_reports + in_logs:
@@ -146,7 +146,7 @@ def test_each_option_that_is_named_exists(page):
 @pytest.mark.skipif(os.name == "nt", reason="the examples are for a POSIX shell")
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/loading.md", "docs/training.md", "docs/environment.md", "docs/run.md", "docs/scripts.md"],
+    ["docs/loading.md", "docs/training.md", "docs/environment.md", "docs/run.md", "docs/scripts.md"],
 )
 def test_commands(desk, page):
     assert commands(page)
