@@ -58,3 +58,17 @@ def test_a_configs_setting_for_generation(model, is_known):
     load = f"from transformers import AutoModel\nnet = AutoModel.from_pretrained({model!r}, trust_remote_code=True)\n"
     read = repaired(f"{load}width = net.config.num_beams\n").removeprefix(load)
     assert read == f"width = {KEPT if is_known else 'net.config.num_beams'}\n"
+
+
+@pytest.mark.skipif(installed("transformers", "<5"), reason="Trainer still has `tokenizer`")
+@pytest.mark.parametrize(
+    ("test", "is_renamed"), [('self.tokenizer, "pad_token_id"', True), ('self, "tokenizer"', False)]
+)
+def test_a_test_of_the_tokenizer_is_no_test_of_the_trainer(test, is_renamed):
+    script = f"""from transformers import Trainer
+class Own(Trainer):
+    def pad(self):
+        if hasattr({test}):
+            return self.tokenizer.pad_token_id
+"""
+    assert repaired(script) == (script.replace(".tokenizer", ".processing_class") if is_renamed else script)

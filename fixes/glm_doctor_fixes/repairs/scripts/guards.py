@@ -24,7 +24,20 @@ def allows_for_versions(script: Source, node: ast.stmt | ast.expr) -> bool:
     expected, returns = _guards(script)
     block = index(script).blocks[node]
     errors = OF_IMPORTS if isinstance(node, ast.stmt) else OF_CALLS if isinstance(node, ast.Call) else OF_ATTRIBUTES
-    return bool(errors & expected[block]) or returns.get(block.scope, node.lineno) < node.lineno
+    is_guarded = bool(errors & expected[block]) or returns.get(block.scope, node.lineno) < node.lineno
+    return is_guarded and not (isinstance(node, ast.Attribute) and _is_read_by_its_test(script, node))
+
+
+def _is_read_by_its_test(script: Source, node: ast.Attribute) -> bool:
+    """`if hasattr(self.tokenizer, "pad_token_id")` does not ask whether there is a `self.tokenizer`."""
+    inner: ast.AST = node
+    while outer := index(script).parents.get(inner):
+        if isinstance(outer, (ast.If, ast.IfExp)) and inner is not outer.test:
+            twins = (twin for twin in nodes(outer.test, ast.Attribute) if ast.unparse(twin) == ast.unparse(node))
+            if not all(allows_for_versions(script, twin) for twin in twins):
+                return True
+        inner = outer
+    return False
 
 
 @remembered
