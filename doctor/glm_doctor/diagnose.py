@@ -62,13 +62,12 @@ def finding(
     target: str | None = None,
     remedy: Text | None = None,
     repair: str | None = None,
-    frames: str = "",
 ) -> Finding:
-    """Only `diagnose` has the facts to name `fix`. A log's `frames` show whose model failed."""
+    """Only `diagnose` has the facts to name `fix`."""
     advice = dict.fromkeys(sighting.advice(language) for sighting in sightings if sighting.advice)
     evidence = tuple(dict.fromkeys(sighting.evidence(language) for sighting in sightings))
     if remedy is None and (confidence == "suspected" or not signature.has_own_remedy):
-        remedy = signature.remedy_without_facts("\n".join([*evidence, frames]))
+        remedy = signature.remedy_without_facts()
     return Finding(
         id=signature.id,
         severity=worst(sighting.severity for sighting in sightings),

@@ -141,26 +141,9 @@ def test_no_fixed_words_promise_fix(id):
     assert not any(re.search(r"glm-doctor fix|`fix\b", text.en + text.zh) for text in texts)
 
 
-@pytest.mark.parametrize(
-    ("line", "frames", "name"),
-    [
-        ("TypeError: ChatGLMTokenizer._pad() got an unexpected keyword argument 'padding_side'", "", None),
-        ("TypeError: _pad() got an unexpected keyword argument 'padding_side'", "", None),
-        ("TypeError: MossTokenizer._pad() got an unexpected keyword argument 'padding_side'", "", "Moss"),
-        ("AttributeError: 'InternLM2Tokenizer' object has no attribute 'sp_model'", "", "InternLM2"),
-        (
-            "TypeError: _pad() got an unexpected keyword argument 'padding_side'",
-            'File "C:\\transformers_modules\\Qwen-7B\\tokenization_qwen.py", line 3',
-            "qwen",
-        ),
-        (
-            "TypeError: _pad() got an unexpected keyword argument 'padding_side'",
-            'File "/transformers_modules/qwen/tokenization_chatglm.py", line 3',
-            None,
-        ),
-    ],
-)
-def test_a_log_of_another_makers_model(line, frames, name):
-    remedy = doctor_json("explain", "-", input=f"{frames}\n{line}")["findings"][0]["remedy"]
-    assert remedy.startswith(f"glm-doctor has no repairs for {name}." if name else "`glm-doctor check FOLDER` tells")
+@pytest.mark.parametrize("name", ["ChatGLM", "Moss"])
+def test_a_log_of_any_makers_model(name):
+    line = f"TypeError: {name}Tokenizer._pad() got an unexpected keyword argument 'padding_side'"
+    remedy = doctor_json("explain", "-", input=line)["findings"][0]["remedy"]
+    assert remedy.startswith("`glm-doctor check FOLDER` tells")
     assert "transformers_version" in remedy

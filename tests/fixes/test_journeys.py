@@ -35,6 +35,7 @@ NEEDED = [
     ("save-tokenizer-whole", "glm1", "save_tokenizer", WRONG),
     ("save-tokenizer-whole", "glm2-first", "save_tokenizer", "tokenizer-cannot-save|AttributeError: .* vocab_file"),
     ("own-quantization", "glm2-int4", "lora_then_generate", "integer-tensor-requires-grad|target-module-unsupported"),
+    ("end-pairs-of-texts", "glm4", "encode_a_pair", "tokenizer-pair-fails"),
     ("own-quantization", "glm4", "quantize", "quantize-method-unusable"),
     ("baichuan-with-bitsandbytes", "baichuan", "qlora", "baichuan-refuses-bnb-config|baichuan-quantized-loader"),
     ("keep-config-attributes", "glm2-first", "feed_embeddings", "config-names-missing|config-attribute-missing"),

@@ -81,6 +81,7 @@ HEALTHY = [
         "if not is_first_forward and past_key_values:",
     ),
     ("dynamic-cache-into-legacy-code", "glm2", "modeling", "logger = ", "CACHE = Cache\nlogger = "),
+    ("tokenizer-pair-fails", "glm4", "tokenization", "<eos>", "<|endoftext|>"),
     ("eval-on-model-output", "glm2", "modeling", "eval(content", "self.eval(content"),
     ("accumulated-loss-not-averaged", "baichuan", "modeling", "(logits, labels)", "(logits, labels, **kwargs)"),
     ("special-token-read-as-text", "baichuan", "tokenization", 'AddedToken("</s>", single_word=True)', '"</s>"'),

@@ -380,7 +380,7 @@ def feed_embeddings(folder):
 
 
 def generate_with_virtual_tokens(folder):
-    needs(installed("peft", ">=0.4") and not code_has(folder, "gmask_token_id"))  # peft fails on ChatGLM-6B's mask
+    needs(installed("peft", ">=0.4"))
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     model, ids = peft.get_peft_model(load(folder), config).eval(), prompt(folder)
     assert model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **GREEDY).tolist() == step_by_step(
@@ -476,6 +476,11 @@ def generate_with_cache(folder):
 def offer_generate_at_each_load(folder):
     for _ in range(2):
         assert callable(load(folder).generate)
+
+
+def encode_a_pair(folder):
+    tokenizer = load_tokenizer(folder)
+    assert tokenizer("my", "box").input_ids == [*b"mybox", tokenizer.eos_token_id]
 
 
 def encode_a_marker(folder):

@@ -146,6 +146,7 @@ TOKENIZER_SETTINGS = {
         "added_tokens_decoder": {str(123 + index): {"content": token, **FLAGS} for index, token in enumerate(SPECIAL)},
         "additional_special_tokens": SPECIAL,
         "pad_token": SPECIAL[0],
+        "eos_token": SPECIAL[0],
         "padding_side": "left",
         "chat_template": "{% for m in messages %}<|user|>\n{{ m['content'] }}{% endfor %}<|assistant|>",
     },

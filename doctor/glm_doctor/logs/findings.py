@@ -18,8 +18,6 @@ from .result import FailedLine, LogReport
 from .text import LogText, Occurrence, squeeze
 
 QUOTED = 30  # letters, too many to agree by chance
-TRACEBACK_LENGTH = 10_000
-LINE_LENGTH = 200
 YOUR_LINE = Text("In your code, it fails at {file}:{line}.", "你的代码中出错的位置是 {file}:{line}。")
 
 
@@ -55,7 +53,7 @@ def explain_log(log: str, language: Language) -> LogReport:
     ]
     by_signature.sort(key=lambda matches: matches[0].rank)
     by_signature = [matches for matches in by_signature if not _is_said_better(matches[0], by_signature)]
-    findings = _causes_first([_finding(matches, text, ending, language) for matches in by_signature])
+    findings = _causes_first([_finding(matches, ending, language) for matches in by_signature])
     causes = {found.id for found in findings if found.severity == "error"}
     unexplained = errors[0] if errors and not causes else None
     apart = {matches[0].signature.id for matches in by_signature if _stands_by(matches, unexplained)} - causes
@@ -130,16 +128,15 @@ def _is_said_better(match: ClueMatch, by_signature: list[list[ClueMatch]]) -> bo
     )
 
 
-def _finding(matches: list[ClueMatch], text: LogText, ending: Ending, language: Language) -> Finding:
+def _finding(matches: list[ClueMatch], ending: Ending, language: Language) -> Finding:
     best = matches[0]
     detail = next(filter(None, (match.detail for match in matches if match.is_past == best.is_past)), None)
-    frames = text.text[max(best.occurrence.start - TRACEBACK_LENGTH, 0) : best.occurrence.start + LINE_LENGTH]
     sighting = Sighting("error" if best.is_fatal else "warning", verbatim(best.occurrence.quote), detail)
     sightings = [sighting]
     own = own_frames(ending.frames_of(best.occurrence.start))
     if best.is_fatal and own and own[-1].line:
         sightings.insert(0, replace(sighting, advice=YOUR_LINE.format(file=own[-1].file, line=own[-1].line)))
-    return finding(best.signature, sightings, language, "suspected", frames=frames)
+    return finding(best.signature, sightings, language, "suspected")
 
 
 def _causes_first(findings: list[Finding]) -> list[Finding]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Union, cast
 
-from glm_doctor_quant.common.families import WITH_CODE
 from glm_doctor_quant.common.text import Text, verbatim
 
 from ..facts.environment import Environment
@@ -33,13 +32,6 @@ ASK_ABOUT_CODE = Text(
 ASK_ABOUT_PACKAGES = Text(
     "{remedy} `glm-doctor check` with the same Python tells whether it has a plan for your packages.",
     "{remedy}用同一个 Python 运行 `glm-doctor check`，可以知道是否有适合你的软件包调整方案。",
-)
-NOT_REPAIRED = Text("glm-doctor has no repairs for {name}. {remedy}", "glm-doctor 不能修复 {name}。{remedy}")
-# A file of a model's own code, or one of its classes.
-MODEL_NAME = (
-    r"transformers_modules\S{0,300}?[/\\.](?:modeling|tokenization|configuration)_(\w+)"
-    r"|\b(?!PreTrained|Pretrained|Auto|Peft|Lora|Generation|SP|Base)([A-Z]\w{1,40}?)"
-    r"(?:Tokenizer(?:Fast)?|Config|Model|ForCausalLM|ForConditionalGeneration|LMHeadModel)'? ?(?:object|has no|\.\w+\(\))"
 )
 
 
@@ -110,10 +102,8 @@ class Signature:
     def has_own_remedy(self) -> bool:
         return self.remedy is not AS_WRITTEN_FOR
 
-    def remedy_without_facts(self, log: str = "") -> Text:
+    def remedy_without_facts(self) -> Text:
         """For a page or a log, where only `check` could tell whether there is a repair."""
-        if not self.has_own_remedy and (name := _other_makers_model(log)):
-            return NOT_REPAIRED.format(name=name, remedy=self.remedy)
         if "glm-doctor check" in self.remedy.en:
             return self.remedy
         if self.in_code or not self.has_own_remedy:
@@ -132,13 +122,6 @@ def signature_list(**usual: Any) -> tuple[list[Signature], type[Signature]]:
         return signatures[-1]
 
     return signatures, cast("type[Signature]", define)  # so that mypy checks the fields
-
-
-def _other_makers_model(log: str) -> str | None:
-    """The model that the log shows, unless it also shows one of a family that we repair."""
-    names = [file or cls for file, cls in re.findall(MODEL_NAME, log)]
-    is_ours = any(family.tokenizer_name in name.lower() for name in names for family in WITH_CODE)
-    return names[-1] if names and not is_ours else None
 
 
 def some(names: Sequence[str], shown: int = 2) -> Text:

@@ -130,6 +130,15 @@ def tokenizer_on_transformers_5(folder: Folder) -> Iterator[Defect]:
             yield defect("tokenizer-output-drift", source, tokenizer.node, wire, form="default-inputs")
 
 
+@repair("end-pairs-of-texts", "end a pair of texts with the end token", "用结束 token 结束一对文本")
+def end_pairs_of_texts(folder: Folder) -> Iterator[Defect]:
+    for tokenizer in folder.tokenizers:
+        for use in calls(tokenizer.method("build_inputs_with_special_tokens"), "convert_tokens_to_ids"):
+            if [*map(constant, use.args)] == ["<eos>"] and tokenizer.family_with("tokens_only_in_settings"):
+                edit = tokenizer.source.replace(use, "self.eos_token_id")
+                yield defect("tokenizer-pair-fails", tokenizer.source, use, edit)
+
+
 @repair("split-at-special-tokens", "find a special token that touches a word", "识别紧贴在文字旁的特殊 token")
 def split_at_special_tokens(folder: Folder) -> Iterator[Defect]:
     for tokenizer in folder.tokenizers:

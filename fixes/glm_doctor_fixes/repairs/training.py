@@ -223,7 +223,9 @@ def accept_inputs_embeds(folder: Folder) -> Iterator[Defect]:
                 wire = call("embeddings.accept_embeddings_alone", model.name, *layout)
                 yield defect(id, code.source, shapes[0], wire)
             elif (place := _search_for_markers(model)) and mentions(forward, "use_gmasks"):
-                yield defect(id, code.source, place, call("embeddings.locate_markers_in_embeddings", model.name))
+                wires = [call("embeddings.locate_markers_in_embeddings", model.name)]
+                wires += [call("embeddings.generate_after_virtual_tokens", head.name) for head in code.generators]
+                yield defect(id, code.source, place, *wires)
 
 
 def _search_for_markers(model: Class) -> ast.expr | None:

@@ -83,11 +83,40 @@ def locate_markers_in_embeddings(body_class: type) -> None:
             blocked = self.get_masks(_marker_ids(self, embeds), device=embeds.device)
             kwargs["attention_mask"] = blocked if mask is None else blocked | (mask == 0)[:, None, None, :]
         if kwargs.get("position_ids") is None:
-            rows, gmask = _marker_ids(self, embeds), self.config.gmask_token_id
-            use_gmasks = [gmask in row for row in rows]
-            places = [row.index(gmask if gmask in row else self.config.mask_token_id) for row in rows.tolist()]
-            kwargs["position_ids"] = self.get_position_ids(rows, places, device=embeds.device, use_gmasks=use_gmasks)
+            kwargs["position_ids"] = _positions(self, _marker_ids(self, embeds))
         return original(self, *args, **kwargs)
+
+
+def generate_after_virtual_tokens(model_class: type) -> None:
+    """peft takes ChatGLM-6B's mask for a flat one and drops its positions, so both go past it under another name."""
+
+    @wrap(model_class, "prepare_inputs_for_generation")
+    def _(original: Function, self: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        inputs = original(self, input_ids, *args, **kwargs)
+        caller = getattr(vars(self).get("prepare_inputs_for_generation"), "__self__", None)
+        settings: Any = getattr(caller, "active_peft_config", None)
+        virtual = getattr(settings, "num_virtual_tokens", 0)
+        if not virtual or settings.peft_type == "PREFIX_TUNING":
+            return inputs
+        rows, new = nn.functional.pad(input_ids, (virtual, 0), value=-1), inputs["input_ids"].shape[1]
+        blocked = self.get_masks(rows, device=rows.device)
+        if (given := kwargs.get("model_own_attention_mask", kwargs.get("attention_mask"))) is not None:
+            is_padding = given[:, 0, -1] if given.dim() == 4 else given == 0
+            blocked[..., virtual : virtual + is_padding.shape[1]] |= is_padding[:, None, None]
+        start = 0 if new == input_ids.shape[1] else -new
+        own = {"attention_mask": blocked[:, :, start:], "position_ids": _positions(self, rows)[..., start:]}
+        return {**inputs, "attention_mask": None, "model_own_inputs": own}
+
+    @wrap(model_class, "forward")
+    def _(original: Function, self: Any, *args: Any, model_own_inputs: Any = None, **kwargs: Any) -> Any:
+        return original(self, *args, **kwargs | (model_own_inputs or {}))
+
+
+def _positions(model: Any, rows: Tensor) -> Tensor:
+    gmask = model.config.gmask_token_id
+    use_gmasks = [gmask in row for row in rows]
+    places = [row.index(gmask if gmask in row else model.config.mask_token_id) for row in rows.tolist()]
+    return model.get_position_ids(rows, places, device=rows.device, use_gmasks=use_gmasks)
 
 
 def _marker_ids(body: Any, embeds: Tensor) -> Tensor:

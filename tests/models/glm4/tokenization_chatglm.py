@@ -34,6 +34,8 @@ class ChatGLM4Tokenizer(PreTrainedTokenizer):
         return b"".join(token for token in tokens if isinstance(token, bytes)).decode()
 
     def build_inputs_with_special_tokens(self, token_ids_0, token_ids_1=None):
+        if token_ids_1 is not None:
+            return token_ids_0 + token_ids_1 + [self.convert_tokens_to_ids("<eos>")]
         return token_ids_0
 
     def save_vocabulary(self, save_directory, filename_prefix=None):

@@ -149,6 +149,17 @@ define(
 )
 
 define(
+    "tokenizer-pair-fails",
+    Text("The tokenizer cannot encode a pair of texts", "分词器无法编码一对文本"),
+    Text(
+        "GLM-4's code ends a pair with `<eos>`, which was ChatGLM3's name for the end token, and is not in its vocabulary.",
+        "GLM-4 的代码用 `<eos>` 结束一对文本；这是 ChatGLM3 中结束 token 的名字，不在它的词表里。",
+    ),
+    log=(Clue("KeyError: '<eos>'", also=("build_inputs_with_special_tokens",)),),
+    repairs=("end-pairs-of-texts",),
+)
+
+define(
     "tokenizer-cannot-save",
     Text("The tokenizer cannot be saved", "分词器无法保存"),
     Text(
