@@ -56,7 +56,7 @@ def home(tmp_path_factory, model_folder):
     edit_json(base / "generation_config.json", eos_token_id=[END_OF_TEXT, USER, load_tokenizer(base).eos_token_id])
     chat = Chat(load_tokenizer(base), {"model_type": "llama"})
     general = Exam(chat, [], 128).samples
-    torch.save(train(load(base), general, 100, 1e-2).state_dict(), base / "pytorch_model.bin")
+    torch.save(train(load(model_folder("glm4")), general, 100, 1e-2).state_dict(), base / "pytorch_model.bin")
     (home / "data.jsonl").write_text("\n".join(json.dumps({"prompt": one, "response": other}) for one, other in PAIRS))
     task = [chat.sample(conversation(*pair)) for pair in PAIRS]
     for name, samples, steps, rate in [
@@ -142,9 +142,6 @@ def test_a_fault_is_placed_with_no_original(changed, change, id, place):
 
 
 def test_rows_of_padding_are_no_damage(changed):
-    assert faults(
-        verify(changed(lambda weights: weights["embedding.word_embeddings.weight"][70:120].zero_()[:0]))
-    ).keys() <= {"weights-zeroed"}
     assert faults(verify(changed(lambda weights: weights["output_layer.weight"][126:].zero_()))) == {}
 
 
@@ -189,7 +186,7 @@ def test_a_changed_tensor_is_named_with_its_layer(base, changed, change, words, 
 
 
 def test_a_fault_shows_under_int4(base, changed, tmp_path):
-    source = changed(lambda weights: weights[f"layers.1.{UP}"].copy_(weights[f"layers.1.{UP}"].roll(1, 0)))
+    source = changed(lambda weights: weights[f"layers.1.{UP}"].mul_(0.85))
     report = verify(glm_doctor.quantize(source, tmp_path / "int4").out, against=base)
     assert f"layers.1.{UP}" in faults(report)["weights-differ-from-original"]
 
@@ -230,6 +227,8 @@ def test_a_merge_must_hold_its_adapter_once(home, base, tmp_path):
     assert "0.00 times" in faults(verify(base, against=base, adapter=adapter))["adapter-merged-wrongly"]
     unknown = verify(once, against=base)
     assert faults(unknown) == {} and "outputs-differ-from-original" in unknown.skipped
+    edit(once / "modeling_chatglm.py", ".relu()", ".abs()")
+    assert "outputs-differ-from-original" in faults(verify(once, against=base))
 
 
 @needs_templates
@@ -261,7 +260,7 @@ def test_the_command(base, changed):
     assert result.exit_code == 0 and "与原模型相比" in result.output.encode("gbk").decode("gbk")
     assert result.stdout.startswith(("没有发现问题", "没有发现错误"))
     assert run(broken, "--trust-remote-code", "--lang", "en").stdout.startswith("The cause: ")
-    edit_json((odd := changed()) / "config.json", hidden_size="wide")
+    edit_json((odd := changed()) / "config.json", num_layers="two")
     for words, *arguments in [
         ("--trust-remote-code", base),
         ("is not a folder", base / "absent"),

@@ -57,10 +57,10 @@ def verify(
     verdicts = Verdicts(str(model), _checked(model, against, adapter, language))
     try:
         with needing_libraries():
-            from .examination import Request, examine
+            from .examination import Examination, Request
 
             request = Request(folder, original_folder, adapter_folder, records, dtype, length, trust_remote_code)
-            examine(request, verdicts, progress)
+            Examination(request, verdicts, progress).carry_out()
     except DoctorError as refusal:
         if not any(found.severity == "error" for found in verdicts.checked):
             raise
@@ -90,5 +90,5 @@ def _checked(model: PathOrId, against: PathOrId | None, adapter: PathOrId | None
     first, *others = probe_targets([str(name) for name in (model, adapter) if name], interpreter.path)
     targets = (first if against is None else original.against(first, str(against)), *others)
     findings = diagnose(Facts(probe_environment(interpreter, targets), targets), language).findings
-    found = (one for one in findings if one.target and one.area in AREAS and one.severity != "info")
-    return [one for one in found if one.id not in ONLY_LOADING]
+    found = (one for one in findings if one.area in AREAS or one.id == "non-finite-loss-or-logits")
+    return [one for one in found if one.target and one.severity != "info" and one.id not in ONLY_LOADING]

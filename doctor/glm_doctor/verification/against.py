@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 
 from glm_doctor_quant.checkpoint.measuring import Comparison, Difference, Outputs
 from glm_doctor_quant.common.text import Text
 
 from ..findings import Bars
-from ..signatures.model.measured import OUTPUTS_DIFFER, TOKENIZER_DIFFERS, WEIGHTS_DIFFER, WRONG_MERGE
+from ..signatures.model.measured import TOKENIZER_DIFFERS, WEIGHTS_DIFFER, WRONG_MERGE
 from ..signatures.model.original import CHAT as TEMPLATE_CHANGED
 from ..signatures.model.original import TOKENS as TOKENS_CHANGED
 from ..signatures.signature import Sighting, error_if, some
@@ -22,7 +22,7 @@ from .verdicts import Verdicts
 MARGIN = 2.5  # times what the right copy loses. GPTQ moves weights up to twice as far as plain rounding does.
 NOISE = 2e-4  # of a weight or a hidden state: float32's own, and that of a second rounding
 ODD_TEXT = "def f(x):\n\treturn  x*1234.5  # <b>Café</b> ＡＢＣ 你好，World!\n\n"
-LONG_CHAT = [*conversation("你好", "你好！有什么可以帮你？"), CHAT[0]]
+LONG_CHAT = [*conversation("Hello", "Hi! How can I help?"), CHAT[0]]
 
 AGREES = Text(
     "Against the original: KL {kl:.2g} nats a token, and the same next token {agreement:.1%} of the time. "
@@ -57,6 +57,7 @@ LIKE_A_TUNE = Text(
     "权重的差异像是微调造成的。不加 --adapter 就无法区分合并是否正确，只能看出有无损害。"
     "如果你没有微调过它，那么这不是它的原模型。",
 )
+NOT_COMPARABLE = Text("a fine-tune rightly differs from its base", "微调模型本来就与基座不同")
 SCALED = Text("{tensor} is {slope:.3g} times the original's", "{tensor} 是原模型的 {slope:.3g} 倍")
 UNRELATED = Text(
     "{tensor} keeps only {slope:.0%} of the original's values", "{tensor} 只保留了原模型数值的 {slope:.0%}"
@@ -82,7 +83,7 @@ def judge_tokenizers(new: Chat, old: Chat, verdicts: Verdicts) -> None:
     verdicts.judge(TOKENIZER_DIFFERS, [])
     if verdicts.has_found(TOKENS_CHANGED):
         return
-    texts = (*TEXTS.values(), ODD_TEXT)
+    texts = (text for text in (*TEXTS.values(), ODD_TEXT) if new.can_read(text) and old.can_read(text))
     cases = [(A_TEXT, new.tokenizer(text)["input_ids"], old.tokenizer(text)["input_ids"]) for text in texts]
     if new.has_format and old.has_format and not verdicts.has_found(TEMPLATE_CHANGED):
         cases += [(A_CHAT, new.prompt(messages), old.prompt(messages)) for messages in (CHAT[:1], LONG_CHAT)]
@@ -106,7 +107,7 @@ def judge_tensors(comparison: Comparison, has_adapter: bool, verdicts: Verdicts)
     if not every:
         verdicts.skip(WEIGHTS_DIFFER, NO_PAIRS)
         return False
-    changed = [one for one in every if one.error > MARGIN * one.cost + NOISE * one.length]
+    changed = [one for one in every if _has_moved(one, MARGIN)]
     verdicts.note("tensors", COMPARED, compared=len(every), changed=len(changed))
     if comparison.unmatched:
         verdicts.lines.append(UNMATCHED.format(names=some(comparison.unmatched)))
@@ -115,11 +116,9 @@ def judge_tensors(comparison: Comparison, has_adapter: bool, verdicts: Verdicts)
             changed = [one for one in changed if not one.adapted or not _is_only_the_adapter(one)]
         verdicts.judge(WEIGHTS_DIFFER, [Sighting("error", _how(one)) for one in _worst_first(changed)])
         return False
-    tuned = _as_if_tuned(changed)
+    tuned = _as_if_tuned(every) & {*changed}
     odd = [one for one in changed if one not in tuned]
     verdicts.judge(WEIGHTS_DIFFER, [Sighting(error_if(_is_foreign(one)), _how(one)) for one in _worst_first(odd)])
-    if not odd:
-        verdicts.lines.append(LIKE_A_TUNE if tuned else THE_SAME)
     return bool(tuned) and not any(map(_is_foreign, odd))
 
 
@@ -155,8 +154,15 @@ def _is_only_the_adapter(one: Difference) -> bool:
     return rest < (MARGIN * one.cost + 0.01 * one.error) ** 2
 
 
+def _has_moved(one: Difference, margin: float) -> bool:
+    if one.error > margin * one.cost + NOISE * one.length:
+        return True
+    # Even int4's large error hardly shrinks a tensor: by no more than the square of its share.
+    return abs(one.slope - 1) * one.length**2 > 0.05 * one.length**2 + 2 * one.cost**2
+
+
 def _is_scaled(one: Difference) -> bool:
-    return abs(one.slope - 1) * one.length > 0.9 * one.error
+    return ((one.slope - 1) * one.length) ** 2 > 0.8 * (one.error**2 - one.cost**2)
 
 
 def _is_foreign(one: Difference) -> bool:
@@ -166,17 +172,17 @@ def _is_foreign(one: Difference) -> bool:
     return abs(one.slope - 1) > 0.25 or (one.is_matrix and _is_scaled(one))
 
 
-def _as_if_tuned(changed: Sequence[Difference]) -> set[Difference]:
-    """Training changes the same tensor in several layers, and about as much in each."""
+def _as_if_tuned(every: Sequence[Difference]) -> set[Difference]:
+    """Training moves the same tensor in several layers, and about as far in each."""
     roles = defaultdict(list)
-    for one in changed:
-        if not _is_foreign(one):
+    for one in every:
+        if _has_moved(one, 1.2) and not _is_foreign(one):
             roles[one.role].append(one)
     if not any(len(alike) > 1 and alike[0].is_matrix for alike in roles.values()):
         return set()
     tuned: set[Difference] = set()
     for alike in roles.values():
-        usual = median(one.error for one in alike)
+        usual = median_low(one.error for one in alike)
         is_in_one_layer = len(alike) == 1 and alike[0].role != alike[0].tensor
         if not is_in_one_layer:
             tuned.update(one for one in alike if not one.is_matrix or one.error < 10 * usual)
@@ -195,7 +201,7 @@ def _how(one: Difference) -> Text:
     return OFF.format(tensor=one.tensor, error=one.error / (one.length or 1), cost=one.cost / (one.length or 1))
 
 
-def judge_outputs(runs: dict[str, Outputs], is_tuned: bool, verdicts: Verdicts) -> None:
+def differences_in_outputs(runs: dict[str, Outputs], verdicts: Verdicts) -> list[Sighting]:
     original, model, copy = runs["original"], runs["model"], runs["copy"]
     kl, expected_kl = ([value for row in one.divergences.values() for value in row] for one in (model, copy))
     agreement, expected = (_agreement(one, original) for one in (model, copy))
@@ -207,9 +213,6 @@ def judge_outputs(runs: dict[str, Outputs], is_tuned: bool, verdicts: Verdicts) 
     verdicts.measurements["against"]["first_layer"] = parted[0] if parted else None
     bars = {str(layer): round(drift, 7) for layer, drift in enumerate(drifts)}
     verdicts.pictures.append(Bars("drift", DRIFT, bars, marked=tuple(map(str, parted[:1]))))
-    if is_tuned:
-        verdicts.skip(OUTPUTS_DIFFER, LIKE_A_TUNE)
-        return
     evidence = []
     if model.layers != original.layers:
         evidence.append(OTHER_DEPTH.format(new=model.layers, old=original.layers))
@@ -218,7 +221,13 @@ def judge_outputs(runs: dict[str, Outputs], is_tuned: bool, verdicts: Verdicts) 
     if not evidence and median(kl) > MARGIN**2 * median(expected_kl) + NOISE:  # KL goes with the square of an error
         evidence.append(PARTS_AT_THE_END.format(kl=median(kl), expected=median(expected_kl)))
     matters = fmean(kl) > fmean(expected_kl) + 0.01
-    verdicts.judge(OUTPUTS_DIFFER, [Sighting(error_if(matters), words) for words in evidence])
+    return [Sighting(error_if(matters), words) for words in evidence]
+
+
+def compute_alike(outputs: Outputs) -> bool:
+    """Whether a run gave what the run before it gave."""
+    kl = [value for row in outputs.divergences.values() for value in row]
+    return max(median(kl), *map(median, outputs.drifts.values())) < NOISE
 
 
 def _agreement(one: Outputs, other: Outputs) -> float:

@@ -56,7 +56,7 @@ COPIES = Text(
     "it does continue a repeated text, so its layers work; its tokenizer may be another model's",
     "它能续写重复的文本，说明各层工作正常；分词器可能属于另一个模型",
 )
-NO_TOKENIZER = Text("the model has no tokenizer", "模型没有分词器")
+NO_TOKENIZER = Text("it has no tokenizer for English or Chinese", "它没有能处理英文或中文的分词器")
 SMALL = Text(
     "so small a model may know only its own task; give that with --data",
     "这么小的模型可能只会自己的任务；请用 --data 提供该任务的数据",
@@ -91,9 +91,9 @@ def judge_weights(damage: Sequence[Damage], tensors: int, verdicts: Verdicts) ->
 def judge_activations(outputs: Outputs, dtype: str, verdicts: Verdicts) -> bool:
     """Whether they are finite. If not, nothing else can be measured."""
     peaks = [*outputs.peaks.values()]
-    if broken := next((peak for peak in peaks if math.isinf(peak.value)), None):
+    if broken := outputs.first_not_finite:
         if not verdicts.has_found(NOT_FINITE):
-            verdicts.judge(NAN_OUTPUT, [Sighting("error", STARTS.format(module=broken.module))])
+            verdicts.judge(NAN_OUTPUT, [Sighting("error", STARTS.format(module=broken))])
         return False
     verdicts.judge(NAN_OUTPUT, [])
     largest = max(peaks, key=lambda peak: peak.value)
@@ -130,7 +130,7 @@ def judge_prediction(exam: Exam, outputs: Outputs, other: Outputs | None, size: 
     if exam.best_language(outputs) or knows_the_data:
         verdicts.judge(POOR, [])
     elif not bits:
-        verdicts.skip(POOR, NO_TOKENIZER if exam.chat is None else SMALL)
+        verdicts.skip(POOR, NO_TOKENIZER)
     elif other and not exam.best_language(other) and size < TOO_SMALL:
         verdicts.skip(POOR, AS_THE_ORIGINAL)
     else:

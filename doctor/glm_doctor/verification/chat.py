@@ -35,10 +35,11 @@ class Chat:
         )
         prompts = [family.prompt for family in families_of(config) if hasattr(tokenizer, family.prompt.builder)]
         self.builder = getattr(tokenizer, prompts[-1].builder) if prompts else None
-        # The model's own `chat` passes these to `generate`.
-        self.own_stops: list[int] = tokenizer.convert_tokens_to_ids([*prompts[-1].stops]) if prompts else []
-        markers = {id for token, id in tokenizer.get_added_vocab().items() if token.startswith(("<", "["))}
-        self.special = {*tokenizer.all_special_ids, *markers, *self.own_stops} - {None}
+        stops = prompts[-1].stops if prompts else ()  # the model's own `chat` passes these to `generate`
+        self.own_stops: list[int] = tokenizer.convert_tokens_to_ids([*stops])
+        added = (token for token in tokenizer.get_added_vocab() if token.startswith(("<", "[")))
+        tokens = (*added, *tokenizer.all_special_tokens, *stops)
+        self.special = {tokenizer.convert_tokens_to_ids(token): token for token in tokens}
 
     @property
     def has_format(self) -> bool:
@@ -65,6 +66,14 @@ class Chat:
 
     def plain(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def can_read(self, text: str) -> bool:
+        """A vocabulary that was made for one task may have no tokens for a language."""
+        try:
+            ids = self.plain(text)
+        except Exception:
+            return False
+        return ids.count(self.tokenizer.unk_token_id) < len(ids) / 4
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """Up to where the model starts its answer."""
@@ -97,15 +106,13 @@ class Chat:
 
     def shown(self, ids: Sequence[int]) -> str:
         """With the special tokens, which some tokenizers leave out of a decoded text."""
-        text = ""
-        for is_special, run in groupby(ids, lambda id: id in self.special or not self.tokenizer.decode([id])):
-            own = [*run]
-            text += (
-                "".join(map(str, self.tokenizer.convert_ids_to_tokens(own)))
-                if is_special
-                else self.tokenizer.decode(own)
-            )
-        return text
+        runs = groupby(ids, self._marker)
+        return "".join(marker * len([*run]) if marker else self.tokenizer.decode([*run]) for marker, run in runs)
+
+    def _marker(self, id: int) -> str:
+        if id in self.special or self.tokenizer.decode([id]):
+            return self.special.get(id, "")
+        return str(self.tokenizer.convert_ids_to_tokens(id)).strip("▁")  # which is only a blank
 
     def _through_the_answer(self, messages: list[Message]) -> list[int]:
         ids = self.prompt([*messages, NEXT_QUESTION])

@@ -29,6 +29,10 @@ COUNTED = Text(
     "空样本 {empty:,} 条，被截断 {cut_off:,} 条，缺少结束符 {no_end:,} 条。",
 )
 SHOWN = Text("Sample {number}, as the model sees it:", "第 {number} 条样本在模型眼中的样子：")
+JOINED = Text(
+    "The model has no chat format that this transformers can apply, so the turns are only joined.",
+    "模型没有当前 transformers 能应用的对话格式，因此各轮内容只是简单拼接。",
+)
 PARTS = {True: Text("  trained | {text}", "  训练   | {text}"), False: Text("  masked  | {text}", "  屏蔽   | {text}")}
 WHICH = Text(
     "{count:,} of {total:,} {fault}: number {numbers}", "{total:,} 条中有 {count:,} 条{fault}：第 {numbers} 条"
@@ -97,7 +101,10 @@ def examine_data(
     counts |= {"samples": len(records), "examined": len(numbers), "empty": len(numbers) - len(lengths)}
     verdicts.note("data", COUNTED, **counts, median=median(lengths or [0]), longest=max(lengths, default=0))
     if usable and chat:
-        _show(*next(iter(usable.items())), chat, verdicts)
+        number, sample = next(iter(usable.items()))
+        if isinstance(records[number - 1], list) and not chat.has_format:
+            verdicts.lines.append(JOINED)
+        _show(number, sample, chat, verdicts)
     return _few([*usable.values()])
 
 

@@ -34,14 +34,14 @@ class Exam:
         self.samples: list[Sample] = []
         self.parts: dict[str, list[int]] = {}  # the indices of each part's samples
         self.bytes: dict[str, int] = {}  # that the scored tokens of each text stand for
-        if chat is None:
-            ids = [vocabulary * place // (TEXT_TOKENS + 1) for place in range(1, TEXT_TOKENS)]
-            self._add("ids", Sample(ids, [True] * len(ids)))
-        else:
-            for name, text in TEXTS.items():
+        for name, text in TEXTS.items():
+            if chat and chat.can_read(text):
                 self._add_text(chat, name, text)
-            if chat.has_format:
-                self._add("chat", chat.sample(CHAT))
+        if chat and chat.has_format and self.parts:
+            self._add("chat", chat.sample(CHAT))
+        if not self.parts:  # any ids show overflow and drift
+            ids = [vocabulary * place // TEXT_TOKENS for place in range(1, TEXT_TOKENS)]
+            self._add("ids", Sample(ids, [True] * len(ids)))
         self.general = [*self.parts]
         self._add("data", *data)
 
@@ -82,9 +82,6 @@ class Exam:
         # Marks after a text, other than its end, are ChatGLM-6B's: its answer begins there.
         start = before + ids[:CONTEXT] + [id for id in after if id != chat.tokenizer.eos_token_id]
         rest, again = ids[CONTEXT:], ids[CONTEXT:][:REPEATED] if name == "english" else []
-        if rest:  # a vocabulary may have no pieces at all for a language
-            self._add(
-                name, Sample(start + rest + again, [False] * len(start) + [True] * len(rest) + [False] * len(again))
-            )
-            if rest.count(chat.tokenizer.unk_token_id) < len(rest) / 4:  # that token is easy to predict
-                self.bytes[name] = len(chat.tokenizer.decode(rest).encode())
+        scored = [False] * len(start) + [True] * len(rest) + [False] * len(again)
+        self._add(name, Sample(start + rest + again, scored))
+        self.bytes[name] = len(chat.tokenizer.decode(rest).encode())

@@ -15,7 +15,6 @@ from .verdicts import Verdicts
 
 UNMOVED = 0.002  # KL, in nats a token
 LEARNT = 0.9  # of the loss on the data
-HARMED = 1.5  # times the loss on general text
 
 ON_TEXT = Text(
     "The fine-tune moves the predictions on general text by a KL of {kl:.2g} nats a token.",
@@ -70,7 +69,7 @@ def judge_tuning(exam: Exam, base: Outputs, tuned: Outputs, kl: dict[int, list[f
             verdict = "learnt"
         else:
             verdict = "unchanged" if fmean(exam.scored(kl, "data")) < (1 - LEARNT) * before else "not_learnt"
-        if after > HARMED * before + 0.1:
+        if _is_much_worse(before, after):
             harm.append(Sighting("warning", why, NOT_ITS_FORM))
     else:
         why = MOVED.format(kl=general_kl)
@@ -85,11 +84,15 @@ def judge_tuning(exam: Exam, base: Outputs, tuned: Outputs, kl: dict[int, list[f
     verdicts.judge(HARDLY_CHANGED, [Sighting("warning", why, advice)] if is_idle else [])
 
 
+def _is_much_worse(loss_before: float, loss_after: float) -> bool:
+    return loss_after > max(1.5 * loss_before, loss_before + 0.5)
+
+
 def _harm(exam: Exam, base: Outputs, tuned: Outputs) -> Iterator[Sighting]:
     if not (language := exam.best_language(base)):
         return
     before, after = (exam.loss(outputs, language) for outputs in (base, tuned))
-    if after > HARMED * before:
+    if _is_much_worse(before, after):
         yield Sighting(error_if(not exam.best_language(tuned)), TEXT_LOSS.format(before=before, after=after))
     if "chat" in exam.parts:
         before, after = map(exam.chance_of_ending, (base, tuned))

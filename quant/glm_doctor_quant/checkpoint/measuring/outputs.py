@@ -41,6 +41,10 @@ class Outputs:
     drifts: dict[int, list[float]] = field(default_factory=dict)
     peaks: dict[str, Peak] = field(default_factory=dict)  # each module's largest activation, in the order of running
 
+    @property
+    def first_not_finite(self) -> str | None:
+        return next((name for name, peak in self.peaks.items() if math.isinf(peak.value)), None)
+
 
 @torch.no_grad()
 def run_models(
