@@ -182,6 +182,13 @@ def weights_cases(bench):
         )
     for bits in (8, 4):
         case(f"healthy: int{bits}", lambda bits=bits: bench.made(glm_doctor.quantize, bench.base, bits=bits))
+    (text := bench.home / "text").write_text(
+        Path(__file__).parents[1].joinpath("README.md").read_text("utf-8"), "utf-8"
+    )
+    case(
+        "healthy: int4, calibrated",
+        lambda: bench.made(glm_doctor.quantize, bench.base, calibration=text, trust_remote_code=True),
+    )
     case("healthy: alone", lambda: bench.base, alone=True)
     case("healthy: int4, alone", lambda: quantized(None), alone=True)
     case("one NaN, alone", lambda: copy(lambda w: w[up][3, 5].fill_(torch.nan)), "weights-not-finite", up, alone=True)

@@ -52,10 +52,10 @@ def train(model, samples, steps, rate):
 def home(tmp_path_factory, model_folder):
     home = tmp_path_factory.mktemp("verify")
     base = Path(shutil.copytree(model_folder("glm4"), home / "toy_base"))
-    edit_json(base / "tokenizer_config.json", chat_template=TEMPLATE)
-    edit_json(base / "generation_config.json", eos_token_id=[END_OF_TEXT, USER, load_tokenizer(base).eos_token_id])
+    edit_json(base / "tokenizer_config.json", chat_template=TEMPLATE, eos_token="<|endoftext|>")
+    edit_json(base / "generation_config.json", eos_token_id=[END_OF_TEXT, USER])
     chat = Chat(load_tokenizer(base), {"model_type": "llama"})
-    general = Exam(chat, [], 128).samples
+    general = Exam(chat, [], 128, 512).samples
     torch.save(train(load(model_folder("glm4")), general, 100, 1e-2).state_dict(), base / "pytorch_model.bin")
     (home / "data.jsonl").write_text("\n".join(json.dumps({"prompt": one, "response": other}) for one, other in PAIRS))
     task = [chat.sample(conversation(*pair)) for pair in PAIRS]
@@ -185,6 +185,15 @@ def test_a_changed_tensor_is_named_with_its_layer(base, changed, change, words, 
     assert report.measurements["against"]["first_layer"] == layer
 
 
+def test_a_model_with_no_tokenizer_few_positions_and_a_head_that_was_tied(tmp_path):
+    native_model("gpt2", tied := tmp_path / "tied", n_positions=32)
+    untied = Path(shutil.copytree(tied, tmp_path / "untied"))
+    edit_json(untied / "config.json", tie_word_embeddings=False)
+    assert "lm_head.weight" in faults(verify(untied))["weights-missing"]
+    transformers.AutoModelForCausalLM.from_pretrained(untied).save_pretrained(tmp_path / "random_head")
+    assert "lm_head.weight" in faults(verify(tmp_path / "random_head", against=tied))["weights-differ-from-original"]
+
+
 def test_a_fault_shows_under_int4(base, changed, tmp_path):
     source = changed(lambda weights: weights[f"layers.1.{UP}"].mul_(0.85))
     report = verify(glm_doctor.quantize(source, tmp_path / "int4").out, against=base)
@@ -238,12 +247,14 @@ def test_samples_are_counted_and_one_is_shown(base, tmp_path):
         {"instruction": "the fox", "input": "", "output": " "},
         {"prompt": "fox", "response": "the lazy dog " * 20},
         {"input_ids": [5, 6, 7, USER], "labels": [-100, 6, 7, -100]},
+        {"input_ids": [5, 5000]},
     ]
     (tmp_path / "data.json").write_text(json.dumps(records))
     report = verify(base, data=tmp_path / "data.json", length=40)
     found = faults(report)
     assert found["samples-empty"].endswith("number 2") and found["samples-cut-off"].endswith("number 3")
     assert "number 3, 4" in found["samples-lack-end-token"]
+    assert found["token-id-out-of-range"].endswith("number 5")
     parts = report.measurements["data"]["sample"]
     assert [part["text"] for part in parts if part["trained"]] == ["my box<|user|>", "jugs<|user|>"]
 
@@ -260,7 +271,7 @@ def test_the_command(base, changed):
     assert result.exit_code == 0 and "与原模型相比" in result.output.encode("gbk").decode("gbk")
     assert result.stdout.startswith(("没有发现问题", "没有发现错误"))
     assert run(broken, "--trust-remote-code", "--lang", "en").stdout.startswith("The cause: ")
-    edit_json((odd := changed()) / "config.json", num_layers="two")
+    edit((odd := changed()) / "modeling_chatglm.py", ".relu()", ".rule()")
     for words, *arguments in [
         ("--trust-remote-code", base),
         ("is not a folder", base / "absent"),

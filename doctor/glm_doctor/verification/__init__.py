@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from glm_doctor_quant.checkpoint.reading import FLOAT_DTYPES, read_settings
@@ -76,8 +77,10 @@ def _model_folder(name: PathOrId, trust_remote_code: bool) -> Path:
             "For an adapter, run `glm-doctor verify BASE --adapter DIR`",
             f"{name} 中没有 config.json，不是模型目录。如果是适配器，请运行 `glm-doctor verify 基座 --adapter 目录`",
         )
-    has_code = any("auto_map" in read_settings(folder / file) for file in ("config.json", "tokenizer_config.json"))
-    if has_code and not trust_remote_code:
+    config = read_settings(folder / "config.json")
+    if re.search("Classification|MaskedLM|QuestionAnswering", str(config.get("architectures"))):
+        raise DoctorError(f"{name} is not a model that writes text", f"{name} 不是生成文本的模型")
+    if "auto_map" in config | read_settings(folder / "tokenizer_config.json") and not trust_remote_code:
         raise DoctorError(
             f"{name} has its own code, and verify runs it; add --trust-remote-code if you trust it",
             f"{name} 带有自己的代码，verify 会运行这些代码；如果信任它，请加上 --trust-remote-code",

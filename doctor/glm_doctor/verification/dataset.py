@@ -6,17 +6,19 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from glm_doctor_quant.common.text import DoctorError, Text
 
 from ..findings import Severity
+from ..signatures import SIGNATURES
 from ..signatures.model.measured import CUT_SAMPLES, EMPTY_SAMPLES, NO_END
 from ..signatures.signature import Sighting, some
 from .chat import Chat, Sample
 from .data_file import Record
 from .verdicts import Verdicts
 
+BEYOND_THE_TABLE = SIGNATURES["token-id-out-of-range"]
 MOST_EXAMINED = 20_000
 TOKENS_TO_RUN = 1024
 LONGEST_RUN = 512
@@ -42,6 +44,7 @@ FAULTS = {
     "unreadable": Text("are in a form that cannot be used", "的格式无法使用"),
     "cut_off": Text("have more than {length:,} tokens", "超过 {length:,} 个 token"),
     "all_cut": Text("lose their whole answer at {length:,} tokens", "在 {length:,} 个 token 处截断后回答全部丢失"),
+    "beyond": Text("have an id beyond the model's {rows:,} tokens", "含有超出模型词表（{rows:,}）的 id"),
     "no_end": Text("do not end with a trained {end}", "没有以参与训练的 {end} 结尾"),
 }
 LEFT_TO_TRAINING = Text(
@@ -50,15 +53,21 @@ LEFT_TO_TRAINING = Text(
 )
 
 
+class Limits(NamedTuple):
+    length: int  # where training cuts a sample
+    rows: int  # of the embeddings
+    stops: set[int]
+
+
 def examine_data(
     records: Sequence[Record],
     chat: Chat | None,
-    length: int,
-    stops: set[int],
+    limits: Limits,
     verdicts: Verdicts,
     progress: Callable[[int, int], object],
 ) -> list[Sample]:
     """Count what is wrong with the samples, show one, and return a few for the model to run."""
+    length, rows, stops = limits
     numbers = _spread(range(1, len(records) + 1), MOST_EXAMINED)
     faults: dict[str, list[int]] = defaultdict(list)
     usable: dict[int, Sample] = {}
@@ -71,6 +80,9 @@ def examine_data(
             faults["empty" if sample else "unreadable"].append(number)
             continue
         lengths.append(len(sample.ids))
+        if max(sample.ids) >= rows:
+            faults["beyond"].append(number)
+            continue
         if len(sample.ids) > length:
             faults["cut_off"].append(number)
             sample = Sample(sample.ids[:length], sample.scored[:length])
@@ -86,13 +98,14 @@ def examine_data(
 
     def seen(fault: str, severity: Severity = "warning") -> list[Sighting]:
         found = faults[fault]
-        words = FAULTS[fault].format(length=length, end=end)
+        words = FAULTS[fault].format(length=length, rows=rows, end=end)
         evidence = WHICH.format(count=len(found), total=len(numbers), fault=words, numbers=some([*map(str, found)], 5))
         return [Sighting(severity, evidence)] if found else []
 
     worst: Severity = "warning" if usable else "error"
     verdicts.judge(EMPTY_SAMPLES, seen("empty", worst) + seen("unreadable", worst))
     verdicts.judge(CUT_SAMPLES, seen("cut_off") + seen("all_cut", worst))
+    verdicts.judge(BEYOND_THE_TABLE, seen("beyond", "error"))
     endless = seen("no_end")
     if chat and not chat.writes_the_end and any(_is_left_open(records[number - 1], end) for number in usable):
         endless.append(Sighting("info", LEFT_TO_TRAINING.format(end=end)))

@@ -29,21 +29,24 @@ FLUENT = 1.3
 
 
 class Exam:
-    def __init__(self, chat: Chat | None, data: list[Sample], vocabulary: int) -> None:
+    def __init__(self, chat: Chat | None, data: list[Sample], vocabulary: int, positions: int) -> None:
         self.chat = chat
+        self.text_tokens = min(TEXT_TOKENS, positions // 2)  # with its marks and its repetition, it fits a toy
         self.samples: list[Sample] = []
         self.parts: dict[str, list[int]] = {}  # the indices of each part's samples
         self.bytes: dict[str, int] = {}  # that the scored tokens of each text stand for
         for name, text in TEXTS.items():
             if chat and chat.can_read(text):
                 self._add_text(chat, name, text)
-        if chat and chat.has_format and self.parts:
-            self._add("chat", chat.sample(CHAT))
+        if chat and chat.has_format and self.parts and len((sample := chat.sample(CHAT)).ids) <= positions:
+            self._add("chat", sample)
         if not self.parts:  # any ids show overflow and drift
-            ids = [vocabulary * place // TEXT_TOKENS for place in range(1, TEXT_TOKENS)]
+            ids = [vocabulary * place // self.text_tokens for place in range(1, self.text_tokens)]
             self._add("ids", Sample(ids, [True] * len(ids)))
         self.general = [*self.parts]
-        self._add("data", *data)
+        self._add(
+            "data", *(Sample(ids[:positions], scored[:positions]) for ids, scored in data if any(scored[1:positions]))
+        )
 
     def scored(self, values: dict[int, list[float]], *parts: str) -> list[float]:
         """Of a value for each token after the first, those of the tokens that count."""
@@ -78,7 +81,7 @@ class Exam:
 
     def _add_text(self, chat: Chat, name: str, text: str) -> None:
         before, after = marks_round_a_text(chat.tokenizer)
-        ids = chat.plain(text)[:TEXT_TOKENS]
+        ids = chat.plain(text)[: self.text_tokens]
         # Marks after a text, other than its end, are ChatGLM-6B's: its answer begins there.
         start = before + ids[:CONTEXT] + [id for id in after if id != chat.tokenizer.eos_token_id]
         rest, again = ids[CONTEXT:], ids[CONTEXT:][:REPEATED] if name == "english" else []

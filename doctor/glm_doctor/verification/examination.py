@@ -16,19 +16,17 @@ from glm_doctor_quant.common.text import DoctorError, Text
 from ..checkpoints import StageProgress, repaired
 from ..probes.target.model_folder import ModelFolder
 from ..probes.target.original_tokenizer import Tokenizer
-from ..signatures import SIGNATURES
 from ..signatures.model.measured import FP16_OVERFLOW, MISSING, OUTPUTS_DIFFER, WEIGHTS_DIFFER
 from ..signatures.signature import Sighting, listed
 from . import against, alone
 from .chat import Chat, Sample
 from .data_file import Record
-from .dataset import examine_data
+from .dataset import BEYOND_THE_TABLE, Limits, examine_data
 from .exam import Exam
 from .sight import judge_sight
 from .tuning import judge_tuning
 from .verdicts import Verdicts
 
-BEYOND_THE_TABLE = SIGNATURES["token-id-out-of-range"]
 READING_DATA, RUNNING = Text("Reading the data", "读取数据"), Text("Running", "运行")
 INSPECTING, COMPARING = Text("Inspecting the weights", "检查权重"), Text("Comparing the weights", "比较权重")
 RAN = Text(
@@ -93,9 +91,9 @@ class Examination:
             raise DoctorError(f"{request.original} lacks {lacks[0]}", f"{request.original} 中缺少 {lacks[0]}")
         self.stops = {*Tokenizer(ModelFolder(verdicts.target, request.model)).stop_ids}
         self.stops.update(self.chat.own_stops if self.chat else ())
-        rows = model.size(ALL_SIZES.vocabulary)
+        rows, positions = model.size(ALL_SIZES.vocabulary), model.size(ALL_SIZES.positions) or sys.maxsize
         with refusing(request.model):
-            self.exam = Exam(self.chat, self._examine_data(), rows)
+            self.exam = Exam(self.chat, self._examine_data(rows, positions), rows, positions)
         self.samples = [sample.ids for sample in self.exam.samples]
         if (largest := max(map(max, self.samples))) >= rows:
             verdicts.judge(BEYOND_THE_TABLE, [Sighting("error", LARGEST_ID.format(id=largest, rows=rows))])
@@ -108,11 +106,11 @@ class Examination:
         with refusing(self.request.model):
             return measuring.run_models(models, self.samples, partial(self.progress, RUNNING))
 
-    def _examine_data(self) -> list[Sample]:
+    def _examine_data(self, rows: int, positions: int) -> list[Sample]:
         if not (records := self.request.records):
             return []
-        length = self.request.length or self.model.size(ALL_SIZES.positions) or sys.maxsize
-        return examine_data(records, self.chat, length, self.stops, self.verdicts, partial(self.progress, READING_DATA))
+        limits = Limits(self.request.length or positions, rows, self.stops)
+        return examine_data(records, self.chat, limits, self.verdicts, partial(self.progress, READING_DATA))
 
     def _judge_alone(self) -> bool:
         outputs, verdicts = self.runs["model"], self.verdicts
@@ -151,7 +149,7 @@ class Examination:
             return
         verdicts.judge(OUTPUTS_DIFFER, sightings)
         if not (sightings or has_adapter or verdicts.has_found(WEIGHTS_DIFFER)):
-            verdicts.lines.append(against.THE_SAME)
+            verdicts.lines.append(against.LIKE_A_TUNE if is_tuned else against.THE_SAME)
 
     def _differs_only_in_weights(self, if_unknown: bool) -> bool:
         """Whether the original's code and config, with the model's weights, compute what the model does."""

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
+from ...common.families import Layers
+
 ByEssence = dict[tuple[str, ...], list[str]]
 
 # transformers adds, drops and reorders these as it loads.
@@ -15,6 +17,7 @@ RENAMED = {
     "w1": "gate_proj",
     "w2": "down_proj",
     "w3": "up_proj",
+    "embed_out": Layers().head,
     "gamma": "weight",
     "beta": "bias",
 }

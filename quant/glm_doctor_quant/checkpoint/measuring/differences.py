@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...common.families import EMBEDDINGS, HEADS, family_of
+from ..adapter.base_model import leaf_of
 from ..adapter.names import Names
 from ..converting.model import native_modules, split_rows
 from ..files.quantized_config import layer_pattern
@@ -91,6 +93,12 @@ def _counterparts(model: Version, original: Version) -> Iterator[tuple[str, str,
         if natives and all(new in own and own[new].shape[1:] == weight.shape[1:] for new in natives):
             for new in natives:
                 yield old, new, partial(_part, new, natives, own[natives[0]].rows)
+    # The original's head may be its embeddings, where the model has a copy.
+    head = names.find(f"{family_of(model.floats.config).layers.head}.weight")
+    if head and not any(leaf_of(old) in (*HEADS, leaf_of(head)) for old in original.floats.weights):
+        for old in original.floats.weights:
+            if leaf_of(old) in EMBEDDINGS and own[head].shape == original.floats.weights[old].shape:
+                yield old, head, lambda whole: whole
 
 
 def _part(name: str, names: list[str], query_rows: int, whole: Weight) -> Weight:
