@@ -3,6 +3,7 @@
 import pytest
 
 from glm_doctor.logs import explain_log
+from support.sites import isolated_venv
 
 KEYWORD = "TypeError: {}() got an unexpected keyword argument '{}'".format
 ATTRIBUTE = "AttributeError: '{}' object has no attribute '{}'".format
@@ -15,6 +16,7 @@ UNUSED = "ValueError: Some specified arguments are not used by the HfArgumentPar
         (KEYWORD("JsonConfig.__init__", "use_auth_token"), "library-api-changed", ("datasets 2.21", "`token`")),
         ("in load_dataset\n" + KEYWORD("__init__", "use_auth_token"), "library-api-changed", ("datasets 2.21",)),
         (KEYWORD("PreTrainedModel.resize_token_embeddings", "mean_resizing"), "library-api-changed", ("came in",)),
+        (KEYWORD("DataCollatorForLanguageModeling.__init__", "tf_experimental_compile"), "library-api-changed", ()),
         (KEYWORD("SFTTrainer.__init__", "packing"), "trainer-api-changed", ("trl 0.12", "SFTConfig")),
         (KEYWORD("MyArguments.__init__", "evaluation_strategy"), "trainer-api-changed", ("4.50", "`eval_strategy`")),
         (KEYWORD("GlmForCausalLM.__init__", "resume_download"), "load-in-kbit-kwarg", ("4.57", "Remove it")),
@@ -56,3 +58,12 @@ def test_a_name_that_came_or_went(log, id, words):
 )
 def test_near_misses(log):
     assert explain_log(log, "en").findings == []
+
+
+@pytest.mark.parametrize(
+    ("language", "words"),
+    [("en", "4.46. You have transformers 4.38.2. Write"), ("zh", "。当前安装的是 transformers 4.38.2。")],
+)
+def test_the_installed_release_is_named_if_it_is_known(tmp_path, monkeypatch, language, words):
+    (tmp_path / "log").write_text(KEYWORD("Trainer.__init__", "processing_class"))
+    assert words in isolated_venv(tmp_path, monkeypatch).doctor("explain", tmp_path / "log", "--lang", language).output

@@ -1,13 +1,15 @@
 """What is read from a library's source agrees with what Python makes of it."""
 
-import dataclasses
+import importlib
 import inspect
 import sys
 
 import pytest
 
+from glm_doctor_fixes.libraries.definitions import Api
+from glm_doctor_fixes.libraries.history import changes
 from glm_doctor_fixes.libraries.installed import Installed
-from glm_doctor_fixes.libraries.interfaces import assigned_texts, class_body, fields, method_parameters, source_text
+from glm_doctor_fixes.libraries.interfaces import assigned_texts, fields
 
 LIBRARY = '''\
 class Settings:
@@ -17,26 +19,47 @@ class Settings:
 
     size : int = 1
 
-    def log(self, a, /, b="x, y)", *rest, c=lambda p, q: 0, **options) -> None:  # d, e
+    @deprecate_kwarg("old", new_name="b")
+    def log(self, a, b="x, y)", *, c=lambda p, q: 0) -> None:  # d, e
         local: int = 0
+
+class Wider(Settings):
+    def log(self, d, **more):
+        super().log(more.pop("e"), **more)
+
+    @unknown
+    def save(self): ...
 '''
 
 
-def test_fields_and_parameters():
-    body = class_body(LIBRARY, "Settings")
+def test_fields_and_parameters(tmp_path):
+    (tmp_path / "peft.py").write_text(LIBRARY)
+    api = Api(Installed((str(tmp_path),)))
     assert fields(LIBRARY, "Settings") == {"size"}
-    assert method_parameters(body, "log") == ["a", "b", "rest", "c", "options"]
-    assert method_parameters(body, "absent") is None
+    assert api.find("peft.Wider").members == {"size", "log", "save"}
+    taken = api.find("peft.Wider.log").parameters
+    assert (taken.keywords, taken.is_open) == ({"a", "b", "c", "d", "e", "old"}, False)
+    assert api.find("peft.Wider.save").parameters.is_open
+    assert api.find("peft.Wider.absent") is None
 
 
-def test_the_real_transformers():
-    from transformers import Trainer, TrainingArguments
+@pytest.mark.parametrize(
+    "path",
+    ["transformers.Trainer", "transformers.Seq2SeqTrainingArguments", "peft.LoraConfig", "accelerate.Accelerator"],
+)
+def test_the_real_libraries(path):
+    library, name = path.split(".")
+    real, read = getattr(importlib.import_module(library), name), Api(Installed(tuple(sys.path))).find(path)
+    assert not read.parameters.is_open
+    assert read.parameters.keywords - {"tokenizer"} == inspect.signature(real).parameters.keys() - {"tokenizer"}
+    assert [member for member in dir(real) if not (member.startswith("_") or read.may_have(member))] == []
 
-    text = source_text(Installed(tuple(sys.path)), "transformers.trainer", "transformers.training_args")
-    assert fields(text, "TrainingArguments") == {field.name for field in dataclasses.fields(TrainingArguments)}
-    for name in ("__init__", "compute_loss", "log", "training_step"):
-        expected = [*inspect.signature(getattr(Trainer, name)).parameters][1:]
-        assert method_parameters(class_body(text, "Trainer"), name) == expected
+
+def test_the_history_has_the_installed_release_as_its_source_shows_it():
+    installed = Installed(tuple(sys.path))
+    taken = Api(installed).find("transformers.TrainingArguments").parameters.keywords
+    version, spans = installed.version("transformers"), changes("transformers", "TrainingArguments()")
+    assert {name for name, span in spans.items() if span.holds(version)} == taken & spans.keys()
 
 
 @pytest.mark.parametrize(

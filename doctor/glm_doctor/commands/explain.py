@@ -66,6 +66,7 @@ def _complete(context: click.Context, parameter: click.Parameter, start: str) ->
 @speaks
 def explain(output: Output, words: Sequence[str], every_page: bool, targets: Sequence[str], python: str | None) -> int:
     from ..logs.described import with_likely_causes, with_symptoms
+    from ..logs.releases import with_installed_releases
 
     if len(words) > 1 and all(map(os.path.isfile, words)):
         raise DoctorError("give one log at a time", "一次只能指定一份日志")
@@ -97,6 +98,7 @@ def explain(output: Output, words: Sequence[str], every_page: bool, targets: Seq
     if targets or python or (report.findings and _is_from_here(log)):
         facts = gather_facts(targets, python) if targets else Facts(probe_environment(probe_interpreter(python)))
         report = confirm(report, with_package_plan(diagnose(facts, output.language), output.language))
+        report = with_installed_releases(report, facts.environment, output.language)
     return output.log_report(with_likely_causes(report, output.language) if output.format == "json" else report)
 
 

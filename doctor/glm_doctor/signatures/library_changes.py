@@ -15,7 +15,7 @@ SIGNATURES, define = signature_list()
 Values = Mapping[str, str]
 Advice = Callable[[Values], "Text | None"]
 OF_TRAINER = r"\w*(?:Trainer|TrainingArguments)\w*|(?:SFT|DPO|GRPO|KTO|ORPO|Reward)Config"
-OF_A_MODEL = r"\w+(?:Model|For[A-Z]\w+)\.__init__"
+OF_A_MODEL = r"(?!DataCollator|Peft|Lora)\w+(?:Model|For[A-Z]\w+)\.__init__"
 NOT_THE_LIBRARY = ("(unknown location)", "partially initialized module")
 IN_A_LIBRARY = Text(
     "If the failing line lies in another library, such as trl, move that one to a release of the same time.",
@@ -103,6 +103,11 @@ define(
             detail=lambda _: about_import("peft", "prepare_model_for_int8_training"),
         ),
         _known("cannot import name '{name}' from '{module}'", _import, unless=NOT_THE_LIBRARY),
+        # transformers 5 serves this one from another module, which has no file of that name.
+        _known(
+            "cannot import name '{name}' from 'transformers.tokenization_utils'",
+            lambda values: about_import("transformers.tokenization_utils", values["name"]),
+        ),
         _known("No module named '{module}'", _import, unless=("is not a package",)),
         _known(NO_ATTRIBUTE, _member_of_a_module, unless=NOT_THE_LIBRARY),
         # At the top level, a name that no release has had may be a typo.

@@ -106,7 +106,7 @@ def _callees(function: str) -> Iterator[tuple[str, str]]:
         yield from ((library, f"{owner}.{name}()") for library, owner in _classes(cls))
     elif BUILDER.fullmatch(cls):
         yield "datasets", HANDED_ON[1]
-    elif "PreTrainedModel" in like(cls):
+    elif "PreTrainedModel" in like(cls) and not any(changes(library, f"{cls}()") for library in LIBRARIES):
         yield "transformers", HANDED_ON[0]
     else:  # a model's config takes anything, so another that refuses a keyword is not one
         yield from ((library, f"{owner}()") for library, owner in _classes(cls) if owner != "PretrainedConfig")

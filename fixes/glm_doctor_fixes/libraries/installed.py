@@ -137,6 +137,10 @@ class Installed:
 
     def _has_name(self, module: str, name: str, seen: frozenset[str]) -> bool | None:
         if not (found := self.find(module)):
+            package, _, last = module.rpartition(".")
+            above = self.outline(package) if package else None
+            if above and above.may_register(module) and (target := above.alias(last)) and self.find(target):
+                return self._has_name(target, name, seen)
             return False if self.has_module(module) is False else None
         outline = self.outline(module)
         if (outline and outline.binds(name)) or (found.folders and self.find(f"{module}.{name}")):

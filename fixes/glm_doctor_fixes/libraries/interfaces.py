@@ -31,15 +31,6 @@ def method_body(body: str, name: str) -> str:
     return match[0] if match else ""
 
 
-def method_parameters(body: str, name: str) -> list[str] | None:
-    """In order and after `self`, or None if the class has no such method."""
-    for node in ast.walk(parse(f"class Owner:\n{method_body(body, name)}")):
-        if isinstance(node, ast.arguments):
-            parameters = [*node.posonlyargs, *node.args, node.vararg, *node.kwonlyargs, node.kwarg]
-            return [parameter.arg for parameter in parameters[1:] if parameter]
-    return None
-
-
 def fields(text: str, *classes: str) -> set[str]:
     """The annotated attributes of these classes."""
     definitions = (node for node in parse(text).body if isinstance(node, ast.ClassDef) and node.name in classes)

@@ -81,9 +81,15 @@ class Outline:
         """Whether it may serve this submodule, which has no file, through `sys.modules` or a finder."""
         name = submodule.rpartition(".")[2]
         spellings = (f'"{submodule}"', f"'{submodule}'", f'__}}.{name}"', f'+ ".{name}"')
-        if self.is_lazy and (name.endswith("_fast") or ("sys.meta_path" in self.text and f'"{name}"' in self.text)):
+        is_fast = name.endswith("_fast") and not (name.startswith("tokenization_") and ".models." in submodule)
+        if self.is_lazy and (is_fast or ("sys.meta_path" in self.text and f'"{name}"' in self.text)):
             return True  # transformers 5 keeps some old paths as aliases
         return "__path__ = " in self.text or ("sys.m" in self.text and any(s in self.text for s in spellings))
+
+    def alias(self, name: str) -> str | None:
+        """The module that transformers 5 serves under this old name."""
+        match = re.search(rf'[."]{name}"[,:] "\.?(\w+)"', self.text) if self.is_lazy and "alias" in self.text else None
+        return f"{self.module}.{match[1]}" if match else None
 
     def _is_imported(self, name: str) -> bool:
         """Whether the line that first mentions it is an unindented import, which spares us reading the rest."""
