@@ -4,9 +4,9 @@ import pytest
 
 from glm_doctor.logs import explain_log
 from glm_doctor.logs.described import with_symptoms
-from glm_doctor.logs.wordings import WORDINGS
+from glm_doctor.logs.wordings import SETUPS, WORDINGS
 from glm_doctor.signatures import SIGNATURES
-from glm_doctor.signatures.symptoms import SYMPTOMS
+from glm_doctor.signatures.symptoms import IN_SETUP, SYMPTOMS
 from support.using import doctor, doctor_json
 
 SAID = {
@@ -15,7 +15,7 @@ SAID = {
     "repeats": "微调qwen后会循环输出|输出回答老是重复是什么情况？|Repeated output|it keeps repeating the same sentence|变成复读机了|the model gets stuck in a loop|回答带有很多重复",
     "never_stops": "it never stops|模型停不下来|微调后会不断输出内容，无中止|generation doesn’t stop|it generates until max_new_tokens|模型无法正常停止|the model does not emit eos",
     "talks_to_itself": "微调后出现自问自答|it talks to itself|the model answers its own questions|输出里带有<|user|>",
-    "no_effect": "the fine-tune changed nothing|微调没有效果|lora不生效|微调后和原模型回答一样|LoRA has no effect|same answers as the base model after training|微调前后没啥区别|the adapter doesn't seem to change anything",
+    "no_effect": "the fine-tune changed nothing|微调没有效果|lora不生效|微调后和原模型回答一样|LoRA has no effect|same answers as the base model after training|微调前后没啥区别|训练集都拟合不了|the model underfits|the adapter doesn't seem to change anything",
     "worse": "it got worse|微调效果不理想|poor results after fine-tuning|微调后效果变差|catastrophic forgetting|微调后通用能力下降|after LoRA the model forgot how to chat|灾难性遗忘|微调之后变傻了",
     "differs": "the merged model differs|合并后效果和合并前不一致|量化后效果变差|results are different after merging|GGUF gives worse answers than the original|vllm和transformers推理结果不一样|导出后微调效果没了",
     "bad_loss": "loss stays at 0|loss一直是0|loss为nan|NaN loss after 100 steps|loss=0.0|the loss is stuck at zero|训练几步后损失变成0.0|grad_norm is nan|loss突然爆炸",
@@ -23,6 +23,7 @@ SAID = {
     "memory": "爆显存|OOM|out of memory on a 24GB card|显存不够怎么办|memory keeps growing|24G显存微调还是溢出",
     "slow": "推理速度很慢|inference is very slow|it takes forever to answer|GPU利用率很低",
     "hangs": "多卡训练卡住|training hangs at step 0|加载模型时卡死|stuck at loading checkpoint shards|运行后没有反应",
+    "not_served": "ollama无法运行这个模型|vLLM fails to start with GLM-4.6|can't load the GGUF in LM Studio|用sglang部署不起来",
 }  # fmt: skip
 TRAINING = """\
 Detected kernel version 4.18.0, which is below the recommended minimum of 5.5.0; this can cause the process to hang.
@@ -60,7 +61,12 @@ def test_each_symptom_is_known_in_many_wordings(kind):
 
 def test_each_symptom_has_wordings_and_its_causes_exist():
     assert WORDINGS.keys() == SYMPTOMS.keys()
-    assert {cause.id for symptom in SYMPTOMS.values() for cause in symptom.causes} <= {None, *SIGNATURES}
+    assert SETUPS.keys() == IN_SETUP.keys()
+    tables = (SYMPTOMS, *IN_SETUP.values())
+    assert {cause.id for table in tables for symptom in table.values() for cause in symptom.causes} <= {
+        None,
+        *SIGNATURES,
+    }
 
 
 @pytest.mark.parametrize(
@@ -74,12 +80,32 @@ def test_each_symptom_has_wordings_and_its_causes_exist():
         "how do I set repetition_penalty?",
         "Using a slow tokenizer.",
         "how do I merge an adapter?",
+        "可以用ollama运行吗？",
         "step 10 loss 0.5\nstep 20 loss 0.4\ndone",
         "!!!!!!!! Check the licence !!!!!!!!",
     ],
 )
 def test_ordinary_text_is_no_symptom(text):
     assert kinds(text) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("ollama 输出乱码", "The engine is older"),
+        ("my GGUF never stops", "The GGUF file or the Modelfile"),
+        ("llama.cpp is very slow", "Part of the model"),
+        ("the int4 model prints garbage on my CPU", "ChatGLM's own CPU kernel"),
+        ("the int4 model prints garbage", "A model trained in bf16"),
+        ("it prints garbage, without ollama", "A model trained in bf16"),
+    ],
+)
+def test_the_causes_are_those_of_the_set_up_that_is_named(text, first):
+    assert with_symptoms(explain_log(text, "en"), text, "en").symptoms[0].causes[0][0].startswith(first)
+
+
+def test_an_engines_own_error_replaces_guesses_at_why_it_does_not_start():
+    assert kinds("My vLLM fails to start, why?\nTraceback (most recent call last):\nKeyError: 3") == []
 
 
 def test_a_pasted_report_is_read_for_what_its_author_says():

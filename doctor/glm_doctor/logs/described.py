@@ -11,10 +11,10 @@ from glm_doctor_quant.common.text import Language, verbatim
 from ..diagnose import finding
 from ..signatures import SIGNATURES
 from ..signatures.signature import Sighting
-from ..signatures.symptoms import SYMPTOMS
+from ..signatures.symptoms import IN_SETUP, SYMPTOMS, Symptom
 from .lines import is_notice
 from .result import Described, LogReport
-from .wordings import COMPLAINT, TOPICS, WORDINGS
+from .wordings import COMPLAINT, SETUPS, TOPICS, WORDINGS
 
 PRINTED = re.compile(
     r"\d\d:\d\d:\d\d|\d%\||it/s|s/it|^\s*(?:File \"|Traceback |[{}│╭╰]|--?[a-z_-]+[ =])|\b(?:ERROR|CRITICAL)\b"
@@ -58,9 +58,11 @@ def with_symptoms(report: LogReport, text: str, language: Language, is_typed: bo
     # Who types a whole sentence to `explain` is complaining, in whatever words.
     if is_typed and not (kinds or report.findings or report.failure) and SENTENCE.search(text):
         kinds = _topic(text[:LONGEST_SENTENCE])
+    if report.failure or report.findings:  # the engine's own words say more than "it does not load"
+        kinds.pop("not_served", None)
     symptoms = []
     for kind, sentence in [*kinds.items()][:MOST_SYMPTOMS]:
-        symptom = SYMPTOMS[kind]
+        symptom = _answer(kind, text)
         causes = [(cause.words(language), cause.id) for cause in symptom.causes]
         message, shows = symptom.message(language), symptom.shows(language)
         symptoms.append(Described(kind, message, sentence, causes, symptom.command, shows))
@@ -77,6 +79,14 @@ def with_likely_causes(report: LogReport, language: Language) -> LogReport:
         for id in filter(None, (id for _, id in symptom.causes)):
             findings.setdefault(id, finding(SIGNATURES[id], seen, language, "suspected"))
     return replace(report, findings=[*findings.values()])
+
+
+def _answer(kind: str, text: str) -> Symptom:
+    said = " ".join(_accounts(text))
+    for setup, wordings in SETUPS.items():
+        if kind in IN_SETUP[setup] and all(_says(said, wording) for wording in wordings):
+            return IN_SETUP[setup][kind]
+    return SYMPTOMS[kind]
 
 
 def _kinds(text: str) -> dict[str, str]:

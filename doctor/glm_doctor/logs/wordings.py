@@ -11,6 +11,8 @@ OUTPUT = r"\b(?:outputs?|respon[sd]\w*|repl(?:y|ies|ied)|answer\w*|generat\w+|pr
 SAYS = "(?:输出|回答|回复|生成|返回|推理|预测|答案|结果|响应|应答)"
 TUNED = r"(?:fine[- ]?tun\w+|\bp-?tuning|\btun(?:ed|ing)|\btrain\w*|\bq?lora\b|\badapter|\bsft\b|\bdpo\b|微调|训练|训完|适配器)"
 CHANGED = r"(?:\bmerg\w+|\bfused model|\bquanti[sz]\w+|\bexport\w*|\bconver(?:t\w*|sion)|\b(?:gguf|awq|gptq|int[48]|[48][- ]?bit|fp8|vllm|sglang|ollama)\b|合并|融合|量化|导出|转换|转成|转为)"
+GGUF = r"(?:\bgguf\b|\bollama\b|\bllama[.-](?:cpp|server|cli)\b|\blm ?studio\b)"
+ENGINE = rf"(?:{GGUF}|\b(?:vllm|sglang|lmdeploy|xinference|mlx)\b)"
 WORSE = r"(?:\bworse|\bdegrad\w+|\bdumb\w*|\bstupid|\bruin\w+|\bdestroy\w+|废了|崩坏|越差|变得?.{0,2}[差傻笨蠢]|更差|[很太较]差|不如|退化|降智|智障|(?:效果|能力|性能|精度|准确率|质量).{0,6}(?:下降|降低|下滑|丢失|丧失|消失|没了|差|不好|不佳)|掉点|\b(?:accuracy|quality|performance|scores?)(?: \w+){0,2} (?:drop|f[ae]ll|decreas|declin|loss|poor|bad))"
 DIFFERENT = r"(?:\bdiffer\w*|\binconsisten\w+|\bmismatch|(?:not|n't) (?:the same|match)|不一[致样]|不同|不相同|差[异别距]|对不[上齐]|相差)"
 NO_EFFECT = (
@@ -73,6 +75,7 @@ WORDINGS = {
     "no_effect": (
         _near(TUNED, NO_EFFECT),
         rf"^{NO_EFFECT}\W*$",
+        rf"\bunder-?fit|{NOT} (?:even )?(?:fit|learn|memori[sz]e) (?:the|my|its) (?:\w+ )?(?:data|task|set)\b|(?:欠|没有?|未|无法|不能|难以)拟合|拟合不[了上]",
         r"\bmodel (?:learn\w+ nothing|(?:did|does|is)(?: not|n't) learn)",
     ),
     "worse": (
@@ -92,6 +95,19 @@ WORDINGS = {
         r"\bslow(?:ly|er|ness|down)?\b(?! tokenizer| version| path)|\btakes? (?:forever|ages|too long|(?:a )?very long|\w+ (?:minutes|hours) (?:to|per|for))|\b(?:low|poor) (?:throughput|gpu util)|\blatency\b[\w ]{0,12}high|\bhigh latency|\bonly [\d.]+ tokens?\b",
         r"(?:很|太|非常|特别|巨|超|好|极|较|变|缓|过|么|越|速度|推理|训练|生成|加载|响应)慢|慢[得了]|(?:要|等)[好了]?(?:几|十几|\d+ ?)(?:分钟|小时)|半天才|往外蹦|(?:耗时|时间)(?:很|太|过)[长久]|(?:gpu|显卡) ?(?:利用|使用)率.{0,4}(?:低|为 ?0)",
     ),
+    "not_served": (
+        _near(
+            ENGINE,
+            rf"(?:{NOT} (?:be )?(?:run|load|start|serve|deploy|launch)(?:e?d|ing)?\b(?! (?:on|in) (?:the |my )?gpu)"
+            r"|(?:无法|不能|没法)(?:正常)?(?:运行|加载|启动|部署)|(?:运行|加载|启动|部署|跑)(?:失败|不了|不起来))",
+        ),
+    ),
+}
+
+# By the keys of IN_SETUP. The user's sentences must hold each of the words.
+SETUPS = {
+    "gguf": (GGUF,),
+    "quantized_on_cpu": (r"\bint[48]\b|quantiz|量化", r"\b(?:cpu|arm|aarch64|raspberry)\b|树莓派|鲲鹏"),
 }
 
 # Where no wording fits, a complaint still gets the answer of what it is about: the first of these that it names.

@@ -59,6 +59,20 @@ TOO_SOFT = _cause(
     "训练步数太少，或学习率太低。LoRA 通常需要 1e-4 左右。",
 )
 BASE_MODEL = _cause("It is a base model, and not a chat model.", "这是基座模型，不是对话模型。")
+OLD_ENGINE = _cause(
+    "The engine is older than the model, or than the repair of a bug in it. Upgrade it.",
+    "推理引擎比模型旧，或者还没有包含相关的修复。请升级它。",
+    "engine-too-old",
+)
+OLD_GGUF = _cause(
+    "The GGUF file comes from an early converter. Convert it again with the newest llama.cpp.",
+    "GGUF 文件是用早期的转换脚本生成的。请用最新的 llama.cpp 重新转换。",
+)
+BAD_WEIGHTS = _cause(
+    "The weights hold NaN from a failed training run, or zeros from a broken download.",
+    "权重中有训练失败留下的 NaN，或下载损坏留下的一段 0。",
+    "weights-file-corrupt",
+)
 
 WITH_ADAPTER = "glm-doctor verify MODEL --adapter ADAPTER --data DATA_FILE"
 MEASURES_ADAPTER = Text(
@@ -139,11 +153,7 @@ SYMPTOMS = {
         ),
         (
             OVERFLOW,
-            _cause(
-                "The weights hold NaN from a failed training run, or zeros from a broken download.",
-                "权重中有训练失败留下的 NaN，或下载损坏留下的一段 0。",
-                "weights-file-corrupt",
-            ),
+            BAD_WEIGHTS,
             _cause("The tokenizer is another model's.", "分词器来自另一个模型。", "tokenizer-of-another-model"),
             TEMPLATE,
             _cause(
@@ -303,4 +313,82 @@ SYMPTOMS = {
             STOP_IDS,
         ),
     ),
+    "not_served": Symptom(
+        Text("The serving engine does not load the model", "推理引擎无法加载模型"),
+        "glm-doctor explain ENGINE_LOG",
+        Text(
+            "The engine's log has the reason. `glm-doctor check MODEL` also tells whether an installed engine lists the model.",
+            "原因在引擎的日志中。`glm-doctor check MODEL` 也能判断已安装的引擎是否支持该模型。",
+        ),
+        (
+            OLD_ENGINE,
+            _cause("The model and its context do not fit in memory.", "显存或内存放不下模型及其上下文。"),
+            _cause(
+                "The files are incomplete, or are an adapter and not a whole model.",
+                "文件不完整，或者只是适配器而不是完整的模型。",
+            ),
+        ),
+    ),
+}
+
+GGUF_TEMPLATE = _cause(
+    "The GGUF file or the Modelfile lacks the model's chat template or its stop words.",
+    "GGUF 文件或 Modelfile 中缺少模型的对话模板或停止词。",
+)
+TESTS_SOURCE = Text(
+    "Give it the folder that the GGUF file was made from. If that passes, the fault is in the conversion or the engine.",
+    "请传入生成 GGUF 文件所用的模型目录。如果它没有问题，故障就在转换过程或推理引擎中。",
+)
+GGUF_CAUSES = {
+    "garbage": (OLD_ENGINE, OLD_GGUF, GGUF_TEMPLATE, BAD_WEIGHTS),
+    **dict.fromkeys(("talks_to_itself", "never_stops", "repeats"), (GGUF_TEMPLATE, NO_END_TOKEN, OLD_ENGINE, OLD_GGUF)),
+}
+
+# Where the user names a set-up with causes of its own, its answer replaces that of SYMPTOMS.
+IN_SETUP = {
+    "gguf": {
+        **{
+            kind: Symptom(SYMPTOMS[kind].message, "glm-doctor verify MODEL", TESTS_SOURCE, causes)
+            for kind, causes in GGUF_CAUSES.items()
+        },
+        "slow": Symptom(
+            SYMPTOMS["slow"].message,
+            "ollama ps",
+            Text(
+                "It shows how much of the model is on the GPU. llama.cpp says so in its log, as the layers that it offloaded.",
+                "它会显示模型有多少在 GPU 上。llama.cpp 则会在日志中给出放到 GPU 上的层数。",
+            ),
+            (
+                _cause(
+                    "Part of the model runs on the CPU. Use a shorter context or a smaller file, or raise `-ngl`.",
+                    "模型有一部分在 CPU 上运行。请缩短上下文、换用更小的文件，或调大 `-ngl`。",
+                ),
+                _cause("This build of the engine cannot use your GPU.", "这个引擎的构建版本无法使用你的 GPU。"),
+                OLD_ENGINE,
+            ),
+        ),
+    },
+    "quantized_on_cpu": {
+        "garbage": Symptom(
+            SYMPTOMS["garbage"].message,
+            "glm-doctor verify MODEL",
+            Text(
+                "It does not use the model's CPU kernel. If the model passes, `glm-doctor fix MODEL --apply` replaces that kernel.",
+                "它不使用模型自带的 CPU 内核。如果模型没有问题，`glm-doctor fix MODEL --apply` 可以替换该内核。",
+            ),
+            (
+                _cause(
+                    "ChatGLM's own CPU kernel is wrong unless you call `.float()` on the model.",
+                    "如果没有对模型调用 `.float()`，ChatGLM 自带的 CPU 内核会算错。",
+                    "quantized-cpu-scale-misread",
+                ),
+                _cause(
+                    "On ARM Linux, that kernel reads each negative weight as a positive one.",
+                    "在 ARM Linux 上，该内核会把负的权重读成正数。",
+                ),
+                BAD_WEIGHTS,
+                TEMPLATE,
+            ),
+        ),
+    },
 }
