@@ -25,9 +25,13 @@ define(
         '在 `prediction_step` 之前去掉这个键：在你的 trainer 的 `prediction_step` 开头写上 `if inputs.get("labels") is None: inputs.pop("labels", None)`。或者给评估样本加上标签。',
     ),
     log=(
-        Clue("KeyError: 'loss'", also=("prediction_step", "trainer_seq2seq")),
+        Clue("KeyError: 'loss'", also=("prediction_step", "trainer_seq2seq"), unless=("in on_log",)),
         # A pasted traceback often lacks the middle, and shows only that the script fine-tunes.
-        Clue("KeyError: 'loss'", also=("finetune.py", "finetune_hf.py"), unless=("compute_loss", "training_step")),
+        Clue(
+            "KeyError: 'loss'",
+            also=("finetune.py", "finetune_hf.py"),
+            unless=("compute_loss", "training_step", "in on_log", "log_history"),
+        ),
     ),
     code_needs=needs.SCRIPT_CODE,
     repairs=("drop-absent-labels",),
@@ -45,7 +49,16 @@ define(
         '把 `torch.load` 换成 `from safetensors.torch import load_file` 和 `load_file(os.path.join(checkpoint, "model.safetensors"))`。如果目录中也没有这个文件，说明路径写错了。',
     ),
     Text("Renaming the file to .bin.", "把文件改名为 .bin。"),
-    log=(Clue("No such file or directory: '{file}'", when=lambda values: bool(TRAINED_FILE.search(values["file"]))),),
+    log=(
+        Clue("No such file or directory: '{file}'", when=lambda values: bool(TRAINED_FILE.search(values["file"]))),
+        Clue(
+            "Provided path ({path}) does not contain a LoRA weight",
+            detail=Text(
+                "This old LLaMA-Factory looks only for adapter_model.bin. `glm-doctor merge BASE ADAPTER --out DIR` reads either file.",
+                "这个旧版 LLaMA-Factory 只查找 adapter_model.bin。`glm-doctor merge BASE ADAPTER --out DIR` 两种文件都能读取。",
+            ),
+        ),
+    ),
     repairs=("read-safetensors",),
 )
 

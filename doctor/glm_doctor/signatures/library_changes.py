@@ -17,6 +17,8 @@ Advice = Callable[[Values], "Text | None"]
 OF_TRAINER = r"\w*(?:Trainer|TrainingArguments)\w*|(?:SFT|DPO|GRPO|KTO|ORPO|Reward)Config"
 OF_A_MODEL = r"(?!DataCollator|Peft|Lora)\w+(?:Model|For[A-Z]\w+)\.__init__"
 NOT_THE_LIBRARY = ("(unknown location)", "partially initialized module")
+# A base class mentions these from some release on, but whether an object has one depends on its own class.
+OF_A_SUBCLASS = ("lm_head", "model", "vocab_size")
 IN_A_LIBRARY = Text(
     "If the failing line lies in another library, such as trl, move that one to a release of the same time.",
     "如果出错的那一行位于 trl 等其他库中，请把那个库换成同一时期的版本。",
@@ -52,7 +54,8 @@ def _keyword(values: Values) -> Text | None:
 
 
 def _attribute(values: Values) -> Text | None:
-    return about_attribute(_last_name(values["owner"]), _first_name(values["name"]))
+    name = _first_name(values["name"])
+    return None if name in OF_A_SUBCLASS else about_attribute(_last_name(values["owner"]), name)
 
 
 def _keyword_of(function: str) -> Advice:

@@ -69,7 +69,11 @@ define(
     log=(
         *(Clue(f"Library {name} is not initialized") for name in ("cudart", "cuda", "cublasLt", "nvrtc")),
         Clue("cudart64_65.dll: undefined symbol"),
-        Clue("Symbol cudaLaunchKernel not found in", fatal=False),
+        Clue(
+            "Symbol cudaLaunchKernel not found in",
+            fatal=False,
+            detail=Text("If you run on a CPU, this message does no harm.", "如果是在 CPU 上运行，这条消息没有影响。"),
+        ),
     ),
     in_target=_libraries_not_found,
     target_needs=(*needs.CPM_KERNELS, needs.CUDA),

@@ -78,8 +78,17 @@ def _advice(engines: tuple[str, ...], values: Mapping[str, str]) -> Text:
     return HAS_IT.format(name=name, releases=", ".join(releases)) if releases else NONE_KNOWN.format(name=name)
 
 
-def _model_clues(engines: tuple[str, ...], *texts: str, also: tuple[str, ...] = ()) -> tuple[Clue, ...]:
-    return clues(*texts, also=also, alone=True, when=_is_a_name, detail=partial(_advice, engines))
+def _model_clues(engines: tuple[str, ...], *texts: str) -> tuple[Clue, ...]:
+    return clues(*texts, when=_is_a_name, detail=partial(_advice, engines))
+
+
+def _common_clues(engines: tuple[str, ...], text: str, marks: tuple[str, ...]) -> tuple[Clue, ...]:
+    """Words that any program could print. They need a mark of the engine, or a GLM's name and no other's frames."""
+    advice = partial(_advice, engines)
+    return (
+        Clue(text, also=marks, when=_is_a_name, detail=advice),
+        Clue(text, also=marks, alone=True, when=lambda values: "glm" in values["name"].lower(), detail=advice),
+    )
 
 
 def _is_a_name(values: Mapping[str, str]) -> bool:
@@ -144,10 +153,14 @@ define(
             "The Transformers implementation of '{name}' is not compatible with vLLM",
             "Cannot find model module. '{name}' is not a registered model",
         ),
-        *_model_clues((MLX,), "Model type {name} not supported", also=("mlx_lm",)),
-        *_model_clues((LLAMA_CPP, OLLAMA), "unknown model architecture: '{name}'"),
+        *_common_clues((MLX,), "Model type {name} not supported", ("mlx_lm",)),
+        *_common_clues(
+            (LLAMA_CPP, OLLAMA),
+            "unknown model architecture: '{name}'",
+            ("error loading model", "llama_model_load", "ollama", "gguf"),
+        ),
         *_model_clues((LLAMA_CPP,), "hf-to-gguf:Model {name} is not supported"),
-        Clue("NotImplementedError: Architecture '{name}' not supported", detail=partial(_advice, (LLAMA_CPP,))),
+        *_common_clues((LLAMA_CPP,), "NotImplementedError: Architecture '{name}' not supported", ("gguf",)),
         Clue("unknown pre-tokenizer type: '{name}'"),
         Clue("requires a newer version of Ollama"),
         Clue("this model is not supported by your version of Ollama"),

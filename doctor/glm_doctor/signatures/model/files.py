@@ -91,7 +91,11 @@ define(
         "编辑器保存时加了 BOM 或用了其他编码，transformers 无法读取。",
     ),
     Text("Save the file as UTF-8 without a byte-order mark.", "把该文件另存为不带 BOM 的 UTF-8。"),
-    log=clues("invalid non-printable character U+FEFF", "Unexpected UTF-8 BOM", also=("transformers",), alone=True),
+    log=clues(
+        "invalid non-printable character U+FEFF",
+        "Unexpected UTF-8 BOM",
+        also=("transformers_modules", "in from_pretrained"),
+    ),
     in_code="error",
     code_needs=(needs.MODEL, needs.ALL_CODE),
     affects={"code-with-bom": ">=4.51", "other": ""},

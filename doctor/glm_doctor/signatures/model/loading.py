@@ -184,7 +184,7 @@ define(
         "Saving as safetensors refuses the shared tensor, and transformers 5 does not tie it.",
         "保存为 safetensors 时会拒绝共享的张量，transformers 5 则不再绑定它们。",
     ),
-    log=(Clue("The weights trying to be saved contained shared tensors", also=("word_embeddings",), alone=True),),
+    log=(Clue("The weights trying to be saved contained shared tensors", also=("word_embeddings",)),),
     in_code="warning",
     affects=">=4.40",
     repairs=("declare-tied-head",),

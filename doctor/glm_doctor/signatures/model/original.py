@@ -92,10 +92,15 @@ CHAT = define(
     ),
     log=(
         # A message that calls a tool has no content, which only the model's own template allows for.
-        Clue(
-            'can only concatenate str (not "NoneType") to str', also=("<template>", "apply_chat_template"), alone=True
+        Clue('can only concatenate str (not "NoneType") to str', also=("in top-level template code",)),
+        *clues(
+            "because tokenizer.chat_template is not set",
+            "default chat template is no longer allowed",
+            detail=Text(
+                "A base model or an early chat model may never have had a template. Then give it one in its own prompt format.",
+                "基座模型或早期的对话模型可能本来就没有模板。这时请按它自己的提示词格式提供一个。",
+            ),
         ),
-        *clues("because tokenizer.chat_template is not set", "default chat template is no longer allowed"),
     ),
     in_target=partial(_differences, "chat"),
 )

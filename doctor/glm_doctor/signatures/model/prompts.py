@@ -39,6 +39,9 @@ define(
         Clue("A placeholder is required in the string formatter"),
         Clue(
             "ValueError: Template {name} does not exist",
+            also=("llamafactory", "llmtuner", "get_template_and_fix_tokenizer"),
+            alone=True,
+            when=lambda values: values["name"].isidentifier(),
             detail=Text(
                 "This release of LLaMA-Factory has no template {name}: new models need a later one, and old models an earlier one.",
                 "当前版本的 LLaMA-Factory 没有 {name} 模板：新模型需要更新的版本，旧模型则需要更早的版本。",
@@ -68,7 +71,7 @@ define(
     area="libraries",
     log=(
         Clue("regex-1.8.1/src/dfa.rs", also=("panicked at",), unless=("tokenizers/src",)),
-        *clues("is not a char boundary", "PanicException: index out of bounds", also=("tiktoken", "_core_bpe")),
+        *clues("is not a char boundary", "PanicException: index out of bounds", also=("tiktoken/core.py", "_core_bpe")),
     ),
     has_package_plan=True,
     in_target=_old_tiktoken,
