@@ -131,7 +131,7 @@ def assumed_release(environment: Environment) -> str | None:
 
 def _defect_sighting(signature: Signature, defect: Defect, facts: Facts, target: Target) -> Sighting:
     environment = facts.environment
-    place = f"{defect.place}: {defect.code}"
+    place = f"{target.place_in_project}{defect.place}: {defect.code}"
     releases = signature.affected_releases(defect.form)
     if releases and not is_among(assumed_release(environment) or environment.packages["transformers"], releases):
         # `fix` repairs it all the same, so that the folder works on every stack.

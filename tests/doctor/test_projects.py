@@ -60,7 +60,9 @@ def test_one_undo_takes_back_scripts_code_and_carried_models(project):
     lay_out("glm2", project / "models/glm")
     (lay_out("glm1", project / "copy") / "config.json").unlink()
     before = snapshot(project)
-    ids = {finding["id"] for finding in doctor_json("check")["findings"]}
+    findings = doctor_json("check")["findings"]
+    ids = {finding["id"] for finding in findings}
+    assert any(line.startswith("models/glm/modeling_chatglm.py:") for found in findings for line in found["evidence"])
     assert {"project-carries-model-code", "script-unreadable", "whole-loop-autocast"} <= ids
     done = doctor_json("fix", "--apply")
     assert not [finding for finding in done["findings"] if finding["repair"]]
@@ -149,7 +151,7 @@ def test_requirements(examine):
     text = "-r more.txt\ntransformers==4.30.2  # old\npeft>=0.3\njieba\nodd; python_version < '3'\n./own\ncpm_kernels\n"
     found = examine({"a.py": FAULTY, "job/requirements.txt": text.encode("utf-16")})
     assert "`python -m pip install jieba`" in found["library-missing"].remedy
-    assert places(found["project-pins-other-releases"]) == ["job/requirements.txt:2"]
+    assert [line.split()[0] for line in found["project-pins-other-releases"].evidence] == ["job/requirements.txt:2"]
     assert "project-pins-other-releases" not in examine({"job/requirements.txt": "peft==0.17.1"})
 
 

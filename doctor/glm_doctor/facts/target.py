@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Literal
 
 from glm_doctor_fixes import NO_CONTEXT, Context, Defect
@@ -87,6 +88,15 @@ class Target:
     carried_code: tuple[str, ...] = ()  # a project's subfolders with a copy of a model's code that is not repaired
     wants: tuple[str, ...] = ()  # the releases of peft that know an adapter's settings
     context: Context = NO_CONTEXT
+
+    @property
+    def place_in_project(self) -> str:
+        """What stands before the names of a found model's files, so that they lead there from the project."""
+        if not self.found_in:
+            return ""
+        folder = PurePath(self.name)
+        is_inside = folder.is_relative_to(self.found_in)
+        return f"{(folder.relative_to(self.found_in) if is_inside else folder).as_posix()}/"
 
     @property
     def is_project(self) -> bool:

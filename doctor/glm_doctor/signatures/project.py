@@ -17,7 +17,9 @@ from . import needs
 from .signature import Sighting, signature_list
 
 SIGNATURES, define = signature_list(area="libraries")
-PINNED = Text("{place}: {name}{releases}, and {found} is installed", "{place}：{name}{releases}，已安装的是 {found}")
+PINNED = Text(
+    "{place} asks for {name} {releases}, and {found} is installed", "{place} 要求 {name} {releases}，已安装的是 {found}"
+)
 
 
 def _is_far(required: Required) -> bool:

@@ -293,9 +293,15 @@ def _kind(place: ModelFolder, weights: Weights | None) -> TargetKind:
 
 def _require_work(target: Target, files: Mapping[str, bytes]) -> None:
     has_work = target.kind == "code" or target.models or target.defects or {*target.script_imports} & {*LIBRARIES}
-    if not (has_work or any(re.search(b"transformers|output_dir", data) for data in files.values())):
+    if has_work or any(re.search(b"transformers|output_dir", data) for data in files.values()):
+        return
+    if folders := [item.name for item in target.unread if item.kind == "subfolder"]:
         raise NoModelError(
-            f"{target.name} is not a model folder or a project: it has no model config, adapter, model code or "
-            "training script",
-            f"{target.name} 不是模型目录或项目：其中没有模型的 config.json、适配器、模型代码或训练脚本",
+            f"{target.name} is not a model folder or a project; name a folder inside it, such as {folders[0]}",
+            f"{target.name} 不是模型目录或项目；请指定其中的某个目录，例如 {folders[0]}",
         )
+    raise NoModelError(
+        f"{target.name} is not a model folder or a project: it has no model config, adapter, model code or "
+        "training script",
+        f"{target.name} 不是模型目录或项目：其中没有模型的 config.json、适配器、模型代码或训练脚本",
+    )

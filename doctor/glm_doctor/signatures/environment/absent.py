@@ -8,13 +8,14 @@ from glm_doctor_fixes.libraries import canonical
 from glm_doctor_quant.common.text import Text
 
 from ...facts.environment import Environment
-from ...facts.target import Target
+from ...facts.target import Required, Target
 from ...shell import shell_word
-from ..signature import Sighting
+from ..signature import Sighting, some
 from .evidence import not_installed
 
-ON_PYPI = {"sklearn": "scikit-learn", "yaml": "pyyaml", "PIL": "pillow", "cv2": "opencv-python"}
-LISTED = Text("{file} lists {names}", "{file} 中列出了 {names}")
+ON_PYPI = {"sklearn": "scikit-learn", "yaml": "pyyaml", "cv2": "opencv-python"}
+LONGEST_LIST = 20  # more absent packages than this in one file are the output of `pip freeze`, and few are needed
+LISTED = Text("{place} and below list {names}", "{place} 及其后列出了 {names}")
 TURNED_ON = Text("{place} turns on {name}", "{place} 启用了 {name}")
 OR_REMOVE = Text("To train without DeepSpeed, remove that setting.", "如果不使用 DeepSpeed，请删除该设置。")
 INSTALL = Text(
@@ -33,19 +34,27 @@ def absent_packages(
     """
     # A repaired model needs no cpm_kernels.
     absent = [wanted for wanted in target.required if not wanted.found and canonical(wanted.name) != "cpm_kernels"]
-    names = [
-        *((ON_PYPI | dict(distributions)).get(name, name) for name in imports),
-        *(wanted.name for wanted in absent),
-    ]
-    remedy = INSTALL.format(names=" ".join(map(shell_word, {canonical(name): name for name in names}.values())))
+    settings = [wanted for wanted in absent if wanted.is_setting]
+    lists: dict[str, list[Required]] = {}
+    for wanted in absent:
+        if not wanted.is_setting:
+            lists.setdefault(wanted.place.rpartition(":")[0], []).append(wanted)
+    imported = {*map(canonical, target.script_imports)}
+    listed = (
+        wanted
+        for own in lists.values()
+        for wanted in own
+        if len(own) <= LONGEST_LIST or canonical(wanted.name) in imported
+    )
+    names = [(ON_PYPI | dict(distributions)).get(name, name) for name in imports]
+    names += [wanted.name for wanted in (*settings, *listed)]
+    words = " ".join(map(shell_word, {canonical(name): name for name in names}.values()))
+    remedy = INSTALL.format(names=words) if words else None
     for name in imports:
         yield Sighting("error" if name in distributions else "warning", not_installed(environment, name), remedy=remedy)
-    lists: dict[str, list[str]] = {}
-    for wanted in absent:
-        if wanted.is_setting:
-            evidence = TURNED_ON.format(place=wanted.place, name=wanted.name)
-            yield Sighting("error" if wanted.is_used else "warning", evidence, OR_REMOVE, remedy=remedy)
-        else:
-            lists.setdefault(wanted.place.rpartition(":")[0], []).append(wanted.name)
-    for file, own in lists.items():
-        yield Sighting("warning", LISTED.format(file=file, names=", ".join(own)), remedy=remedy)
+    for wanted in settings:
+        evidence = TURNED_ON.format(place=wanted.place, name=wanted.name)
+        yield Sighting("error" if wanted.is_used else "warning", evidence, OR_REMOVE, remedy=remedy)
+    for own in lists.values():
+        evidence = LISTED.format(place=own[0].place, names=some([wanted.name for wanted in own], LONGEST_LIST))
+        yield Sighting("warning", evidence, remedy=remedy)
