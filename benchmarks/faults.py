@@ -100,14 +100,14 @@ class Bench:
         return folder
 
     def case(self, title, make, id=None, place="", alone=False, **options):
-        """With no `id` it is healthy. A fault is placed if its finding has `place`. Options may be functions."""
+        """With no `id` it is healthy. A fault is placed if `place` matches its finding. Options may be functions."""
         if self.only and not any(word in title for word in self.only):
             return
         options = {name: value() if callable(value) else value for name, value in options.items()}
         options = {"against": None if alone else self.base, "data": self.data} | options
         report = glm_doctor.verify(make(), **options, trust_remote_code=True, language="en")
         found = {one.id: " | ".join(one.evidence) for one in report.findings if one.severity != "info"}
-        is_right = place in found[id] if id in found else not id and not found
+        is_right = bool(re.search(place, found[id])) if id in found else not id and not found
         against = report.measurements.get("against")
         numbers = (
             f"KL {against['kl']:.2g} (right copy {against['expected_kl']:.2g}), layer {against['first_layer']}"
@@ -264,7 +264,7 @@ def settings_cases(bench):
             "stop id lost, alone",
             lambda: copy(file="generation_config.json", eos_token_id=0),
             "runaway-or-garbage-output",
-            "stop ids are [0]",
+            r"stop ids are \[0\]",
             alone=True,
         )
 
@@ -289,7 +289,11 @@ def adapter_cases(bench):
     case("healthy: merged, adapter not given", lambda: made(merge, base, good()), data=data)
     case("healthy: merged in int8, adapter not given", lambda: made(merge, base, good(), bits=8), data=data)
     case(
-        "merged twice", lambda: made(merge, made(merge, base, good()), good()), "adapter-merged-wrongly", "2.0", **tuned
+        "merged twice",
+        lambda: made(merge, made(merge, base, good()), good()),
+        "adapter-merged-wrongly",
+        r"(1\.9|2\.0)\d times",
+        **tuned,
     )
     case(
         "the base saved as the merge, in int4",

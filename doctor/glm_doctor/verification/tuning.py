@@ -35,19 +35,20 @@ STOPS_NO_MORE = Text(
     "在完整的回答之后，出现结束符的概率从 {before:.0%} 降到了 {after:.2%}",
 )
 NOT_ITS_FORM = Text(
-    "Check that this is its data, and that training used the prompt format shown above.",
-    "请确认这就是它的训练数据，并且训练时使用的正是上面显示的提示词格式。",
+    "Check that this is its data, and that training used the prompt format of the sample in this report.",
+    "请确认这就是它的训练数据，并且训练时使用的正是本报告中样本的提示词格式。",
 )
 VERDICTS = {
-    "damaged": Text("It damaged the model: {why}.", "它损坏了模型：{why}。"),
-    "learnt": Text("It learnt the data: {why}.", "它学会了这些数据：{why}。"),
-    "unchanged": Text("It hardly changed the model: {why}.", "它几乎没有改变模型：{why}。"),
+    "damaged": Text("The fine-tune damaged the model: {why}.", "微调损坏了模型：{why}。"),
+    "learnt": Text("The fine-tune learnt the data: {why}.", "微调学会了这些数据：{why}。"),
+    "unchanged": Text("The fine-tune hardly changed the model: {why}.", "微调几乎没有改变模型：{why}。"),
     "not_learnt": Text(
-        "It changed the model, but did not learn this data: {why}.", "它改变了模型，但没有学会这些数据：{why}。"
+        "The fine-tune changed the model, but did not learn this data: {why}.",
+        "微调改变了模型，但没有学会这些数据：{why}。",
     ),
     "changed": Text(
-        "It changed the model, and no harm was seen. Add --data FILE to see whether it learnt its data.",
-        "它改变了模型，未发现损害。加上 --data 文件，可以知道它是否学会了训练数据。",
+        "The fine-tune changed the model, and no harm was seen. Add --data FILE to see whether it learnt its data.",
+        "微调改变了模型，未发现损害。加上 --data 文件，可以知道它是否学会了训练数据。",
     ),
 }
 NOT_FLUENT = Text("the base model predicts no general text to begin with", "基座模型本来就不会预测通用文本")
