@@ -9,6 +9,7 @@ from glm_doctor_quant.common.text import Text
 
 from ..editing.source import calls, constant, last_name, mentions, nodes, parameters
 from ..folder import Folder
+from ..libraries.history import span_of_import
 from ..libraries.replacements import MOVED_MODULES
 from ..recognition import ModelCode
 from ..repair import Defect, Severity, Wire, call, defect, repair_list
@@ -68,11 +69,7 @@ def import_or_stand_in(folder: Folder) -> Iterator[Defect]:
             # Reading the library takes time, and the imports of the families' code are all known.
             if is_unknown and module.partition(".")[0] == "transformers":
                 for alias in statement.names:
-                    if (
-                        alias not in stand_ins
-                        and alias.name != "*"
-                        and folder.installed.has_name(module, alias.name) is False
-                    ):
+                    if alias not in stand_ins and alias.name != "*" and _is_lacking(folder, module, alias.name):
                         yield defect(REMOVED, source, statement, advice=NO_STAND_IN.format(name=alias.name))
             if not stand_ins or not source.has_own_lines(statement):
                 continue
@@ -81,9 +78,17 @@ def import_or_stand_in(folder: Folder) -> Iterator[Defect]:
             for alias, code in stand_ins.items():
                 lines += ["try:", f"    from {module} import {ast.unparse(alias)}", "except ImportError:"]
                 lines += [f"    {line}" for line in code.splitlines()]
-            is_absent = any(folder.installed.has_name(module, alias.name) is False for alias in stand_ins)
+            is_absent = any(_is_lacking(folder, module, alias.name) for alias in stand_ins)
             edit = source.replace(statement, "\n".join(lines))
             yield defect(REMOVED, source, statement, edit, severity="error" if is_absent else "info")
+
+
+def _is_lacking(folder: Folder, module: str, name: str) -> bool:
+    """Where transformers is not installed, the question is whether today's release lacks it."""
+    if folder.installed.has_module("transformers") is False:
+        span = span_of_import(f"{module}.{name}")
+        return bool(span and span.last)
+    return folder.installed.has_name(module, name) is False
 
 
 def _stand_in(module: str, alias: ast.alias) -> str:
