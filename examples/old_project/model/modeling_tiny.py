@@ -12,11 +12,11 @@ class Block(nn.Module):
     def __init__(self, size):
         super().__init__()
         self.norm = nn.LayerNorm(size)
-        self.query_key_value = nn.Linear(size, 3 * size, bias=False)
+        self.project = nn.Linear(size, 4 * size, bias=False)
 
-    def forward(self, hidden):
-        query, key, value = self.query_key_value(self.norm(hidden)).chunk(3, dim=-1)
-        return hidden + nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+    def forward(self, hidden, visible):
+        query, key, value, gate = self.project(self.norm(hidden)).chunk(4, dim=-1)
+        return hidden + gate.sigmoid() * nn.functional.scaled_dot_product_attention(query, key, value, visible)
 
 
 class TinyForCausalLM(PreTrainedModel):
@@ -36,13 +36,18 @@ class TinyForCausalLM(PreTrainedModel):
     def get_input_embeddings(self):
         return self.embedding
 
-    def forward(self, input_ids, attention_mask=None, labels=None):
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
-        hidden = self.embedding(input_ids) + torch.sin(positions[:, None] * self.speeds)
+    def forward(self, input_ids=None, attention_mask=None, labels=None, inputs_embeds=None, **kwargs):
+        hidden = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds
+        mask = hidden.new_ones(hidden.shape[:2]) if attention_mask is None else attention_mask
+        hidden = hidden + torch.sin(mask.cumsum(-1)[..., None] * self.speeds).to(hidden.dtype)
+        itself = torch.eye(mask.shape[1], dtype=torch.bool, device=mask.device)
         for block in self.blocks:
-            hidden = block(hidden)
+            hidden = block(hidden, (mask[:, None].bool() | itself).tril())
         logits = self.lm_head(hidden)
         loss = None
         if labels is not None:
             loss = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
         return CausalLMOutput(loss=loss, logits=logits)
+
+    def prepare_inputs_for_generation(self, input_ids, attention_mask=None, **kwargs):
+        return {"input_ids": input_ids, "attention_mask": attention_mask}

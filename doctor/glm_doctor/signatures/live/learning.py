@@ -85,8 +85,8 @@ STEP_FAILED = define(
     Text("A trial step raised an error that no signature knows", "试运行抛出了一个没有对应特征的错误"),
     Text("The model's code, the libraries and the inputs do not fit together.", "模型代码、依赖库和输入之间互不匹配。"),
     Text(
-        "Start from the line named above; the real job would stop there too.",
-        "请从上面指出的那一行查起；真正的任务也会在那里出错。",
+        "Start from the line that the evidence names; the real job would stop there too.",
+        "请从依据中指出的那一行查起；真正的任务也会在那里出错。",
     ),
     Text("Catching the exception.", "捕获并忽略该异常。"),
 )
