@@ -139,8 +139,11 @@ def _entries(directory: Path) -> list[Path]:
 
 
 def _make_entry(entry: Path) -> None:
+    """The first one hides the journal from git. A later one does not, so that its `undo` leaves what was there."""
+    is_first = not _entries(entry.parents[1])
     entry.mkdir(parents=True)
-    replace_file(entry.parent / IGNORE_FILE, b"*\n")
+    if is_first:
+        replace_file(entry.parent / IGNORE_FILE, b"*\n")
 
 
 def _is_plain(parts: list[str]) -> bool:
