@@ -306,3 +306,10 @@ def test_requirements_are_read_and_urls_refused(tmp_path, line, expected):
     install(tmp_path, "lib", "1.0", requires=[line, "last"])
     found = requirements(this_interpreter(), Installed((str(tmp_path),)), "lib")
     assert [*found] == [*expected, ("last", "")]
+
+
+def test_a_packages_own_module_hides_nothing(env, tmp_path):
+    install(env.site, "transformers", "4.38.2", {"transformers/__init__.py": "from logging import INFO\n"})
+    install(tmp_path, "own", "1", {"own/logging.py": "import transformers\n"})
+    assert "package-shadowed" not in env.findings(tmp_path / "own")
+    assert "package-shadowed" in env.findings(tmp_path / "own/logging.py")

@@ -10,8 +10,8 @@ import ast
 import re
 from collections import UserDict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from .installed import Installed
 from .interfaces import parse
@@ -34,8 +34,7 @@ PLAIN_DECORATOR = re.compile(
 EMPTY_BASES = ("object", "ABC", "Generic")
 
 
-@dataclass(frozen=True)
-class Parameters:
+class Parameters(NamedTuple):
     """What a call takes, after `self`."""
 
     positional: tuple[str, ...] = ()
@@ -58,7 +57,7 @@ class Parameters:
 
     def handing_on(self, other: Parameters) -> Parameters:
         """Of a function whose `**kwargs` go to `other`."""
-        return replace(self, keywords=self.keywords | other.keywords, is_open=other.is_open)
+        return self._replace(keywords=self.keywords | other.keywords, is_open=other.is_open)
 
 
 UNKNOWN = Parameters(takes_more=True, is_open=True)
@@ -243,10 +242,10 @@ class Definition:
     def parameters(self) -> Parameters:
         found = self._of_class() if self.is_class else self._of_function()
         if not all(PLAIN_DECORATOR.fullmatch(name) or self._only_passes_on(name) for name in self.decorators):
-            return replace(UNKNOWN, keywords=found.keywords)
+            return UNKNOWN._replace(keywords=found.keywords)
         if added := {name for decorator in self.decorators for name in self._taken_by(decorator)} - found.keywords:
-            found = replace(found, keywords=found.keywords | added, required=frozenset())
-        return replace(found, takes_more=True, required=frozenset()) if self._is_lenient else found
+            found = found._replace(keywords=found.keywords | added, required=frozenset())
+        return found._replace(takes_more=True, required=frozenset()) if self._is_lenient else found
 
     @property
     def _is_lenient(self) -> bool:
@@ -261,7 +260,7 @@ class Definition:
                 constructor = cls.own_method("__init__")
                 return constructor.parameters if constructor else UNKNOWN
             if cls.decorators and not all(map(PLAIN_DECORATOR.fullmatch, cls.decorators)):
-                return replace(UNKNOWN, keywords=frozenset(cls.fields))
+                return UNKNOWN._replace(keywords=frozenset(cls.fields))
             if "dataclass" in cls.decorators:
                 return Parameters((), frozenset(cls.fields), takes_more=True, is_open=None in cls.lineage)
         return Parameters()
@@ -273,11 +272,11 @@ class Definition:
         if not found.is_open:
             return found
         keys, goes_upward = kwargs_of(self.node)
-        found = replace(found, keywords=found.keywords | keys)
+        found = found._replace(keywords=found.keywords | keys)
         inherited = self.owner and "super(" in self.code and self.owner.method(self.name, after=self.owner)
         if not inherited:
             return found
-        return found.handing_on(inherited.parameters if goes_upward else replace(inherited.parameters, is_open=True))
+        return found.handing_on(inherited.parameters if goes_upward else inherited.parameters._replace(is_open=True))
 
     def _only_passes_on(self, decorator: str) -> bool:
         found = self.api.in_module(self.module, decorator)

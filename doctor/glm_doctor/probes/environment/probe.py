@@ -64,13 +64,15 @@ def _for_targets(
     python: Interpreter, targets: Sequence[Target], installation: Installation, installed: Installed
 ) -> Installation:
     folders = [target.directory for target in targets if target.kind in ("script", "scripts")] or [str(Path.cwd())]
+    wholes = (target.directory for target in targets if target.kind == "scripts")
+    packages = [folder for folder in wholes if "__init__.py" in installed.listing(folder)]
     asked = {target.model_type for target in targets if target.model_type}
     known = model_types(installed) if asked else set()
     may_sum = is_among(installed.version("transformers"), SUMS_GRADIENTS)
     imported = sorted({name for target in targets for name in target.imports})
     return replace(
         installation,
-        shadows=probe_shadows(python, installed, folders),
+        shadows=probe_shadows(python, installed, folders, packages),
         model_types={name: name in known for name in sorted(asked)} if known else {},
         takes_label_count=takes_label_count(installed, sorted(asked)) if may_sum else {},
         engines=probe_engines(installed, targets),

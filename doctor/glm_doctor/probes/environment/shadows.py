@@ -17,11 +17,16 @@ from .requirements import requirements
 from .startup import imported_at_start
 
 
-def probe_shadows(python: Interpreter, installed: Installed, folders: Sequence[str]) -> tuple[Shadow, ...]:
-    """`folders` are where scripts start, which Python searches first. A running job has got past its imports."""
+def probe_shadows(
+    python: Interpreter, installed: Installed, folders: Sequence[str], packages: Sequence[str] = ()
+) -> tuple[Shadow, ...]:
+    """`folders` are where scripts start, which Python searches first. A running job has got past its imports.
+
+    `packages` are those of them that are imported rather than run, where a `logging.py` is the package's own.
+    """
     starts = [(folder, *installed.path) for folder in folders] or [installed.path]
     in_front = [*folders, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    local = {name.removesuffix(".py") for folder in in_front for name in installed.listing(folder)}
+    local = {name.removesuffix(".py") for folder in {*in_front} - {*packages} for name in installed.listing(folder)}
     names = sorted({*MAIN} if python.is_running else {*MAIN, *filter(str.isidentifier, local)})
     shadows = [*dict.fromkeys(shadow for path in starts for shadow in _shadows(installed, path, names))]
     behind = Installed(tuple(entry for entry in installed.path if entry not in in_front))

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from glm_doctor_quant.common.text import Text
 
@@ -31,8 +30,7 @@ WHOLE_STEPS = Text(
 )
 
 
-@dataclass(frozen=True)
-class Accepted:
+class Accepted(NamedTuple):
     """What an installed class of training arguments takes."""
 
     folder: Folder
@@ -83,8 +81,7 @@ class Accepted:
         return Update(safe=False) if not update and name in OUTPUT_ONLY and given[name] is not ... else update
 
 
-@dataclass(frozen=True)
-class Mentions:
+class Mentions(NamedTuple):
     """What a script does with names that may be those of training arguments."""
 
     declared: set[str]  # as a field or an option of its own

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from glm_doctor_quant.common.text import Text
 
@@ -38,8 +38,7 @@ TOO_FEW = Text(
 NOT_READ = Text("It is now ignored, or fails further on.", "现在它会被忽略，或在更深处报错。")
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """A keyword or an attribute that the library lacks."""
 
     id: str
@@ -76,10 +75,11 @@ def _id(kind: Kind | None) -> str:
 
 
 def _keywords(folder: Folder, script: Source) -> Iterator[Use]:
+    loads = {*model_loads(script)}
     for refusal in refusals(folder, script):
         call, callee, name = refusal.call, refusal.callee, refusal.name
         is_load = callee.owner == "PreTrainedModel.from_pretrained()"
-        if is_load and name in SEEN_TO_AT_LOADS and call in model_loads(script):
+        if is_load and name in SEEN_TO_AT_LOADS and call in loads:
             continue
         if name in FICKLE and callee.kind and callee.kind.is_a("TrainingArguments"):
             continue
@@ -180,14 +180,14 @@ def _as_one(folder: Folder, script: Source, uses: list[Use]) -> list[Use]:
         trace = trace_values(script, (owner for owner in others.values() if not index(script).class_of(owner)))
         possible = trace.leading_to(end for end in trace.ends if _id(kinds.of(end)) == OF_TRAINER)
         left = (node for node, owner in others.items() if owner in possible or last_name(owner) == "trainer")
-        uses = [*uses, *(replace(first, place=node, rewrite=BY_HAND, severity="warning") for node in left)]
+        uses = [*uses, *(first._replace(place=node, rewrite=BY_HAND, severity="warning") for node in left)]
         # What comes out of a list or from an unseen caller may be a Trainer too.
         is_unseen = any(
             not isinstance(end, ast.Call) and not (isinstance(end, Binding) and end.origin) for end in trace.ends
         )
         is_unseen |= any(_id(kinds.of(owner)) == OF_TRAINER for owner in others.values())
     rewrites = together({use.place: use.rewrite for use in uses})
-    return [replace(use, rewrite=rewrites[use.place].safe_only_if(not is_unseen)) for use in uses]
+    return [use._replace(rewrite=rewrites[use.place].safe_only_if(not is_unseen)) for use in uses]
 
 
 def _positions(folder: Folder, script: Source) -> Iterator[Defect]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...editing.memory import remembered
 from ...editing.scopes import index
@@ -21,8 +20,7 @@ from .guards import allows_for_versions
 from .kinds import Kind, kinds_in
 
 
-@dataclass(frozen=True)
-class Callee:
+class Callee(NamedTuple):
     """A function, a method or a constructor of a library, as one call reaches it."""
 
     library: str
@@ -58,16 +56,14 @@ class Callee:
         return bool(self.span(name) or (row and not row.inside)) and (bool(row) or not self.definition.mentions(name))
 
 
-@dataclass(frozen=True)
-class Refusal:
+class Refusal(NamedTuple):
     call: ast.Call
     callee: Callee
     name: str
     argument: ast.keyword | None  # None if it comes through `**`
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     """What a keyword becomes: another one, or with no `name`, nothing."""
 
     name: str | None = None

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...editing.memory import remembered
 from ...editing.scopes import Binding, Item, index, is_none
@@ -14,9 +13,10 @@ from ...folder import Folder
 from ...libraries.definitions import LIBRARIES, Definition, Parameters, api_of, kwargs_of
 from ...libraries.history import like, owners_like
 from .copies import copy_in
-from .flow import only_value, owner_of, sources
+from .flow import only_value, owner_of, sources, sure_binding
 from .lineage import lineage, resolve
 
+MOST_SUBCLASSES = 8  # on top of each other in one file
 DEEPEST = 40  # steps back from a value to where it was made
 MODEL, CONFIG, TOKENIZER = "transformers.AutoModel", "transformers.AutoConfig", "transformers.AutoTokenizer"
 # What the objects hold, which their source does not declare.
@@ -29,8 +29,7 @@ NAMES_A_CLASS = re.compile(r"^_?[A-Z]|cls$|class$")  # spares us the search behi
 RETURN_THEMSELVES = ("to", "cuda", "cpu", "half", "float", "bfloat16", "eval", "train", "quantize")  # of a model
 
 
-@dataclass(frozen=True)
-class OwnClass:
+class OwnClass(NamedTuple):
     """What a class of the project adds to its bases."""
 
     members: frozenset[str]
@@ -40,8 +39,7 @@ class OwnClass:
     is_plain: bool  # no decorator or metaclass of which we know nothing
 
 
-@dataclass(frozen=True)
-class Class:
+class Class(NamedTuple):
     """A class of a library, with the name that its history has."""
 
     library: str
@@ -55,8 +53,7 @@ class Class:
         return [*recorded, *(cls.name for cls in self.definition.lineage if cls)]
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     classes: tuple[Class, ...]  # it is of one of these
     own: tuple[OwnClass, ...] = ()  # the project's classes on top of it, the nearest first
     is_exact: bool = True  # False if it may be of a subclass that we do not see
@@ -130,12 +127,23 @@ class Kinds:
         return self._classes[key]
 
     def _of_class(self, node: ast.expr | ast.ClassDef) -> Kind | None:
+        if self._is_too_deep(node):
+            return None
         line = lineage(self.folder, self.script, node)
         paths = [path for path in dict.fromkeys(line.outside) if path not in ("builtins.object", "abc.ABC")]
         if len(paths) != 1 or not (kind := self.named(paths[0])):
             return None
         own = [(self.folder.project.ask(cls.file, own_classes) or {}).get(cls.line) for cls in line.own]
-        return replace(kind, own=tuple(filter(None, own))) if all(own) else None
+        return kind._replace(own=tuple(filter(None, own))) if all(own) else None
+
+    def _is_too_deep(self, node: ast.AST) -> bool:
+        for _ in range(MOST_SUBCLASSES):
+            if isinstance(node, ast.expr) and (binding := sure_binding(self.script, node)):
+                node = binding.node
+            if not (isinstance(node, ast.ClassDef) and node.bases):
+                return False
+            node = node.bases[-1]
+        return True
 
     def function(self, node: ast.expr) -> tuple[str, Definition] | None:
         """The library's function that an imported name leads to, with its path."""
@@ -158,7 +166,7 @@ class Kinds:
         names = index(self.script)
         if isinstance(node, ast.Name) and (cls := names.class_of(node)):
             kind = self.of_class(cls) if node.id != "cls" else None
-            return kind and replace(kind, is_exact=False)
+            return kind and kind._replace(is_exact=False)
         if isinstance(node, ast.Attribute) and (held := self._held(node, steps)):
             return held
         if isinstance(node, ast.Call) and (made := self._made_by(node, steps)):
@@ -168,7 +176,7 @@ class Kinds:
         if isinstance(node, Binding) and isinstance(node.node, ast.arg) and node.node.annotation:
             annotation = node.node.annotation
             if kind := self.of_class(annotation):
-                return replace(kind, is_exact=False)
+                return kind._replace(is_exact=False)
         first = None
         for source in sources(self.script, node):
             if is_none(getattr(source, "value", source)):
@@ -183,14 +191,14 @@ class Kinds:
             return None
         path = next((table.get(node.attr) for name, table in HELD.items() if owner.is_a(name)), None)
         kind = self.named(path) if path and not owner.has_own(node.attr) else None
-        return kind and replace(kind, is_exact=False)
+        return kind and kind._replace(is_exact=False)
 
     def _made_by(self, call: ast.Call, steps: int) -> Kind | None:
         name = last_name(call)
         if kind := self.of_class(call.func):
             return kind
         if name.startswith("from_") and (kind := self.of_class(owner_of(call))):
-            return None if kind.has_own(name) else replace(kind, is_exact=False)
+            return None if kind.has_own(name) else kind._replace(is_exact=False)
         if function := self.function(call.func):
             return self._returned([function[1]])
         if (
