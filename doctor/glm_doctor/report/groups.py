@@ -100,7 +100,7 @@ def _home(found: Finding, report: Report) -> str | None:
         return None
     if not (matches := _matches(found)):
         return target.name
-    file = matches[0]["file"]
+    file = matches[0]["file"].removeprefix(target.place_in_project)
     if target.script or target.kind == "gguf":
         return target.name if file == posixpath.basename(target.name.replace("\\", "/")) else file
     return posixpath.join(target.name, file).removeprefix("./")
