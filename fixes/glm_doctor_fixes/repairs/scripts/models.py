@@ -11,6 +11,7 @@ from glm_doctor_quant.common.text import Text
 
 from ...context import NamedFolder
 from ...editing.document import Document, Entry, UnparsableError
+from ...editing.memory import remembered
 from ...editing.source import Source, calls, constant, keyword, last_name
 from ...folder import Folder
 from ...repair import Defect, Severity, repair_list, setting_defect
@@ -93,6 +94,13 @@ def _to_float16(script: Source, load: ast.Call) -> ast.expr | None:
         value = only_value(script, given)
         if constant(value) in FLOAT16 or origin(script, value) in ("torch.float16", "torch.half"):
             return given
+    return _halved(script).get(load)
+
+
+@remembered
+def _halved(script: Source) -> dict[ast.expr, ast.expr]:
+    """Each value that is always cast to float16, with its `.half`."""
+    found: dict[ast.expr, ast.expr] = {}
     for cast in calls(script.tree, "half"):
         owner = only_value(script, owner_of(cast))
         while (
@@ -101,9 +109,9 @@ def _to_float16(script: Source, load: ast.Call) -> ast.expr | None:
             and owner_of(owner) is not owner.func
         ):
             owner = owner_of(owner)
-        if owner is load and not is_conditional(script, cast):
-            return cast.func
-    return None
+        if not is_conditional(script, cast):
+            found.setdefault(owner, cast.func)
+    return found
 
 
 def _to_bfloat16(script: Source, cast: ast.expr) -> Rewrite:
