@@ -64,6 +64,8 @@ class ModelCode:
 
     def fitting_tokenizers(self, config: Mapping[str, Any]) -> list[Family]:
         """The size of the vocabulary comes first: a model may be trained with another family's tokenizer."""
+        if not self.base.families:  # other makers' models have such sizes by chance
+            return []
         fitting = published_with(embedding_rows(config)) or self._marked_families(config)
         if not all(family.prompt.builder for family in fitting):
             return fitting

@@ -131,6 +131,12 @@ def test_an_import_with_no_stand_in_is_reported(tmp_path):
     assert found(repair(folder))["remote-code-name-removed"] == "error"
 
 
+def test_a_familys_number_of_rows_is_no_mark_of_it(tmp_path):
+    folder = lay_out("okapi", tmp_path / "model")
+    edit_json(folder / "config.json", vocab_size=65024)  # as both ChatGLM2 and Falcon have
+    assert Folder(read_files(folder)).fitting_tokenizers == []
+
+
 def test_no_repair_reaches_the_library(model_folder):
     journeys.needs(installed("transformers", ">=5"))
     journeys.generate(model_folder("okapi-cache"))

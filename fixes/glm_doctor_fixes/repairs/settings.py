@@ -55,7 +55,8 @@ def complete_auto_map(folder: Folder) -> Iterator[Defect]:
 @repair("declare-quantization", "state the weights' bits in config.json", "在 config.json 中写明权重的量化位数")
 def declare_quantization(folder: Folder) -> Iterator[Defect]:
     settings, bits = folder.settings(CONFIG), folder.context.packed_bits
-    if settings and folder.model_code and bits and settings.get("quantization_bit") != bits:
+    reads_it = any(family.reads_quantization_bit for code in folder.model_code for family in code.base.families)
+    if settings and reads_it and bits and settings.get("quantization_bit") != bits:
         advice = Text(f"The weights are int{bits}.", f"权重是 int{bits}。")
         yield _set("quantization-bit-missing", folder.documents[CONFIG], "quantization_bit", bits, "error", advice)
 

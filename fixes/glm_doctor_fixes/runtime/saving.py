@@ -51,14 +51,12 @@ def _save_any_generation_settings(base_class: type) -> None:
         if settings is None:
             return original(self, *args, **kwargs)
         settings.validate()  # as loading does, which raises only for what cannot work
-        self.generation_config = copy.copy(settings)
-        self.generation_config.__class__ = type(
-            "GenerationConfig", (type(settings),), {"validate": lambda *_, **__: None}
-        )
+        own_class = type(settings)
+        settings.__class__ = type(own_class.__name__, (own_class,), {"validate": lambda *_, **__: None})
         try:
             return original(self, *args, **kwargs)
         finally:
-            self.generation_config = settings
+            settings.__class__ = own_class
 
 
 def _use_names_that_every_release_reads(saved: Any, settings: dict[str, Any]) -> None:

@@ -14,6 +14,8 @@ from .patching import Function, after_init, wrap
 from .saving import after_saving
 from .special_tokens import follow_assignments
 
+SAMPLE = "Hello world, 你好。 The 12 unlikely tokenizers\nagree."
+
 
 def accept_padding_side(tokenizer_class: type) -> None:
     """From transformers 4.45, every encode passes `padding_side` to `_pad`."""
@@ -145,15 +147,27 @@ def keep_pipeline(tokenizer_class: Any, *settings: str) -> None:
     if convert is None:
         return
 
+    slow_class, load = vars(tokenizer_class).get("slow_tokenizer_class"), tokenizer_class.from_pretrained.__func__
+
     def convert_whole(**kwargs: Any) -> dict[str, Any]:
         if not kwargs.get("tokenizer_file"):
-            return {**kwargs, **convert(**kwargs)}
+            return {**kwargs, **convert(**kwargs), "is_converted": True}
         # Beside a tokenizer.json, the library also keeps these settings from the constructor.
         path = Path(kwargs["tokenizer_file"]).with_name("tokenizer_config.json")
         saved = json.loads(path.read_bytes()) if path.exists() else {}
         return {name: saved[name] for name in settings if name in saved} | kwargs
 
     tokenizer_class.convert_to_native_format = staticmethod(convert_whole)
+
+    def fast_if_right(cls: type, *args: Any, **kwargs: Any) -> Any:
+        """Early releases of 5 convert a sentencepiece model wrongly, whichever class asks."""
+        fast = load(cls, *args, **kwargs)
+        if not fast.init_kwargs.pop("is_converted", False) or slow_class is None:
+            return fast
+        slow = slow_class.from_pretrained(*args, **{"padding_side": fast.padding_side, **kwargs})
+        return fast if fast.encode(SAMPLE) == slow.encode(SAMPLE) else slow
+
+    tokenizer_class.from_pretrained = classmethod(fast_if_right)
 
 
 def remember_vocab_file(tokenizer_class: type) -> None:

@@ -88,7 +88,7 @@ def _image_tokens_fault(code: Survey) -> Text | None:
 
 def _fits(code: Survey, pieces: int, rows: int, added: Collection[int]) -> bool:
     published = published_with(rows)
-    if code.model_code and published and _with_pieces(pieces):
+    if code.fitting_tokenizers and published and _with_pieces(pieces):
         return any(family.pieces[rows] == pieces for family in published)
     images = max((count for family in code.fitting_tokenizers for count in family.image_tokens.values()), default=0)
     spare = rows - pieces - images - sum(id >= pieces for id in added)
