@@ -124,7 +124,7 @@ def on_the_hub(folder):
     ("where", "change", "kind", "name"),
     [
         ("glm", write("modeling_other.py", OTHER_MODEL), "unknown-code", "modeling_other.py"),
-        ("glm", write("tokenization_other.py", OTHER_TOKENIZER), "unknown-code", "tokenization_other.py"),
+        ("glm", write("other.py", OTHER_TOKENIZER), "unknown-code", "other.py"),
         ("glm", own_class, "unknown-code", "tokenization_chatglm.py: Mine"),
         ("glm", vision_tower, "unknown-code", "visual.py"),
         ("glm", on_the_hub, "hub-code", "someone/model"),

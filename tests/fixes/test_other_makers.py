@@ -13,7 +13,17 @@ from glm_doctor_fixes.plan import open_defects
 from glm_doctor_fixes.runtime.tool_calls import read_argument
 from support import journeys
 from support.models import edit, edit_json, lay_out, repair
-from support.using import assert_close, doctor_json, found, installed, load, load_as_saved, logits, prompt
+from support.using import (
+    assert_close,
+    bitsandbytes_runs_on_cpu,
+    doctor_json,
+    found,
+    installed,
+    load,
+    load_as_saved,
+    logits,
+    prompt,
+)
 
 JOURNEYS = (
     journeys.load_weights,
@@ -111,7 +121,7 @@ def test_settings_that_agree_with_tokenizer_json_change_nothing(tmp_path):
 
 def test_the_pre_flight_keeps_the_start_token(tmp_path, monkeypatch):
     module, said = pytest.importorskip("transformers.tokenization_utils_tokenizers"), []
-    monkeypatch.setattr(module, "TokenizersBackend", type("Own", (transformers.LlamaTokenizer,), {}))
+    monkeypatch.setattr(module, "TokenizersBackend", type("Own", (module.TokenizersBackend,), {}))
     honour_marker_settings(module, lambda: said.append(True))
     folder = lay_out("okapi-llama", tmp_path / "model")
     assert (module.TokenizersBackend.from_pretrained(folder).encode("a"), said) == ([1, 3, 4], [True])
@@ -135,6 +145,19 @@ def test_a_familys_number_of_rows_is_no_mark_of_it(tmp_path):
     folder = lay_out("okapi", tmp_path / "model")
     edit_json(folder / "config.json", vocab_size=65024)  # as both ChatGLM2 and Falcon have
     assert Folder(read_files(folder)).fitting_tokenizers == []
+
+
+def test_a_linear_layer_of_its_own_is_quantized(tmp_path):
+    folder = lay_out("okapi", tmp_path / "linear")
+    own = "class Own(nn.Linear):\n    def forward(self, x):\n        return x @ self.weight.T\n\n\nclass Turns"
+    edit(folder / "modeling_okapi.py", "class Turns", own)
+    edit(folder / "modeling_okapi.py", "c_proj = nn.Linear", "c_proj = Own")
+    scaled = (folder / "modeling_okapi.py").read_bytes().replace(b"weight.T", b"weight.T * 2")
+    assert "own-linear" not in {defect.form for _, defect in open_defects(Folder({"modeling_okapi.py": scaled}))}
+    journeys.needs(bitsandbytes_runs_on_cpu())
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = load_as_saved(repair(folder), quantization_config=settings, device_map={"": "cpu"})
+    assert type(model.h[0].c_proj).__name__ == "Linear4bit"
 
 
 def test_no_repair_reaches_the_library(model_folder):

@@ -20,12 +20,13 @@ def honour_marker_settings(tokenizers: Any, on_repair: Callable[[], None]) -> No
     def _from_pretrained(cls: type, files: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         path = files.get("tokenizer_config_file")
         tokenizer = load(cls, files, *args, **kwargs)
-        if not path or not any(follows_settings(base.__name__) for base in cls.__mro__):
-            return tokenizer
-        config = Path(path).with_name("config.json")
-        if not config.exists() or b'"auto_map"' not in config.read_bytes():
+        config = Path(path).with_name("config.json") if path else None
+        if not (path and config and config.exists() and b'"auto_map"' in config.read_bytes()):
             return tokenizer
         settings = json.loads(Path(path).read_bytes()) | kwargs
+        # transformers 5 may load another class than the settings name.
+        if not any(map(follows_settings, [settings.get("tokenizer_class"), *(base.__name__ for base in cls.__mro__)])):
+            return tokenizer
         wanted = {name: settings.get(name, default) for name, default in MARKER_SETTINGS.items()}
         ids = [getattr(tokenizer, f"{name[4:]}_id") for name in wanted if wanted[name]]
         if "add_bos_token" in settings and tokenizer.encode("") != ids:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from ..editing.source import Source, calls, constant, last_name, mentions, method, nodes, parameters
+from ..editing.source import Source, calls, constant, last_name, mentions, method, methods, nodes, parameters
 from ..folder import Folder
 from ..recognition import ModelCode, declared_model_type, subclasses
 from ..repair import Defect, call, defect, repair_list
@@ -58,6 +58,9 @@ def load_on_transformers_5(folder: Folder) -> Iterator[Defect]:
             if tie and parameters(tie) == {"self"} and not tie.args.kwarg:
                 wire = call("loading.accept_tying_options", model.name)
                 yield defect(ON_5, code.source, tie, wire, form="own-tying")
+        for linear in filter(_only_multiplies, subclasses(code.source, "Linear")):
+            wires = [call("loading.show_plain_linears", model.name, linear.name) for model in code.models]
+            yield defect(ON_5, code.source, linear, *wires, form="own-linear", severity="warning")
         if table := _computed_table(folder, code):
             wires = [call("loading.keep_computed_tables", model.name) for model in code.models]
             place = table[1] if table[0] is code.source else code.base.node
@@ -68,6 +71,13 @@ def load_on_transformers_5(folder: Folder) -> Iterator[Defect]:
             if dtype and calls(layer, "register_buffer") and not calls(layer, "Parameter", "Linear", "Embedding"):
                 wire = call("loading.recompute_when_widened", layer.name)
                 yield defect(ON_5, source, dtype, wire, form="computed-table")
+
+
+def _only_multiplies(linear: ast.ClassDef) -> bool:
+    """Whether all that this subclass of `Linear` has is `x @ self.weight.T`, plus the bias."""
+    operators = [type(node.op) for node in nodes(linear, ast.BinOp)]
+    is_plain = operators in ([ast.MatMult], [ast.MatMult, ast.Add]) and not nodes(linear, ast.Call)
+    return is_plain and [function.name for function in methods(linear)] == ["forward"]
 
 
 def _computed_table(folder: Folder, code: ModelCode) -> tuple[Source, ast.expr] | None:

@@ -154,6 +154,18 @@ def recompute_when_widened(table_class: Any) -> None:
         return self
 
 
+def show_plain_linears(model_class: type, linear_class: type) -> None:
+    """transformers 5 quantizes only layers whose class is `nn.Linear` itself. This class computes the same."""
+
+    def make_plain(model: Any) -> None:
+        if getattr(model.config, "quantization_config", None):
+            for module in model.modules():
+                if type(module) is linear_class:
+                    module.__class__ = torch.nn.Linear
+
+    after_init(model_class, make_plain)
+
+
 @contextmanager
 def _only_parameters_on_meta() -> Iterator[None]:
     """As transformers 4 builds a model."""

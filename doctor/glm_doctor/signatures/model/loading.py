@@ -119,8 +119,8 @@ define(
     "remote-code-transformers-5",
     Text("The model is not built as transformers 5 requires", "模型的构建方式不符合 transformers 5 的要求"),
     Text(
-        "transformers 5 builds on the meta device, which leaves computed tables as garbage. It needs `post_init()` and `GenerationMixin`, and has dropped or changed methods and settings that the code uses.",
-        "transformers 5 在 meta 设备上构建模型，计算得到的表因此会变成无意义的值。它要求调用 `post_init()`、继承 `GenerationMixin`，并删除或改变了代码用到的一些方法和配置项。",
+        "transformers 5 builds on the meta device, which leaves computed tables as garbage. It needs `post_init()` and `GenerationMixin`, and has dropped or changed methods and settings that the code uses. It does not quantize a subclass of `Linear`.",
+        "transformers 5 在 meta 设备上构建模型，计算得到的表因此会变成无意义的值。它要求调用 `post_init()`、继承 `GenerationMixin`，并删除或改变了代码用到的一些方法和配置项。它也不会量化 `Linear` 的子类。",
     ),
     wrong_remedy=Text(
         "Adding each missing attribute by hand: the model then loads, and can be silently wrong.",
@@ -138,7 +138,7 @@ define(
     ),
     affects={
         **dict.fromkeys(("no-post-init", "computed-table", "tied-keys-in-a-list", "own-tying"), ">=5"),
-        **dict.fromkeys(("own-rope-scaling", "removed-member", "sdpa-undeclared"), ">=5"),
+        **dict.fromkeys(("own-rope-scaling", "removed-member", "sdpa-undeclared", "own-linear"), ">=5"),
         "no-generation-mixin": ">=5.5",
         "old-cache-name": ">=5.24",
     },
