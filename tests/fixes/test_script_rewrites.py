@@ -226,6 +226,26 @@ def test_an_old_trainer_subclass_keeps_the_scale_of_its_loss(script):
     assert logged == pytest.approx(mean, rel=1e-4)
 
 
+@pytest.mark.skipif(installed("transformers", "<4.46"), reason="it calls the step as it was written")
+def test_an_old_training_step_keeps_the_scale_of_its_gradient(script):
+    path = script("""
+        class Mine(Trainer):
+            def training_step(self, model, inputs):
+                loss = self.compute_loss(model, self._prepare_inputs(inputs))
+                self.accelerator.backward(loss)
+                return loss.detach() / self.args.gradient_accumulation_steps
+
+        args = TrainingArguments("out", max_steps=1, learning_rate=0, logging_steps=1, gradient_accumulation_steps=4, per_device_train_batch_size=1, report_to=[])
+        model, rows = AutoModelForCausalLM.from_pretrained(MODEL), torch.tensor([[5, 6, 7, n] for n in range(4)])
+        trainer = Mine(model, args, train_dataset=[{"input_ids": row, "labels": row} for row in rows.tolist()])
+        trainer.train()
+        model(rows, labels=rows).loss.backward()
+        norms = trainer.state.log_history[0]["grad_norm"], torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9).item()
+    """)
+    accumulated, whole = run_after_fix(path, "trainer-api-changed")["norms"]
+    assert accumulated == pytest.approx(whole, rel=1e-4)
+
+
 @pytest.mark.skipif(not bitsandbytes_runs_on_cpu(), reason="needs bitsandbytes for CPUs")
 @pytest.mark.parametrize(
     ("options", "kind"),

@@ -21,8 +21,6 @@ from ...editing.source import (
     constant,
     last_name,
 )
-from ...libraries.advice import RENAME as RENAME
-from ...libraries.advice import THEN as THEN
 from ...repair import Defect, Severity, defect
 from .flow import MOST_ALIASES, is_unbound, only_value, sure_binding
 

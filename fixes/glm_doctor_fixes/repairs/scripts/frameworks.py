@@ -14,10 +14,10 @@ from glm_doctor_quant.common.text import Text
 from ...editing.commands import Commands
 from ...editing.document import Document, Entry, UnparsableError
 from ...folder import Folder
+from ...libraries.advice import THEN
 from ...libraries.frameworks import FRAMEWORKS, Framework, declared_keys, enforced_at_start, framework_of
 from ...libraries.replacements import ARGUMENTS, keywords_of
 from ...repair import Defect, repair_list, setting_defect
-from .edits import THEN
 
 REPAIRS, repair = repair_list()
 SIGNS = re.compile("|".join(("llamafactory", "lmf ", "swift ", *(mark for each in FRAMEWORKS for mark in each.marks))))

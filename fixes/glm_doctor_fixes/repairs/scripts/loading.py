@@ -10,12 +10,12 @@ from glm_doctor_quant.common.text import Text
 from ...editing.scopes import is_none
 from ...editing.source import Located, Source, calls, constant, keyword
 from ...folder import Folder
+from ...libraries.advice import RENAME, THEN
 from ...libraries.interfaces import class_body, method_body, source_text
+from ...libraries.replacements import MODEL_LOAD, keywords_of
 from ...repair import Defect, repair_list
 from .edits import (
     BY_HAND,
-    RENAME,
-    THEN,
     Rewrite,
     add_keywords,
     choose_by,
@@ -32,7 +32,7 @@ from .guards import allows_for_versions
 from .paths import model_names, scripts_of_the_model
 
 REPAIRS, repair = repair_list()
-NEW_KEYWORDS = {"use_auth_token": "token", "dtype": "torch_dtype"}
+NEW_KEYWORDS = {old: str(keywords_of(*MODEL_LOAD)[old].new) for old in ("use_auth_token", "dtype")}
 FLASH = "use_flash_attention_2"
 CONFIG_OPTIONS = (
     *(f"bnb_4bit_{name}" for name in ("compute_dtype", "quant_type", "use_double_quant", "quant_storage")),

@@ -188,6 +188,8 @@ def _widen(script: Source, override: ast.FunctionDef, lacking: list[str]) -> Rew
     if taken.intersection(spelled) or (override.name == "compute_loss" and spelled != lacking):
         return BY_HAND
     added = Edit(end, end, "".join(f", {name}=None" for name in spelled))
+    if override.name == "training_step":
+        return _with_divided_backward(script, override, added)
     if override.name != "compute_loss":
         return Rewrite.of(added)
     body = override.body[1:] if ast.get_docstring(override) is not None else override.body
@@ -195,3 +197,15 @@ def _widen(script: Source, override: ast.FunctionDef, lacking: list[str]) -> Rew
         return BY_HAND
     note = "" if script.margin(body[0]) is None else "  # this loss is a mean over one batch"
     return Rewrite.of(added, insert_before(script, body[0], f"{signature.args[0].arg}.{DECLINE_COUNT}{note}"))
+
+
+def _with_divided_backward(script: Source, step: ast.FunctionDef, added: Edit) -> Rewrite:
+    """accelerate once divided the loss over the accumulated batches. Since Trainer does, it is told of only one."""
+    trainer, edits = step.args.args[0].arg, [added]
+    for backward in calls(step, "backward"):
+        if ast.unparse(backward.func) != f"{trainer}.accelerator.backward":
+            continue
+        if not (backward.args and isinstance(loss := backward.args[0], ast.Name)):
+            return BY_HAND
+        edits.append(script.replace(loss, f"{loss.id} * {trainer}.accelerator.{STEPS} / {trainer}.args.{STEPS}"))
+    return Rewrite.of(*edits)
