@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from glm_doctor_quant.common.families import TOKENIZERS_WITH_SETTINGS
+
 from ..editing.source import last_name, parameters
 from ..folder import Folder
 from ..repair import Defect, call, defect, repair_list
@@ -18,7 +20,7 @@ MARKER_SETTINGS = {"add_bos_token": True, "add_eos_token": False}  # with their 
 
 def follows_settings(name: object) -> bool:
     """Whether transformers 4 lets this built-in tokenizer's settings overrule its tokenizer.json."""
-    return bool(re.fullmatch(r"(Llama|Gemma|Cohere|GPTNeoX)Tokenizer(Fast)?", str(name)))
+    return str(name).removesuffix("Fast") in TOKENIZERS_WITH_SETTINGS
 
 
 @repair("keep-tokenizer-pipeline", "build the fast tokenizer from its whole file", "用完整的文件构建快速分词器")

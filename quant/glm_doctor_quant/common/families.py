@@ -379,6 +379,8 @@ DRAFT_LAYERS = "num_nextn_predict_layers"  # the setting for those after the las
 NOT_FOR_CHAT = (
     r"[-_]base(?![a-z])|glm-?4-9b(-hf)?$|codegeex2|baichuan-7b"  # in the names of models with no prompt format
 )
+# The built-in tokenizers whose `add_bos_token` overrules their tokenizer.json in transformers 4.
+TOKENIZERS_WITH_SETTINGS = ("LlamaTokenizer", "GemmaTokenizer", "CohereTokenizer", "GPTNeoXTokenizer")
 PREFIX_ENCODER = "prefix_encoder"  # P-tuning v2's module, in any model whose code brings one
 VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
 LINEAGE = "|".join(of_all(lambda family: [family.lineage]))
