@@ -248,7 +248,7 @@ def family_names_in(code):
     exact = "|".join(map(re.escape, sorted(names_in_the_table(), key=len, reverse=True)))
     anywhere = "|".join({family.model_type for family in WITH_CODE})
     pattern = re.compile(rf"(?<![\w-])(?:{exact})(?![\w-])|(?i:{anywhere})")
-    is_prose = re.compile(r"[a-z]+ [a-z]+ [a-z]+|[\u4e00-\u9fff]").search
+    is_prose = re.compile(r"^glm-doctor |[a-z]+ [a-z]+ [a-z]+|[\u4e00-\u9fff]").search
     return {name for text in texts_in_logic(ast.parse(code)) if not is_prose(text) for name in pattern.findall(text)}
 
 

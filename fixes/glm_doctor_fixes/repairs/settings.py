@@ -49,7 +49,7 @@ def complete_auto_map(folder: Folder) -> Iterator[Defect]:
     for tokenizer in folder.tokenizers:
         if settings.get("tokenizer_class") == tokenizer.name and not settings.get("auto_map"):
             classes = {"AutoTokenizer": [_reference(tokenizer.source.name, tokenizer.name), None]}
-            yield _set(id, folder.documents[TOKENIZER], "auto_map", classes, "error")
+            yield set_setting(id, folder.documents[TOKENIZER], "auto_map", classes, "error")
 
 
 @repair("declare-quantization", "state the weights' bits in config.json", "在 config.json 中写明权重的量化位数")
@@ -58,7 +58,9 @@ def declare_quantization(folder: Folder) -> Iterator[Defect]:
     reads_it = any(family.reads_quantization_bit for code in folder.model_code for family in code.base.families)
     if settings and reads_it and bits and settings.get("quantization_bit") != bits:
         advice = Text(f"The weights are int{bits}.", f"权重是 int{bits}。")
-        yield _set("quantization-bit-missing", folder.documents[CONFIG], "quantization_bit", bits, "error", advice)
+        yield set_setting(
+            "quantization-bit-missing", folder.documents[CONFIG], "quantization_bit", bits, "error", advice
+        )
 
 
 @repair(
@@ -77,7 +79,9 @@ def declare_no_draft_layer(folder: Folder) -> Iterator[Defect]:
 @repair("pad-on-the-left", "set the padding side that the tokenizer insists on", "设置为分词器唯一支持的左侧填充")
 def pad_on_the_left(folder: Folder) -> Iterator[Defect]:
     if folder.settings(TOKENIZER).get("padding_side") == "right" and folder.pads_only_left:
-        yield _set("tokenizer-right-padding-assert", folder.documents[TOKENIZER], "padding_side", "left", "error")
+        yield set_setting(
+            "tokenizer-right-padding-assert", folder.documents[TOKENIZER], "padding_side", "left", "error"
+        )
 
 
 @repair("restore-stop-ids", "stop generating where a reply ends", "让生成在回复结束处停止")
@@ -87,7 +91,9 @@ def restore_stop_ids(folder: Folder) -> Iterator[Defect]:
     if absent:
         advice = LACKS.format(tokens=", ".join(f"{id} ({token})" for token, id in absent.items()))
         complete = [*stops, *absent.values()]
-        yield _set("runaway-or-garbage-output", folder.documents[name], "eos_token_id", complete, "warning", advice)
+        yield set_setting(
+            "runaway-or-garbage-output", folder.documents[name], "eos_token_id", complete, "warning", advice
+        )
 
 
 def reply_ends(folder: Folder) -> tuple[dict[str, int], dict[str, int]]:
@@ -162,7 +168,9 @@ def _reference(file: str, cls: str) -> str:
     return f"{file.removesuffix('.py')}.{cls}"
 
 
-def _set(id: str, document: Document, key: str, value: Any, severity: Severity, advice: Text | None = None) -> Defect:
+def set_setting(
+    id: str, document: Document, key: str, value: Any, severity: Severity, advice: Text | None = None
+) -> Defect:
     table = document.tables[0]
     if key in table:
         return setting_defect(

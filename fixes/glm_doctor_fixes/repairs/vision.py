@@ -11,7 +11,7 @@ from glm_doctor_quant.common.families import PREFIX_ENCODER, TOWERS
 from ..editing.source import Edit, Source, calls, last_name, mentions, method, nodes, parameters
 from ..folder import Folder
 from ..repair import Defect, call, defect, repair_list
-from .settings import CONFIG, TOKENIZER, _set
+from .settings import CONFIG, TOKENIZER, set_setting
 
 REPAIRS, repair = repair_list()
 IMAGE_LOST, P_TUNING = "image-lost-in-padded-batch", "vision-p-tuning-broken"
@@ -81,7 +81,7 @@ def restore_image_size(folder: Folder) -> Iterator[Defect]:
         return
     constructors = (tokenizer.method("__init__") for tokenizer in folder.tokenizers)
     if any("image_size" in parameters(constructor) for constructor in constructors if constructor):
-        yield _set("image-size-lost", folder.documents[TOKENIZER], "image_size", size, "error")
+        yield set_setting("image-size-lost", folder.documents[TOKENIZER], "image_size", size, "error")
 
 
 def _image_takers(source: Source) -> list[tuple[ast.ClassDef, ast.FunctionDef]]:

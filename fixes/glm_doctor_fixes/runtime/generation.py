@@ -44,8 +44,6 @@ def take_cache_by_old_name(model_class: Any) -> None:
 def bridge_generation(model_class: Any) -> None:
     take_cache_by_old_name(model_class)
     prepare_takes = inspect.signature(model_class.prepare_inputs_for_generation).parameters
-    forward_takes = inspect.signature(model_class.forward).parameters
-    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in forward_takes.values())
     model_class._supports_default_dynamic_cache = classmethod(lambda cls: False)
     model_class._prepare_position_ids_for_generation = lambda *args, **kwargs: None
 
@@ -72,6 +70,8 @@ def bridge_generation(model_class: Any) -> None:
         if "use_cache" in kwargs:
             inputs["use_cache"] = kwargs["use_cache"]
         past = inputs.pop("past_key_values" if "past_key_values" in inputs else CACHE_KEY, None)
+        forward_takes = inspect.signature(type(self).forward).parameters  # a subclass may take more, such as images
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in forward_takes.values())
         inputs = {
             name: value
             for name, value in inputs.items()

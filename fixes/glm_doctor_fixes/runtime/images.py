@@ -100,12 +100,6 @@ def place_images_after_padding(model_class: Any, tower: str) -> None:
             inputs["inputs_embeds"] = embeds
         return original(self, **inputs)
 
-    @wrap(model_class, "prepare_inputs_for_generation")
-    def _(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
-        """The repaired base class hands on only what its own `forward` takes, and that takes no image."""
-        image = {name: kwargs[name] for name in ("images", "pre_image_length") if name in kwargs}
-        return {**original(self, *args, **kwargs), **image}
-
     def flatten_mask(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
         """ChatGLM-6B's tokenizer pads with a square mask of what is blocked, and VisualGLM reads only flat ones."""
         for name in ("attention_mask", "model_own_attention_mask"):  # its name on the way through `generate`
