@@ -32,8 +32,8 @@ def test_limits(tmp_path, name, text, cause):
 
 
 def test_megabytes_of_kernels_on_one_line_are_within_the_limits(tmp_path):
-    (tmp_path / "kernels.py").write_text(f"kernels = '{'QlpoOTFB' * 500_000}'\n")
-    assert found(tmp_path / "kernels.py") == {}
+    (tmp_path / "compiled.py").write_text(f"kernels = '{'QlpoOTFB' * 500_000}'\n")
+    assert found(tmp_path / "compiled.py") == {}
 
 
 def test_branches_and_aliases_are_followed_once_each(tmp_path):

@@ -33,7 +33,9 @@ def test_a_healthy_native_model_raises_nothing(tmp_path, model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("not in this transformers")
     experts = (
-        {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8} if "moe" in model_type else {}
+        {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "num_nextn_predict_layers": 0}
+        if "moe" in model_type
+        else {}
     )
     # Those releases have this fault of their own, which test_accumulation.py measures.
     of_trainer = {"trainer-sums-accumulated-gradients"} if installed("transformers", ">=4.46,<4.48.1") else set()

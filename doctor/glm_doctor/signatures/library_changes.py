@@ -83,8 +83,8 @@ define(
         "这份副本依赖 transformers 的内部实现，而这些实现已经改变，所以只改导入语句无法让它运行。",
     ),
     Text(
-        "If `fix` has changed the project's files, `glm-doctor undo` first. To stay on today's libraries, replace the copy with a subclass of the library's Trainer that keeps only the project's own changes.",
-        "如果 `fix` 已修改过项目文件，请先运行 `glm-doctor undo`。若想继续使用当前的库，请把副本换成库中 Trainer 的子类，只保留项目自己的改动。",
+        "If glm-doctor has changed the project's files, run `glm-doctor undo` first. To stay on today's libraries, replace the copy with a subclass of the library's Trainer that keeps only the project's own changes.",
+        "如果 glm-doctor 已修改过项目文件，请先运行 `glm-doctor undo`。若想继续使用当前的库，请把副本换成库中 Trainer 的子类，只保留项目自己的改动。",
     ),
     Text("Repairing its imports one by one.", "逐个修复它的导入语句。"),
     leads_to=("removed-import", "trainer-api-changed"),
