@@ -146,8 +146,9 @@ def test_chatglms_own_kernels(probed, tmp_path, card, is_found):
     assert remedies() == []
 
 
-def test_deep_fails_when_torch_cannot_reach_a_card_that_nvml_lists(probed, tmp_path):
+def test_deep_fails_when_torch_cannot_reach_a_card_that_nvml_lists(probed, tmp_path, monkeypatch):
     """As with nvidia_uvm unloaded."""
+    monkeypatch.chdir(tmp_path)
     code = "class cuda:\n    def init(): raise RuntimeError('No CUDA GPUs are available')\n"
     torch = {"torch/__init__.py": code, "torch/version.py": "__version__ = '2.1.2+cu121'\ncuda = '12.1'\n"}
     probed(Driver(cards=(RTX_3060,)))

@@ -36,7 +36,8 @@ def just_below(floor):
         ("torch-too-old", "torch", r"Disabling PyTorch because PyTorch >= ([\d.]+)"),
     ],
 )
-def test_a_floor_is_the_one_that_transformers_states(tmp_path, id, library, pattern):
+def test_a_floor_is_the_one_that_transformers_states(tmp_path, monkeypatch, id, library, pattern):
+    monkeypatch.chdir(tmp_path)  # or this project would be the target
     floor = stated_floor("utils/import_utils.py", pattern)
 
     def floors_named(release):
