@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from glm_doctor_fixes.libraries.definitions import DEFINES, LIBRARIES, Api
+from glm_doctor_fixes.libraries.definitions import DEFINES, LIBRARIES, STORED, Api
 from glm_doctor_fixes.libraries.history import BASES, RECORDED
 from glm_doctor_fixes.libraries.installed import Installed, exports_below
 
@@ -35,6 +35,7 @@ NO_MEMBERS = re.compile(
     r"pipelines\.|\.inference|\.agents|\.tools|\.benchmark|_tf_|\.tf_|flax|keras|\.exporters|\.experimental"
     r"|tuners\.(?!lora)\w+\.model"
 )
+BARE_ANNOTATION = re.compile(r" *\w+:[^=]*")
 
 
 def modules(api, folder, library):
@@ -56,6 +57,23 @@ def names_in(api, name):
     return {key for key in own if not LEFT_OUT.match(key)}
 
 
+def sure_members(cls):
+    """What every instance has. A name that only some later call stores, as a setter does, is the subclass's own."""
+    classes = [*filter(None, cls.lineage)]
+    methods = ["__init__", "__post_init__"]
+    found = {
+        name
+        for base in classes
+        for name, code in base.blocks.items()
+        if "dataclass" in base.decorators or not BARE_ANNOTATION.fullmatch(code)
+    }
+    for method in methods:
+        code = "\n".join(base.blocks.get(method, "") for base in classes)
+        found.update(STORED.findall(code))
+        methods += {*re.findall(r"\bself\.(\w+)\b(?! =)", code)} - {*methods}  # which run as it is built
+    return {name for name in found if not name.startswith("__")}
+
+
 def snapshot(api, library, folder):
     """For each owner, the names that it surely has, and a test for those that it may have besides."""
     for name in modules(api, folder, library):
@@ -66,7 +84,7 @@ def snapshot(api, library, folder):
             continue
         callables = {f"{name}()": found}
         if found.is_class:
-            members = {key for key in found.members if not key.startswith("__")}
+            members = sure_members(found)
             yield name, members, found.may_have
             callables |= {f"{name}.{key}()": found.method(key) for key in members if key[0] != "_"}
             callables[f"{name}.__call__()"] = found.method("__call__")
@@ -127,7 +145,8 @@ def worth_keeping(library, spans, lives, bases, newest):
                 keep = name in gone or (is_public and not ONE_OF_MANY.fullmatch(name))
             else:
                 inherited = {(max(table[name][0], start), min(table[name][1], end)) for table in above if name in table}
-                came = first > start and end == newest and not name.startswith("_")
+                # A name that moved to a base class did not come then: the subclass's own row overrules the base's.
+                came = (first > start or inherited) and end == newest and not name.startswith("_")
                 keep = (came or last < end) and (first, last) not in inherited
             if keep:
                 rows[owner, (first, last)].append(name)

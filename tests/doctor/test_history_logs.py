@@ -3,6 +3,7 @@
 import pytest
 
 from glm_doctor.logs import explain_log
+from glm_doctor_fixes.libraries import about_attribute
 from support.sites import isolated_venv
 
 KEYWORD = "TypeError: {}() got an unexpected keyword argument '{}'".format
@@ -17,6 +18,8 @@ UNUSED = "ValueError: Some specified arguments are not used by the HfArgumentPar
         ("in load_dataset\n" + KEYWORD("__init__", "use_auth_token"), "library-api-changed", ("datasets 2.21",)),
         (KEYWORD("PreTrainedModel.resize_token_embeddings", "mean_resizing"), "library-api-changed", ("came in",)),
         (KEYWORD("DataCollatorForLanguageModeling.__init__", "tf_experimental_compile"), "library-api-changed", ()),
+        ("Trainer.__init__() got an unexpected keyword argument 'tokenizer'", "trainer-api-changed", ("processing",)),
+        (KEYWORD("Seq2SeqTrainer.__init__", "tokenizer"), "trainer-api-changed", ("`processing_class`",)),
         (KEYWORD("SFTTrainer.__init__", "packing"), "trainer-api-changed", ("trl 0.12", "SFTConfig")),
         (KEYWORD("MyArguments.__init__", "evaluation_strategy"), "trainer-api-changed", ("4.50", "`eval_strategy`")),
         (KEYWORD("GlmForCausalLM.__init__", "resume_download"), "load-in-kbit-kwarg", ("4.57", "Remove it")),
@@ -47,6 +50,12 @@ def test_a_name_that_came_or_went(log, id, words):
     [
         KEYWORD("JsonConfig.__init__", "seperator"),
         KEYWORD("train", "tokenizer"),
+        KEYWORD("train", "warmup_ratio"),
+        KEYWORD("Trainer.__init__", "gpus"),
+        KEYWORD("TrainingArguments.__init__", "lerning_rate"),
+        KEYWORD("MyTrainer.__init__", "colour"),
+        KEYWORD("MyTrainer.__init__", "tokenizer"),
+        KEYWORD("MyTrainer.__init__", "evaluation_strategy"),
         KEYWORD("ServerConfig.__init__", "top_k"),
         ATTRIBUTE("NoneType", "tokenizer"),
         ATTRIBUTE("MyConfig", "prefix"),
@@ -58,6 +67,17 @@ def test_a_name_that_came_or_went(log, id, words):
 )
 def test_near_misses(log):
     assert explain_log(log, "en").findings == []
+
+
+@pytest.mark.parametrize(
+    ("cls", "name"),
+    [
+        *(("MyModel", name) for name in ("lm_head", "model", "decoder", "peft_config")),  # which only a later call sets
+        *(("MyTokenizer", name) for name in ("vocab_size", "convert_ids_to_tokens")),  # which moved to a base class
+    ],
+)
+def test_a_member_did_not_come_when_a_base_class_first_spelled_it(cls, name):
+    assert about_attribute(cls, name) is None
 
 
 @pytest.mark.parametrize(

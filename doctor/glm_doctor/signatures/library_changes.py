@@ -17,8 +17,6 @@ Advice = Callable[[Values], "Text | None"]
 OF_TRAINER = r"\w*(?:Trainer|TrainingArguments)\w*|(?:SFT|DPO|GRPO|KTO|ORPO|Reward)Config"
 OF_A_MODEL = r"(?!DataCollator|Peft|Lora)\w+(?:Model|For[A-Z]\w+)\.__init__"
 NOT_THE_LIBRARY = ("(unknown location)", "partially initialized module")
-# A base class mentions these from some release on, but whether an object has one depends on its own class.
-OF_A_SUBCLASS = ("lm_head", "model", "vocab_size")
 IN_A_LIBRARY = Text(
     "If the failing line lies in another library, such as trl, move that one to a release of the same time.",
     "如果出错的那一行位于 trl 等其他库中，请把那个库换成同一时期的版本。",
@@ -54,8 +52,7 @@ def _keyword(values: Values) -> Text | None:
 
 
 def _attribute(values: Values) -> Text | None:
-    name = _first_name(values["name"])
-    return None if name in OF_A_SUBCLASS else about_attribute(_last_name(values["owner"]), name)
+    return about_attribute(_last_name(values["owner"]), _first_name(values["name"]))
 
 
 def _keyword_of(function: str) -> Advice:
@@ -141,9 +138,13 @@ define(
         "直接删掉只是改了名的参数：训练过程会悄悄改变。",
     ),
     log=(
+        _known(UNEXPECTED, _keyword, OF_TRAINER, wrapper=False),
+        # The same words, pasted without the start of their line.
         *(
-            Clue(
-                f"{cls}.__init__() got an unexpected keyword argument '{{name}}'", detail=_keyword_of(f"{cls}.__init__")
+            _known(
+                f"{cls}.__init__() got an unexpected keyword argument '{{name}}'",
+                _keyword_of(f"{cls}.__init__"),
+                unless=("TypeError",),
             )
             for cls in (
                 "TrainingArguments",
@@ -155,12 +156,11 @@ define(
                 "GRPOConfig",
             )
         ),
-        _known(UNEXPECTED, _keyword, OF_TRAINER),
         _known(NO_ATTRIBUTE, _attribute, OF_TRAINER, wrapper=False),
         # A subclass may have any name, and before Python 3.10 the message has none.
         Clue(
-            "got an unexpected keyword argument '{name}'",
-            unless=("Accelerator",),
+            "__init__() got an unexpected keyword argument '{name}'",
+            unless=("Accelerator", "Trainer.__init__()"),
             when=lambda values: keyword_row("transformers", "TrainingArguments()", values["name"]) is not None,
             detail=_keyword_of("TrainingArguments.__init__"),
             wrapper=True,

@@ -108,5 +108,8 @@ def _callees(function: str) -> Iterator[tuple[str, str]]:
         yield "datasets", HANDED_ON[1]
     elif "PreTrainedModel" in like(cls) and not any(changes(library, f"{cls}()") for library in LIBRARIES):
         yield "transformers", HANDED_ON[0]
-    else:  # a model's config takes anything, so another that refuses a keyword is not one
-        yield from ((library, f"{owner}()") for library, owner in _classes(cls) if owner != "PretrainedConfig")
+    else:
+        # A model's config takes anything, so another that refuses a keyword is not one. And Python names a
+        # subclass of Trainer only if the subclass's own constructor refused.
+        others = {"PretrainedConfig", "Trainer"} - {cls}
+        yield from ((library, f"{owner}()") for library, owner in _classes(cls) if owner not in others)

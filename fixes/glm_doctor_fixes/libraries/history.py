@@ -2,7 +2,8 @@
 
 After a line with the releases, each line of a record has an owner, a span of releases, and names. An owner is a module
 (`peft.utils`), a class (`Trainer`), or what is called (`Trainer()`, `Trainer.train()`). Of classes and calls, only the
-names that came or went are listed. A line with `<` in place of the span lists the bases of a class.
+names that came or went are listed, and those whose span is not that of a base.
+A line with `<` in place of the span lists the bases of a class.
 """
 
 from __future__ import annotations
@@ -89,7 +90,8 @@ def owners_like(library: str, owner: str) -> tuple[tuple[str, str], ...]:
 def changes(library: str, owner: str) -> dict[str, Span]:
     """The members of a class, or the parameters of a call, that came or went. Inherited ones count."""
     tables = (history(home).names(other) for home, other in reversed(owners_like(library, owner)))
-    return {name: span for table in tables for name, span in table.items()}
+    spans = {name: span for table in tables for name, span in table.items()}
+    return {name: span for name, span in spans.items() if span.first or span.last}
 
 
 def span_of_import(path: str) -> Span | None:
