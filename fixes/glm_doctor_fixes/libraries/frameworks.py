@@ -25,6 +25,7 @@ class Framework(NamedTuple):
     marks: tuple[str, ...]  # with a key for the model, one of these makes a file the framework's
     other_keys: tuple[str, ...] = ()  # read before the rest is parsed
     reads_files_as_flags: bool = False
+    kept_keys: tuple[str, ...] | None = None  # of those that transformers removed; None if it varies with the release
 
 
 FRAMEWORKS = (
@@ -36,6 +37,7 @@ FRAMEWORKS = (
         r"\b(?:llamafactory-cli|lmf) (?:train|chat|api|export|eval)$",
         ("model_name_or_path",),
         ("finetuning_type", "template"),
+        kept_keys=("overwrite_output_dir",),
     ),
     Framework(
         "ms-swift",

@@ -77,6 +77,10 @@ def _before_flags(document: Document, table: dict[str, Entry]) -> str:
 def keys_of_its_framework(folder: Folder, document: Document, table: dict[str, Entry]) -> set[str]:
     if any(MEGATRON in key for key in table):
         return {*table}
+    framework = framework_of(table)
+    is_absent = framework and {*framework.marks} <= table.keys() and not declared_keys(folder.installed, framework)
+    if framework and is_absent and framework.kept_keys is not None:  # so only transformers' old names can be judged
+        return table.keys() - (keywords_of(*ARGUMENTS).keys() - {*framework.kept_keys})
     return {key for job in jobs_in(folder, document) if job.table is table for key in table if job.takes(key)}
 
 
