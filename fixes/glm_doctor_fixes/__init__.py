@@ -5,7 +5,7 @@ libraries, and `patches` repairs them inside a running process.
 """
 
 from .context import NO_CONTEXT, Context, KnownModel, NamedFolder
-from .editing.commands import SHELL_SUFFIXES
+from .editing.commands import README, SHELL_SUFFIXES
 from .editing.document import SUFFIXES
 from .editing.memory import forgetting
 from .folder import HELPER_PREFIX, SETTINGS_FILES, Folder, read_files

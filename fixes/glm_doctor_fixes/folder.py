@@ -11,7 +11,7 @@ from typing import Any
 from glm_doctor_quant.common.families import Family
 
 from .context import NO_CONTEXT, Context
-from .editing.commands import Commands
+from .editing.commands import README, Commands, Readme
 from .editing.document import SUFFIXES, Document
 from .editing.memory import remembered
 from .editing.notebook import Notebook
@@ -73,7 +73,7 @@ class Folder:
         self.installed = self.project.installed
         self.documents: dict[str, Document] = {}
         self.sources: dict[str, Source] = {}
-        self.commands: dict[str, Commands] = {}  # of shell scripts and notebooks
+        self.commands: dict[str, Commands] = {}  # of shell scripts, notebooks and READMEs
         self.unreadable: dict[str, str] = {}
         self._is_of_scripts = project is not None
         for name, data in files.items():
@@ -82,6 +82,8 @@ class Folder:
                     self.documents[name] = _open(name, data)
                 elif is_shell_script(name):
                     self.commands[name] = Commands(name, data)
+                elif README.fullmatch(name):
+                    self.commands[name] = Readme(name, data)
                 elif is_script(name) and not name.startswith(HELPER_PREFIX):
                     source = self.sources[name] = _compiled(name, data)
                     if isinstance(source, Notebook):
@@ -92,8 +94,12 @@ class Folder:
 
     @property
     def arguments(self) -> dict[str, Document]:
-        """The files of arguments and the launch commands, whose `tables` hold the options."""
-        return {name: file for name, file in (self.documents | self.commands).items() if name not in SETTINGS_FILES}
+        """The files of arguments and the launch commands, whose `tables` hold the options.
+
+        A README's are left out: its models and paths are examples, which the user replaces.
+        """
+        files = (self.documents | self.commands).items()
+        return {name: file for name, file in files if name not in SETTINGS_FILES and not isinstance(file, Readme)}
 
     def settings(self, name: str) -> dict[str, Any]:
         return self.documents[name].settings if name in self.documents else {}

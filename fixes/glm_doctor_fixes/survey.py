@@ -24,6 +24,7 @@ from .repairs.scripts.accepted import FICKLE_WORD
 from .repairs.scripts.devices import gpu_lines
 from .repairs.scripts.flow import certain_bits, is_conditional, model_loads
 from .repairs.scripts.paths import MODEL_OPTION, count_models, loaded_paths, model_names, named_models
+from .repairs.scripts.quantized import widens_model
 from .repairs.settings import WITHOUT_PAIRS, write_merges_as_text
 
 READERS = {"sentencepiece": "SentencePieceProcessor", "tiktoken": "tiktoken"}  # of each format of vocabulary
@@ -207,6 +208,10 @@ class Survey(Folder):
         return max(
             (certain_bits(script, load) for script, load in loads if not is_conditional(script, load)), default=0
         )
+
+    @property
+    def widens_model(self) -> list[bool]:
+        return [widens for script in self.scripts for widens in widens_model(script)]
 
     @property
     def cuda_calls(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import pytest
 from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.probes.target import tree
-from glm_doctor.probes.target.probe import probe_targets
+from glm_doctor.probes.target.probe import NoModelError, probe_targets
 from glm_doctor_fixes.project import parts
 from support.machines import machine
 from support.models import lay_out, snapshot
@@ -200,3 +200,45 @@ def test_each_folder_has_its_own_model(examine, monkeypatch):
     files |= {"glm/a.py": LOADS("'THUDM/chatglm2-6b'"), "baichuan/a.py": LOADS("'baichuan-inc/Baichuan2-7B-Chat'")}
     files |= {"unknown/a.py": LOADS("'THUDM/chatglm2-6b'"), "unknown/b.py": LOADS("x")}
     assert places(examine(files)["target-modules-not-found"]) == ["glm/conf/a.yaml:1"]
+
+
+def test_an_adapter_that_the_training_has_yet_to_write_is_no_fault(examine):
+    files = {"infer.py": "import peft, transformers\npeft.PeftModel.from_pretrained(m, './out/')\n", "out/.keep": ""}
+    assert "adapter-config-missing" in examine(files)
+    assert "adapter-config-missing" not in examine({"README.md": "```\npython train.py --output_dir out\n```\n"})
+
+
+def test_a_readme_alone_makes_no_project(project):
+    write(project, {"README.md": "Use transformers.\n"})
+    with pytest.raises(NoModelError):
+        probe_targets(["."])
+
+
+def test_an_old_name_is_an_error_for_a_llama_factory_that_is_not_installed(examine):
+    job = "model_name_or_path: a/b\ntemplate: x\nfinetuning_type: lora\noutput_dir: o\noverwrite_output_dir: true\n"
+    assert "trainer-api-changed" not in examine({"sft.yaml": job})
+    found = examine({"sft.yaml": f"{job}evaluation_strategy: steps\n"})["trainer-api-changed"]
+    assert (found.severity, places(found)) == ("error", ["sft.yaml:6"])
+
+
+@pytest.mark.parametrize(
+    ("code", "is_half"),
+    [
+        ("m = {}", True),
+        ("m = {}.float()", False),
+        ("m = {}.half()\nm = m.eval().to(torch.float32)", False),
+        ("m = {}\nm.bfloat16()", False),
+        ("m = {}\nm = m.half().cuda() if gpu else m.float()", False),
+        ("m = {}.float().half()", True),
+        ("m = {}\nm.prefix.float(); m(x).float()", True),
+        ("m = {0}.float()\nteacher = {0}", True),
+    ],
+)
+def test_a_model_that_the_script_casts_is_not_half_on_a_cpu(project, code, is_half):
+    load = "transformers.AutoModel.from_pretrained('./glm')"
+    config = '{"model_type": "llama", "torch_dtype": "float16"}'
+    script = f"import torch, transformers\n{code.format(load)}\n"
+    write(project, {"a.py": script, "glm/config.json": config, "glm/model.safetensors": ""})
+    for targets in (["."], ["glm", "a.py"]):
+        findings = diagnose(Facts(machine(), probe_targets(targets)), "en").findings
+        assert ("half-on-cpu" in [found.id for found in findings]) == is_half

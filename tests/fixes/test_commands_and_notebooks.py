@@ -196,3 +196,59 @@ def test_options_are_updated(context, name, before, after):
 )
 def test_only_an_option_that_reaches_the_library_is_dropped(context, files, is_repaired):
     assert ("a.sh" in repaired({"a.sh": "python t.py --overwrite_output_dir", **files}, context)) == is_repaired
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_commands_of_a_readme_are_repaired_and_its_prose_is_kept(context, newline):
+    readme = (
+        "It's 微调: python t.py --no_cuda\n```python\npython t.py --no_cuda\n```\npython t.py --no_cuda\n"
+        "```\ncd other; echo it's --so\n```\n  ```shell\n  $ deepspeed t.py \\\n    --{} 0.1\n  ```\n"
+    ).replace("\n", newline)
+    files = {"job/t.py": PARSER, "other/t.py": "", "job/README_zh.md": readme.format("warmup_ratio")}
+    assert repaired(files, context) == {"job/README_zh.md": readme.format("warmup_steps").encode()}
+
+
+RESUME = """\
+import os, torch
+name = os.path.join(folder, "pytorch_model.bin")
+if not os.path.exists(name):
+    name = os.path.join(folder, "adapter_model.bin")
+if os.path.exists(name):
+    set_peft_model_state_dict(model, torch.load(name))
+else:
+    print("not found")
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "other", "is_passed_over"),
+    [
+        (RESUME, "", True),
+        (RESUME, "torch.save(args, 'args.bin')  # not adapter_model.bin", True),
+        (RESUME, "torch.save(state, os.path.join(out, 'adapter_model.bin'))", False),
+        (RESUME.replace('print("not found")', "model.load_adapter(folder)"), "", False),
+        (f"{RESUME}model.save_pretrained(out, safe_serialization=False)", "", False),
+        (RESUME.replace("torch.load(name)", "torch.load(own)"), "", False),
+    ],
+)
+def test_a_resume_that_looks_only_for_a_bin_file(context, script, other, is_passed_over):
+    defects = open_defects(Folder({"a.py": script.encode(), "b.py": other.encode()}, context))
+    assert [defect.id for _, defect in defects] == ["checkpoint-is-safetensors"] * is_passed_over
+
+
+OWN_ARGUMENTS = "class TrainingArguments(transformers.TrainingArguments): pass\n"
+PARSES = "def main(): transformers.HfArgumentParser(TrainingArguments)\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "is_sure"),
+    [
+        (OWN_ARGUMENTS + PARSES, True),
+        (f"if x:\n    {OWN_ARGUMENTS}{PARSES}", False),
+        (f"{PARSES}main()\n{OWN_ARGUMENTS}", False),
+        (f"def other():\n    global TrainingArguments\n    TrainingArguments = x\n{OWN_ARGUMENTS}{PARSES}", False),
+    ],
+)
+def test_a_class_that_takes_the_name_of_an_import(context, code, is_sure):
+    script = f"import transformers\nfrom elsewhere import TrainingArguments\n{code}"
+    assert bool(repaired({"t.py": script, "a.sh": "python t.py --no_cuda\n"}, context)) == is_sure

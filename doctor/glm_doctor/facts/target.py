@@ -85,6 +85,8 @@ class Target:
     beside_adapter: Literal["merged", "unknown"] | None = None  # the weights of a model that has one in its folder
     comparison: Comparison | None = None  # with the model that it was made from
     cuda_calls: tuple[str, ...] = ()  # the places where a script moves to a GPU without asking for one
+    widens_model: tuple[bool, ...] = ()  # for each load in its scripts, whether the model is cast to fp32 or bf16
+    is_widened: bool = False  # whether all the scripts that are examined with this model do that
     carried_code: tuple[str, ...] = ()  # a project's subfolders with a copy of a model's code that is not repaired
     wants: tuple[str, ...] = ()  # the releases of peft that know an adapter's settings
     context: Context = NO_CONTEXT

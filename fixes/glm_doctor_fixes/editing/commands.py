@@ -21,6 +21,9 @@ RUNS_PYTHON = re.compile(rf"(?:.*[/\\])?(?:python[\d.]*|py|torchrun|deepspeed|ac
 LAUNCHER = re.compile(r"\b(?:torchrun|accelerate launch|deepspeed|torch\.distributed\.(?:launch|run))\s")
 ONE_PROCESS = re.compile(r"(?:nproc.per.node|num.processes|num.gpus)[ =]+1\b|(?:localhost:|VISIBLE_DEVICES=)\d\s")
 LAUNCHER_MODULES = ("torch.distributed.", "accelerate.", "deepspeed", "glm_doctor")
+README = re.compile(r"(?:.*/)?readme[^/]*\.md", re.I)
+FENCED = re.compile(r"^[ \t]*```+[ \t]*(\w*)[^`\n]*\n(.*?)^[ \t]*```", re.M | re.S)
+SHELL_FENCES = ("", "bash", "sh", "shell", "zsh", "console")
 MOST_VALUES = 32  # of one option
 OPTION = re.compile(r"--(\w[\w-]*)(?:=(.*))?", re.S)
 
@@ -129,3 +132,14 @@ class Commands(Document):
 
     def _between(self, edit: Edit) -> str:
         return self.text[edit.start : edit.end]
+
+
+class Readme(Commands):
+    """Many projects have their commands nowhere else. Each block of code is a shell script of its own."""
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        blank = re.sub(".", " ", self.text)  # which keeps each block in its place
+        blocks = (block for block in FENCED.finditer(self.text) if block[1].lower() in SHELL_FENCES)
+        scripts = (blank[: block.start(2)] + block[2] for block in blocks if "--" in block[2])
+        return [launch for script in scripts for launch in launches(script)]

@@ -137,9 +137,13 @@ class Index:
         if len(variable.bindings) == 1 and variable.scope:
             return variable.bindings[0]
         count = bisect_right(variable.positions, (read.lineno, read.col_offset))
-        if not count or variable.bound_in != {block.scope}:
+        if not count:
             return variable
         latest = variable.bindings[count - 1]
+        if variable.bound_in != {block.scope}:
+            # A function that is defined after the last binding of an outer variable can see no other.
+            is_final = variable.bound_in == {variable.scope} and latest is variable.bindings[-1]
+            return latest if is_final and latest.is_sure_at(read) and not latest.block.loop else variable
         if latest.is_sure_at(read) and (latest.block.loop is block.loop or count == len(variable.bindings)):
             return latest
         return variable if block.loop else UpTo(latest)

@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-from ..editing.commands import SHELL_SUFFIXES, Commands, Launch
+from ..editing.commands import README, SHELL_SUFFIXES, Commands, Launch, Readme
 from ..editing.memory import forgetting, remembered
 from ..editing.notebook import Notebook
 from ..editing.shell import UNKNOWN
@@ -74,17 +75,28 @@ class Project:
     def launches(self) -> dict[str, list[Launch]]:
         """The commands of the shell scripts and notebooks, by the file of the project that each starts."""
         found: dict[str, list[Launch]] = {}
-        for name, data in self.files.items():
-            launches: list[Launch] = []
-            if is_shell_script(name):
-                with suppress(*UNPARSABLE):
-                    launches = Commands(name, data).launches
-            elif name.lower().endswith(".ipynb") and b".py" in data:
-                launches = self.ask(name, _launches_in) or []
-            for launch in launches:
+        for name in filterfalse(README.fullmatch, self.files):
+            for launch in self._launches_of(name):
                 if script := self.script_of(name, launch):
                     found.setdefault(script, []).append(launch)
         return found
+
+    @cached_property
+    def outputs(self) -> set[PurePosixPath]:
+        """The folders that its commands tell a script to write."""
+        entries = (launch.options.get("output_dir") for name in self.files for launch in self._launches_of(name))
+        return {PurePosixPath(entry.value) for entry in entries if entry and isinstance(entry.value, str)}
+
+    def _launches_of(self, name: str) -> list[Launch]:
+        data = self.files[name]
+        with suppress(*UNPARSABLE):
+            if is_shell_script(name):
+                return Commands(name, data).launches
+            if README.fullmatch(name):
+                return Readme(name, data).launches
+        if name.lower().endswith(".ipynb") and b".py" in data:
+            return self.ask(name, _launches_in) or []
+        return []
 
     def script_of(self, file: str, launch: Launch) -> str | None:
         """The project's file that a command in `file` starts. We do not know in which folder that is run."""

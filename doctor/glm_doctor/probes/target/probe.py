@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from glm_doctor_fixes import (
+    README,
     SETTINGS_FILES,
     SHELL_SUFFIXES,
     SUFFIXES,
@@ -83,7 +84,9 @@ def probe_targets(names: Sequence[str], libraries: tuple[str, ...] = ()) -> tupl
         if model and target.kind != "model" and any(repairs) and repairs != _repairs(probe(name, None)):
             target = replace(target, repaired_with=model.name)
         targets.append(with_place_to_write(target))
-    return with_originals(_with_found_models(targets, resolved))
+    targets = _with_found_models(targets, resolved)
+    is_widened = {widens for target in targets for widens in target.widens_model} == {True}
+    return with_originals([replace(target, is_widened=is_widened) for target in targets])
 
 
 def _with_found_models(targets: Sequence[Target], named: Collection[Path]) -> list[Target]:
@@ -293,7 +296,8 @@ def _kind(place: ModelFolder, weights: Weights | None) -> TargetKind:
 
 def _require_work(target: Target, files: Mapping[str, bytes]) -> None:
     has_work = target.kind == "code" or target.models or target.defects or {*target.script_imports} & {*LIBRARIES}
-    if has_work or any(re.search(b"transformers|output_dir", data) for data in files.values()):
+    code = (data for name, data in files.items() if not README.fullmatch(name))
+    if has_work or any(re.search(b"transformers|output_dir", data) for data in code):
         return
     if folders := [item.name for item in target.unread if item.kind == "subfolder"]:
         raise NoModelError(

@@ -140,6 +140,7 @@ def with_scripts(target: Target, code: Survey) -> Target:
         script_imports=tuple(sorted({*target.script_imports, *code.script_imports})),
         bitsandbytes_bits=target.bitsandbytes_bits or code.bits_loaded,
         cuda_calls=(*target.cuda_calls, *code.cuda_calls),
+        widens_model=(*target.widens_model, *code.widens_model),
         required=(*target.required, *deepspeed),
         unread=(*target.unread, *several),
     )

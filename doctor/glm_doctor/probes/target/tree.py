@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_fixes import SCRIPT_SUFFIXES, SETTINGS_FILES, SHELL_SUFFIXES, SUFFIXES, may_hold_arguments
+from glm_doctor_fixes import README, SCRIPT_SUFFIXES, SETTINGS_FILES, SHELL_SUFFIXES, SUFFIXES, may_hold_arguments
 from glm_doctor_quant.common.text import DoctorError, Text
 
 from ...facts.unread import Kind
@@ -149,7 +149,9 @@ class _Walk:
             return False
         lower = name.lower()
         is_code = lower.endswith(CODE)
-        is_wanted = is_code or lower.endswith((*SUFFIXES, ".ps1")) or REQUIREMENTS.fullmatch(name)
+        is_wanted = (
+            is_code or lower.endswith((*SUFFIXES, ".ps1")) or REQUIREMENTS.fullmatch(name) or README.fullmatch(name)
+        )
         if not is_wanted or not os.path.isfile(entry) or _is_ignored(name, ignores):  # noqa: PTH113
             return False
         size = entry.stat().st_size

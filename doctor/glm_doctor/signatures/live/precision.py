@@ -17,7 +17,8 @@ SIGNATURES, define = signature_list()
 
 
 def _half_checkpoint_on_cpu(environment: Environment, target: Target) -> Iterator[Sighting]:
-    if target.dtype == "float16" and environment.is_cpu_only and environment.has("torch", "<2.2"):
+    runs_in_half = target.dtype == "float16" and not target.is_widened
+    if runs_in_half and environment.is_cpu_only and environment.has("torch", "<2.2"):
         words = Text(
             "the model is float16, no GPU is usable, and torch is {torch}",
             "模型是 float16，没有可用的 GPU，torch 版本为 {torch}",

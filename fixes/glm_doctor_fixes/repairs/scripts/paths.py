@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
+from pathlib import PurePosixPath
 
 from glm_doctor_quant.common.text import Text
 
@@ -36,6 +37,8 @@ def report_absent_paths(folder: Folder) -> Iterator[Defect]:
     for script in folder.scripts:
         for path, node, is_adapter in loaded_paths(script):
             id = "adapter-config-missing" if is_adapter else "model-path-or-hub-unreachable"
+            if path in absent | without_adapter and is_adapter and PurePosixPath(path) in folder.project.outputs:
+                continue  # the project's training has yet to write it
             if path in absent:
                 yield defect(id, script, node, severity="warning", advice=ABSENT.format(path=path))
             elif is_adapter and path in without_adapter:

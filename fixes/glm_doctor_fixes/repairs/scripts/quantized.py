@@ -102,6 +102,18 @@ def _same_model(script: Source, node: object) -> list[Hashable]:
     return sources(script, node)
 
 
+def widens_model(script: Source) -> list[bool]:
+    """For each load, whether the script goes on to cast that model to fp32 or bf16, if only where it has no GPU."""
+    if not (loads := model_loads(script)):
+        return []
+    casts = {cast: _dtype(script, cast) or last_name(cast) for cast in calls(script.tree, *MOVES, "bfloat16")}
+    halved = (cast for cast, dtype in casts.items() if dtype == "float16" and not is_conditional(script, cast))
+    undone = Trace(halved, partial(_same_model, script)).reached
+    wide = [cast for cast, dtype in casts.items() if dtype in ("float32", "bfloat16") and cast not in undone]
+    widened = Trace(wide, partial(_same_model, script)).reached
+    return [load in widened for load in loads]
+
+
 def _arguments(move: ast.Call) -> list[ast.expr]:
     return [*move.args, *(argument.value for argument in move.keywords)]
 
