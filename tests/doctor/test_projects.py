@@ -242,3 +242,9 @@ def test_a_model_that_the_script_casts_is_not_half_on_a_cpu(project, code, is_ha
     for targets in (["."], ["glm", "a.py"]):
         findings = diagnose(Facts(machine(), probe_targets(targets)), "en").findings
         assert ("half-on-cpu" in [found.id for found in findings]) == is_half
+
+
+def test_a_script_heads_a_finding_that_it_shares_with_a_notebook(project):
+    notebook = {"cells": [{"cell_type": "code", "source": FAULTY}]}
+    write(project, {"a.ipynb": json.dumps(notebook), "b.py": FAULTY})
+    assert "\nb.py" in doctor("check", ".").output

@@ -86,8 +86,10 @@ def _entry(found: Finding, steps: Sequence[Step], language: Language, verbose: b
 
 
 def _matches(found: Finding) -> list[re.Match[str]]:
+    """Those in a README or a notebook come last, so that an example does not head the script's own fault."""
     matches = filter(None, map(PLACE.match, found.evidence))
-    return [match for match in matches if match["line"] or " " not in match["file"]]  # which would be a sentence
+    places = [match for match in matches if match["line"] or " " not in match["file"]]  # which would be a sentence
+    return sorted(places, key=lambda match: match["file"].endswith((".md", ".ipynb")))
 
 
 def _home(found: Finding, report: Report) -> str | None:
