@@ -41,6 +41,9 @@ def read_files(directory: Path) -> dict[str, bytes]:
     whole, has_code = directory / "tokenizer.json", b'"auto_map"' in files.get("config.json", b"")
     if has_code and b'"add_bos_token"' in files.get("tokenizer_config.json", b"") and whole.is_file():
         files[whole.name] = whole.read_bytes()
+    named = directory / "special_tokens_map.json"  # the other place where a pad token can be named
+    if has_code and b'"pad_token"' not in files.get("tokenizer_config.json", b"") and named.is_file():
+        files[named.name] = named.read_bytes()
     return files
 
 

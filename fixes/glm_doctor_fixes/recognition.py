@@ -53,11 +53,14 @@ class ModelCode:
 
     @property
     def generators(self) -> list[Class]:
-        return [
-            model
-            for model in self.models
-            if model.method("prepare_inputs_for_generation") or model.inherits("GenerationMixin")
-        ]
+        return [model for model in self.models if self.prepare_of(model) or model.inherits("GenerationMixin")]
+
+    def prepare_of(self, model: Class) -> ast.FunctionDef | None:
+        """Its `prepare_inputs_for_generation`. Some files put it in the base class, for their models with a head."""
+        name = "prepare_inputs_for_generation"
+        if model.method(name) or not model.method("get_output_embeddings"):
+            return model.method(name)
+        return self.base.method(name)
 
     def classes(self, name_part: str) -> list[ast.ClassDef]:
         return [node for node in _classes(self.source) if name_part in node.name]

@@ -51,6 +51,27 @@ def test_repaired_model(model_folder, name, journey):
     journey(model_folder(name))
 
 
+def test_a_base_class_that_prepares_for_generation(tmp_path, model_folder):
+    journeys.generate_batch(model_folder("okapi-base"))
+    folder = lay_out("okapi-base", tmp_path / "model")
+    assert Folder(read_files(folder)).generators
+    edit(folder / "modeling_okapi.py", "def get_output_embeddings", "def no_head")
+    assert not Folder(read_files(folder)).generators
+
+
+def test_a_switch_that_nothing_reads_still_does_no_harm(tmp_path, model_folder):
+    model = load(model_folder("okapi-base"))
+    model.gradient_checkpointing_enable()
+    assert model.is_gradient_checkpointing
+    folder = lay_out("okapi-base", tmp_path / "model")
+    edit(
+        folder / "modeling_okapi.py",
+        "        return x + self.gain",
+        "        self.gradient_checkpointing\n        return x + self.gain",
+    )
+    assert ("gradient-checkpointing-old-signature", "") in defects(folder)
+
+
 def test_chat_streams_without_the_package(model_folder):
     model, ids = load(model_folder("okapi")), prompt(model_folder("okapi"))
     settings, reply = transformers.GenerationConfig(**journeys.GREEDY), journeys.step_by_step(model, ids)[0][-6:]
@@ -158,6 +179,37 @@ def test_a_linear_layer_of_its_own_is_quantized(tmp_path):
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = load_as_saved(repair(folder), quantization_config=settings, device_map={"": "cpu"})
     assert type(model.h[0].c_proj).__name__ == "Linear4bit"
+
+
+@pytest.mark.parametrize("model", ["llama", "bloom"])
+def test_the_mask_makers_of_a_built_in_model(tmp_path, model):
+    """On a release that still has them, this tests the originals."""
+    folder = lay_out("okapi", tmp_path / f"masks_of_{model}")
+    line = f"from transformers.models.{model}.modeling_{model} import _expand_mask, _make_causal_mask\n"
+    edit(folder / "modeling_okapi.py", "from torch import nn\n", f"from torch import nn\n{line}")
+    module = sys.modules[type(load(repair(folder))).__module__]
+    dtype, blocked = ([torch.float16], -65504) if model == "llama" else ([], True)
+    padding = module._expand_mask(torch.tensor([[0, 1, 1]]), *dtype, 2)
+    assert padding.tolist() == [[[[blocked, 0, 0]] * 2]]
+    causal = module._make_causal_mask((2, 2), *dtype, torch.device("cpu"), 1)
+    assert causal.tolist() == [[[[0, 0, blocked], [0, 0, 0]]]] * 2
+
+
+def test_a_mask_maker_of_unknown_meaning_gets_no_stand_in(tmp_path):
+    folder = lay_out("okapi", tmp_path / "model")
+    line = "from transformers.models.gpt2.modeling_gpt2 import _expand_mask\n"
+    edit(folder / "modeling_okapi.py", "from torch import nn\n", f"from torch import nn\n{line}")
+    assert found(repair(folder))["remote-code-name-removed"] == "error"
+
+
+@pytest.mark.parametrize("named_in", [None, "tokenizer_config.json", "special_tokens_map.json"])
+def test_a_tokenizer_pads_only_with_a_token_that_its_files_name(tmp_path, named_in):
+    folder = lay_out("okapi-neox", tmp_path / "model")
+    if named_in:
+        edit_json(folder / named_in, pad_token="</s>")
+    assert (("tokenizer-output-drift", "default-pad-token") in defects(folder)) == (not named_in)
+    tokenizer = journeys.load_tokenizer(repair(folder))
+    assert tokenizer.pad_token_id == (2 if named_in else None)
 
 
 def test_no_repair_reaches_the_library(model_folder):

@@ -7,13 +7,14 @@ import tokenizers
 import transformers
 
 from glm_doctor.rehearsal import stages
-from glm_doctor.rehearsal.checks import WrongResultError
+from glm_doctor.rehearsal.checks import NotTestableError, WrongResultError
 from glm_doctor.rehearsal.child import stages_of
 from glm_doctor.rehearsal.image_stage import image
 from glm_doctor.rehearsal.tokenizer_stage import tokenize
 from glm_doctor.rehearsal.twin_folder import lay_out_twin, shrunk
 from glm_doctor.rehearsal.twin_model import Twin
 from support.models import edit, edit_json, lay_out, repair
+from support.using import installed
 
 
 @pytest.fixture
@@ -142,6 +143,41 @@ def test_settings_that_a_tokenizer_loses(tmp_path, twin_of):
         with pytest.raises(WrongResultError) as wrong:
             tokenize(twin_of(faulty))
         assert wrong.value.text.en == words
+
+
+@pytest.mark.skipif(not installed("transformers", ">=5"), reason="earlier releases add no pad token")
+def test_a_pad_token_that_no_setting_names(tmp_path, twin_of, monkeypatch):
+    monkeypatch.setattr("glm_doctor.rehearsal.tokenizer_stage.TEXTS", ["fox", "ox"])
+    monkeypatch.setattr("glm_doctor.rehearsal.twin_model.TEXTS", ["fox", "ox"])
+    monkeypatch.setattr("glm_doctor.rehearsal.tokenizer_stage.MIXED_TEXT", "fox")
+    folder = lay_out("okapi-neox", tmp_path / "model")
+    with pytest.raises(WrongResultError) as wrong:
+        tokenize(twin_of(folder))
+    assert "no setting names" in wrong.value.text.en
+    tokenize(twin_of(repair(folder)))
+
+
+def test_features_that_the_code_never_had_are_no_failure(tmp_path, twin_of):
+    folder = lay_out("okapi", tmp_path / "model")
+    edit(folder / "modeling_okapi.py", "def _reorder_cache", "def unused")
+    edit(
+        folder / "modeling_okapi.py",
+        "if inputs_embeds is None else inputs_embeds",
+        "if inputs_embeds is None else no()",
+    )
+    with (folder / "modeling_okapi.py").open("a") as code:
+        code.write("\n\ndef no():\n    raise NotImplementedError\n")
+    twin = twin_of(repair(folder))
+    twin.write_weights()
+    assert "no beam search" in stages.generate(twin).en
+    with pytest.raises(NotTestableError):
+        stages.p_tuning(twin)
+
+
+def test_a_twin_is_small_under_other_makers_names():
+    config = {"d_model": 3072, "n_heads": 24, "n_layers": 32, "attn_config": {"kv_n_heads": 8, "alibi_bias_max": 8}}
+    small = {"d_model": 64, "n_heads": 4, "n_layers": 2, "attn_config": {"kv_n_heads": 2, "alibi_bias_max": 8}}
+    assert shrunk(config) == small
 
 
 def test_a_twin_has_a_rope_factor_for_each_frequency():

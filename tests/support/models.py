@@ -106,6 +106,22 @@ REVISIONS = {
             "        assert not isinstance(past_key_values, Cache) or past_key_values.get_max_length() is None\n",
         ),
     ],
+    "okapi-base": [  # whose base class prepares for generation, and has a switch for checkpointing that it lacks
+        (
+            "modeling",
+            "    def prepare_inputs_for_generation(",
+            "    def step_inputs(",
+        ),
+        (
+            "modeling",
+            '    _no_split_modules = ["Block"]\n',
+            '    _no_split_modules = ["Block"]\n    supports_gradient_checkpointing = True\n\n'
+            "    def _set_gradient_checkpointing(self, module, value=False):\n"
+            "        if isinstance(module, Block):\n            module.gradient_checkpointing = value\n\n"
+            "    def prepare_inputs_for_generation(self, input_ids, past_key_values=None, attention_mask=None, **kwargs):\n"
+            "        return self.step_inputs(input_ids, past_key_values, attention_mask, **kwargs)\n",
+        ),
+    ],
     "okapi-flash": [
         (
             "modeling",
@@ -193,7 +209,7 @@ def _okapi(name, folder):
     edit_json(folder / "tokenizer_config.json", tokenizer_class="ZebraTokenizer", auto_map=auto_map, pad_token="<unk>")
     (folder / "tokenizer.model").write_bytes(_sentencepiece_model())
     edit_json(folder / "generation_config.json", top_p=0.8)
-    if name in ("okapi-fast", "okapi-llama"):
+    if name in ("okapi-fast", "okapi-llama", "okapi-neox"):
         _with_fast_tokenizer(name, folder)
     block = {"norm": (SIZE,), "query_key_value": (3 * SIZE, SIZE), "c_proj": (SIZE, SIZE)}
     shapes = {"wte": (VOCABULARY, SIZE)} | {f"h.{index}.{part}": block[part] for index in range(2) for part in block}
@@ -216,6 +232,10 @@ def _with_fast_tokenizer(name, folder):
     for file in ("tokenization_zebra.py", "tokenizer.model"):
         (folder / file).unlink()
     settings = {"tokenizer_class": "LlamaTokenizer", "auto_map": ..., "add_bos_token": True, "bos_token": "<s>"}
+    if name == "okapi-neox":  # which names no pad token
+        whole.normalizer, whole.pre_tokenizer = tokenizers.normalizers.NFC(), tokenizers.pre_tokenizers.ByteLevel(False)
+        whole.save(str(folder / "tokenizer.json"))
+        settings = {"tokenizer_class": "GPTNeoXTokenizer", "auto_map": ..., "pad_token": ...}
     if name == "okapi-fast":
         (folder / "tokenization_okapi_fast.txt").rename(folder / "tokenization_okapi_fast.py")
         auto_map = {"AutoTokenizer": [None, "tokenization_okapi_fast.OkapiTokenizerFast"]}

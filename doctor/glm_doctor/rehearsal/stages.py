@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -64,7 +65,19 @@ def generate(twin: Twin) -> Text:
         "不带缓存的生成与直接前向计算不一致",
         "generate-without-cache-wrong",
     )
-    beams = [generated(model, **prompt, num_beams=3, use_cache=use)[1] for use in (True, False)]
+    if batch is not None:
+        together = generated(model, **_for_generate(model, batch.to(twin.device)))[1][1:]
+        expect_close(
+            together, cached, "a padded prompt generates otherwise than alone", "填充后的提示与单独生成的结果不同"
+        )
+    try:
+        beams = [generated(model, **prompt, num_beams=3, use_cache=use)[1] for use in (True, False)]
+    except (AttributeError, NotImplementedError, ValueError) as error:
+        # Code with a cache of its own kind, and no method to reorder it, never had beam search.
+        has_reorder = "def _reorder_cache" in inspect.getsource(sys.modules[type(model).__module__])
+        if has_reorder or "reorder" not in str(error):
+            raise
+        return Text("cached and uncached agree; the code has no beam search", "有无缓存时结果一致；该代码不支持束搜索")
     expect_close(
         beams[0],
         beams[1],
@@ -72,11 +85,6 @@ def generate(twin: Twin) -> Text:
         "束搜索在有无缓存时结果不同",
         "beam-cache-not-reordered",
     )
-    if batch is not None:
-        together = generated(model, **_for_generate(model, batch.to(twin.device)))[1][1:]
-        expect_close(
-            together, cached, "a padded prompt generates otherwise than alone", "填充后的提示与单独生成的结果不同"
-        )
     return Text("cached and uncached agree, greedy and with beams", "贪心和束搜索在有无缓存时结果一致")
 
 
@@ -119,7 +127,9 @@ def p_tuning(twin: Twin) -> Text:
     else:
         peft = import_peft()
         settings = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=4, encoder_hidden_size=16)
-        model = peft.get_peft_model(twin.load(), settings).to(twin.device)
+        model = twin.load()
+        _require_embeddings_as_input(twin, model)
+        model = peft.get_peft_model(model, settings).to(twin.device)
     before, after = twin.train(model)
     return FELL.format(before=before, after=after)
 
@@ -200,6 +210,15 @@ def _expect_buffers_as_built(twin: Twin, model: Any) -> None:
         is_same = name in loaded and not loaded[name].is_meta and loaded[name].shape == built.shape
         is_same = is_same and torch.allclose(loaded[name].float(), built.float(), rtol=1e-2, atol=1e-6)
         expect(is_same, f"loading does not compute {name}", f"加载时没有计算 {name}")
+
+
+def _require_embeddings_as_input(twin: Twin, model: Any) -> None:
+    """peft's virtual tokens come that way, and some code never took them."""
+    if "inputs_embeds" in inspect.signature(model.forward).parameters:
+        with suppress(NotImplementedError):
+            model(input_ids=None, inputs_embeds=model.get_input_embeddings()(twin.ids))
+            return
+    raise NotTestableError("the model's code takes no inputs_embeds", "模型代码不接受 inputs_embeds")
 
 
 def _for_generate(model: Any, encoded: Any) -> dict[str, Any]:

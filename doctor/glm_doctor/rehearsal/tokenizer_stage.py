@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from glm_doctor_quant.checkpoint.reading import read_settings
+from glm_doctor_quant.common.families import TOKENIZERS_WITH_NEW_PAD
 from glm_doctor_quant.common.text import Text
 
 from .checks import expect
@@ -33,8 +34,7 @@ def tokenize(twin: Twin) -> Text:
         rows = batch["input_ids"].tolist()
         unpadded = [row[-len(single) :] for row, single in zip(rows, singles)]
         expect(unpadded == singles, "padding changes the ids", "填充改变了 id")
-    path = twin.folder / "tokenizer_config.json"
-    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    settings = read_settings(twin.folder / "tokenizer_config.json")
     if tokenizer.is_fast and (references := list(_reference_ids(twin, settings))):
         # This setting may rightly override the files, in how the first word is split.
         start = 0 if settings.get("add_prefix_space") is None else -AFTER_FIRST_WORD
@@ -43,6 +43,15 @@ def tokenize(twin: Twin) -> Text:
             is_same, "the ids differ from those of the tokenizer's own files", "id 与分词器自身文件给出的不同", DRIFT
         )
     _expect_start_as_set(tokenizer, settings, singles[0])
+    if str(settings.get("tokenizer_class")).removesuffix("Fast") in TOKENIZERS_WITH_NEW_PAD:
+        is_named = "pad_token" in settings | read_settings(twin.folder / "special_tokens_map.json")
+        pad = tokenizer.pad_token
+        expect(
+            is_named or not pad,
+            f"it pads with {pad}, which no setting names",
+            f"它用 {pad} 填充，而配置中并未指定",
+            DRIFT,
+        )
     tokenizer.save_pretrained(str(twin.folder.with_name("saved_tokenizer")))
     again = twin.load_tokenizer(twin.folder.with_name("saved_tokenizer"))
     is_same = again(TEXTS[0])["input_ids"] == singles[0]

@@ -63,7 +63,7 @@ def shrunk(config: dict[str, Any]) -> dict[str, Any]:
             twin[name] = min(value, most[name])
         elif "layer" in name and isinstance(value, list) and len(value) == layers:
             twin[name] = value[:1] + value[1:][-1:]
-        elif name == "text_config" and isinstance(value, dict):
+        elif name in ("text_config", "attn_config", "ffn_config") and isinstance(value, dict):
             twin[name] = shrunk(value)
         elif name in TOWER_CONFIGS and isinstance(value, dict):
             twin[name] = _shrunk_tower(value)

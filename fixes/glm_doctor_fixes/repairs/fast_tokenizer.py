@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from glm_doctor_quant.common.families import TOKENIZERS_WITH_SETTINGS
+from glm_doctor_quant.common.families import TOKENIZERS_WITH_NEW_PAD, TOKENIZERS_WITH_SETTINGS
 
 from ..editing.source import last_name, parameters
 from ..folder import Folder
-from ..repair import Defect, call, defect, repair_list
+from ..repair import Defect, call, defect, repair_list, setting_defect
 
 REPAIRS, repair = repair_list()
 DRIFT = "tokenizer-output-drift"
@@ -58,6 +58,18 @@ def write_start_token(folder: Folder) -> Iterator[Defect]:
         yield Defect(
             DRIFT, "tokenizer_config.json", 1, code, "markers-in-settings", files={document.name: text.encode()}
         )
+
+
+@repair("declare-no-pad-token", "state that the tokenizer has no pad token", "写明分词器没有填充 token")
+def declare_no_pad_token(folder: Folder) -> Iterator[Defect]:
+    """transformers 5 would pad with a token of its own choice, which the model may have no row for."""
+    settings = folder.settings("tokenizer_config.json")
+    gains_one = str(settings.get("tokenizer_class")).removesuffix("Fast") in TOKENIZERS_WITH_NEW_PAD
+    if folder.model_code and gains_one and "pad_token" not in settings | folder.settings("special_tokens_map.json"):
+        document = folder.documents["tokenizer_config.json"]
+        entry = document.tables[0]["tokenizer_class"]
+        edit = document.insert_before(entry, "pad_token", None)
+        yield setting_defect(DRIFT, document, entry, edit, form="default-pad-token")
 
 
 def _value(text: str, key: str) -> tuple[Any, int, int] | None:

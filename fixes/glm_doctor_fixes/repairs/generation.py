@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ..editing.source import Edit, calls, constant, keyword, last_name, mentions, methods, nodes, parameters
 from ..folder import Folder
-from ..recognition import Class, subclasses
+from ..recognition import subclasses
 from ..repair import Defect, Wire, call, defect, repair_list
 from .scripts.edits import remove_item
 
@@ -52,10 +52,9 @@ def read_cache_directly(folder: Folder) -> Iterator[Defect]:
     "把 generate 的缓存、掩码和位置转换成模型需要的形式",
 )
 def bridge_generate(folder: Folder) -> Iterator[Defect]:
-    for model in folder.generators:
-        source = model.source
-        prepare, forward = model.method("prepare_inputs_for_generation"), model.method("forward")
-        is_bridged = _prepares_as_in_2024(model)
+    for model, prepare in ((it, code.prepare_of(it)) for code in folder.model_code for it in code.generators):
+        source, forward = model.source, model.method("forward")
+        is_bridged = _prepares_as_in_2024(prepare, source.tree)
         helper = "generation.bridge_generation" if is_bridged else "generation.take_cache_by_old_name"
         wires = [call(helper, cls.name) for cls in (model.node, *subclasses(source, model.name))]
         if not model.inherits("GenerationMixin"):
@@ -74,9 +73,8 @@ def bridge_generate(folder: Folder) -> Iterator[Defect]:
                 yield defect("generate-without-cache-wrong", source, branch, *wires)
 
 
-def _prepares_as_in_2024(model: Class) -> bool:
+def _prepares_as_in_2024(prepare: ast.FunctionDef | None, tree: ast.Module) -> bool:
     """Whether it works out each step's inputs all by itself, and makes its own cache when it is given none."""
-    prepare, tree = model.method("prepare_inputs_for_generation"), model.source.tree
     if prepare is None or calls(prepare, prepare.name) or parameters(prepare) & {"cache", "next_sequence_length"}:
         return False
     return bool(mentions(tree, "DynamicCache")) or not mentions(tree, "Cache")

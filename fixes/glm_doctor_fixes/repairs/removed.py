@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from glm_doctor_quant.common.families import MODELS_THAT_ADD_MASKS, MODELS_THAT_MARK_MASKS
 from glm_doctor_quant.common.text import Text
 
 from ..editing.source import calls, constant, last_name, mentions, nodes, parameters
@@ -48,6 +49,32 @@ STAND_INS = {
         "get_device_map OnnxConfig OnnxConfigWithPast PatchingSpec HybridCache SlidingWindowCache",
     }.items()
     for name in names.split()
+}
+# Until 4.35 each built-in model had its own makers of masks. Most add theirs to the scores, and some mark with True.
+ADDED_MASKS = {
+    "_expand_mask": """def {name}(mask, dtype, tgt_len=None):
+    import torch
+    blocked = (mask == 0)[:, None, None, :].expand(-1, 1, tgt_len or mask.shape[1], -1)
+    return blocked.to(dtype) * torch.finfo(dtype).min""",
+    "_make_causal_mask": """def {name}(input_ids_shape, dtype, device, past_key_values_length=0):
+    import torch
+    (rows, length), past = input_ids_shape, past_key_values_length
+    blocked = torch.full((length, past + length), torch.finfo(dtype).min, dtype=dtype, device=device)
+    return blocked.triu(past + 1).expand(rows, 1, -1, -1)""",
+}
+MARKED_MASKS = {
+    "_expand_mask": """def {name}(mask, tgt_length):
+    return (mask == 0)[:, None, None, :].expand(-1, 1, tgt_length or mask.shape[1], -1)""",
+    "_make_causal_mask": """def {name}(input_ids_shape, device, past_key_values_length):
+    import torch
+    (rows, length), past = input_ids_shape, past_key_values_length
+    blocked = torch.ones(length, past + length, dtype=torch.bool, device=device)
+    return blocked.triu(past + 1).expand(rows, 1, -1, -1)""",
+}
+OLD_MASKS = {
+    f"transformers.models.{model}.modeling_{model}": masks
+    for models, masks in ((MODELS_THAT_ADD_MASKS, ADDED_MASKS), (MODELS_THAT_MARK_MASKS, MARKED_MASKS))
+    for model in models
 }
 # What could also be imported from `transformers.modeling_utils`, with the module that it belongs to.
 HOMES = {
@@ -96,7 +123,8 @@ def _stand_in(module: str, alias: ast.alias) -> str:
         return f"from {HOMES[alias.name]} import {ast.unparse(alias)}"
     if module.startswith(("transformers.deepspeed", "transformers.generation_")) and module in MOVED_MODULES:
         return f"from {MOVED_MODULES[module]} import {ast.unparse(alias)}"
-    code = STAND_INS.get(alias.name, "") if module.partition(".")[0] == "transformers" else ""
+    stand_ins = STAND_INS | OLD_MASKS.get(module, {})
+    code = stand_ins.get(alias.name, "") if module.partition(".")[0] == "transformers" else ""
     return code.format(name=alias.asname or alias.name)
 
 

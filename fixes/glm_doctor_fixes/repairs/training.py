@@ -40,7 +40,10 @@ def checkpointing_switch(folder: Folder) -> Iterator[Defect]:
             yield defect("gradient-checkpointing-ignored", code.source, enable, wire)
         switch = code.base.method("_set_gradient_checkpointing")
         wire = call("training.use_library_checkpointing", code.base.name)
-        if switch and "value" in parameters(switch):
+        # The library's switch raises where the code has no checkpointing, and the code's own does no harm.
+        uses = (node for source in folder.with_imported(code.source) for node in nodes(source.tree, ast.Attribute))
+        is_read = any(node.attr == "gradient_checkpointing" and isinstance(node.ctx, ast.Load) for node in uses)
+        if switch and "value" in parameters(switch) and is_read:
             yield defect("gradient-checkpointing-old-signature", code.source, switch, wire)
         elif not switch and (place := mentions(code.base.node, "supports_gradient_checkpointing")):
             yield defect(

@@ -381,6 +381,10 @@ NOT_FOR_CHAT = (
 )
 # The built-in tokenizers whose `add_bos_token` overrules their tokenizer.json in transformers 4.
 TOKENIZERS_WITH_SETTINGS = ("LlamaTokenizer", "GemmaTokenizer", "CohereTokenizer", "GPTNeoXTokenizer")
+# Those that had no pad token by default, and have one in transformers 5.
+TOKENIZERS_WITH_NEW_PAD = ("GPTNeoXTokenizer", "CohereTokenizer")
+# The built-in models whose private makers of masks other code imports.
+MODELS_THAT_ADD_MASKS, MODELS_THAT_MARK_MASKS = ("llama", "opt", "bart", "clip"), ("bloom",)
 PREFIX_ENCODER = "prefix_encoder"  # P-tuning v2's module, in any model whose code brings one
 VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
 LINEAGE = "|".join(of_all(lambda family: [family.lineage]))
@@ -396,15 +400,17 @@ TOWER_SIZES = Sizes(
 )
 # The most that a twin has of each setting. The vocabulary stays, so that the real tokenizer fits.
 TWIN_SIZES = {
-    **dict.fromkeys(ALL_SIZES.layers, 2),
-    **dict.fromkeys(ALL_SIZES.hidden, 64),
-    **dict.fromkeys(ALL_SIZES.heads, 4),
-    **dict.fromkeys((*ALL_SIZES.key_heads, "num_experts_per_tok"), 2),
-    **dict.fromkeys(ALL_SIZES.mlp, 128),
+    **dict.fromkeys((*ALL_SIZES.layers, "n_layers"), 2),
+    **dict.fromkeys((*ALL_SIZES.hidden, "d_model"), 64),
+    **dict.fromkeys((*ALL_SIZES.heads, "n_heads"), 4),
+    **dict.fromkeys((*ALL_SIZES.key_heads, "kv_n_heads", "n_kv_heads", "num_experts_per_tok"), 2),
+    **dict.fromkeys((*ALL_SIZES.mlp, "mlp_hidden_size"), 128),
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 64),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
     **dict.fromkeys(("n_routed_experts", "num_experts", "num_local_experts"), 4),
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
     "kv_channels": 16,
+    "rotary_dim": 8,
     "seq_length": 2048,
     DRAFT_LAYERS: 0,
 }

@@ -124,6 +124,7 @@ define(
         "default-inputs": ">=5",
         "own-fast-class": ">=5",
         "markers-in-settings": ">=5",
+        "default-pad-token": ">=5",
         "setting-passed-on": ">=5",
         "setting-not-passed-on": "",
     },
@@ -133,6 +134,7 @@ define(
         "save-tokenizer-whole",
         "keep-tokenizer-pipeline",
         "write-start-token",
+        "declare-no-pad-token",
     ),
 )
 
