@@ -35,23 +35,19 @@ def run(*arguments, **options):
 
 
 def record(folder):
-    """What `check --deep` saw, beside what torch itself says. No path and no serial number is kept."""
+    """What `check --deep` saw. No path and no serial number is kept."""
     report = json.loads(run("-m", "glm_doctor", "check", "--deep", "--format", "json", stdout=subprocess.PIPE).stdout)
     seen = report["facts"]["environment"]
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    cards = [{key: gpu[key] for key in ("name", "capability", "total_bytes")} for gpu in seen["nvidia"]["gpus"]]
     facts = {
-        "platform": seen["python"]["platform"],
-        **{name: seen[name] for name in ("nvidia", "torch", "kernels", "packages")},
+        "driver": seen["nvidia"]["driver"],
+        "cards": cards,
+        "torch": seen["torch"],
+        "packages": seen["packages"],
+        "bitsandbytes_binaries": seen["kernels"]["bitsandbytes_binaries"],
         "trials": report["trials"],
-        "torch_says": {
-            "cards": [[card.name, [card.major, card.minor], card.total_memory] for card in cards],
-            "architectures": torch.cuda.get_arch_list(),
-        },
     }
-    facts["nvidia"]["visible"] = facts["kernels"]["cpm_trips_on"] = None
-    for gpu in facts["nvidia"]["gpus"]:
-        del gpu["uuid_start"]
-    name = re.sub(r"[^a-z0-9.]+", "-", f"{cards[0].name} torch {torch.__version__}".lower())
+    name = re.sub(r"[^a-z0-9.]+", "-", f"{cards[0]['name']} torch {seen['torch']['version']}".lower())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")
     print(f"Recorded {folder / name}.json", flush=True)

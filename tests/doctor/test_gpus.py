@@ -1,6 +1,7 @@
 """Real cards, drivers and builds of torch, through the real probe over a stand-in for NVIDIA's library."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pynvml
@@ -77,15 +78,15 @@ def test_card_driver_and_torch(probed, card, driver, torch, expected):
 
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.stem)
 def test_a_recorded_machine(probed, path):
-    """tools/try_gpu.py wrote these. What we read without torch is what torch itself said there."""
+    """`check`, which imports no torch, must agree with what really ran there."""
     seen = json.loads(path.read_bytes())
-    gpus = seen["nvidia"]["gpus"]
-    cards = tuple(Card(gpu["name"], gpu["capability"], gpu["total_bytes"] // MIB) for gpu in gpus)
-    environment = probed(Driver(seen["nvidia"]["driver"], cards), TorchBuild(**seen["torch"]), seen["packages"])
-    for gpu, (name, capability, total) in zip(environment.nvidia.visible_gpus, seen["torch_says"]["cards"]):
-        assert (gpu.name, [*gpu.capability], gpu.total_bytes) == (name, capability, pytest.approx(total, rel=0.03))
-    assert {*environment.torch.architectures} <= {*seen["torch_says"]["architectures"]}
-    assert (about_gpus(environment) == []) == (seen["trials"]["torch"] == "ok")
+    cards = tuple(Card(gpu["name"], gpu["capability"], gpu["total_bytes"] // MIB) for gpu in seen["cards"])
+    environment = probed(Driver(seen["driver"], cards), TorchBuild(**seen["torch"]), seen["packages"])
+    kernels = replace(environment.kernels, bitsandbytes_binaries=seen["bitsandbytes_binaries"])
+    report = diagnose(Facts(replace(environment, kernels=kernels)), "en")
+    assert [gpu.total_bytes for gpu in environment.nvidia.visible_gpus] == [gpu["total_bytes"] for gpu in seen["cards"]]
+    assert ({NO_CODE, NO_GPU} <= {*report.passed}) == (seen["trials"]["torch"] == "ok")
+    assert ("bnb-native-library-missing" in report.passed) == (seen["trials"].get("bitsandbytes") == "ok")
 
 
 def test_a_second_card_that_torch_cannot_use(probed):

@@ -48,8 +48,8 @@ FAULTS = {
     "no_end": Text("do not end with a trained {end}", "没有以参与训练的 {end} 结尾"),
 }
 LEFT_TO_TRAINING = Text(
-    "neither the data nor a chat template writes {end} after the last answer; it was added here, as most trainers do",
-    "数据和对话模板都不会在最后一条回答后写上 {end}；这里像多数训练框架那样补上了它",
+    "Neither the data nor a chat template ends the last answer with {end}. It was added here, as most trainers do.",
+    "数据和对话模板都不会在最后一条回答后写上 {end}；这里像多数训练框架那样补上了它。",
 )
 
 
@@ -106,10 +106,9 @@ def examine_data(
     verdicts.judge(EMPTY_SAMPLES, seen("empty", worst) + seen("unreadable", worst))
     verdicts.judge(CUT_SAMPLES, seen("cut_off") + seen("all_cut", worst))
     verdicts.judge(BEYOND_THE_TABLE, seen("beyond", "error"))
-    endless = seen("no_end")
+    verdicts.judge(NO_END, seen("no_end"))
     if chat and not chat.writes_the_end and any(_is_left_open(records[number - 1], end) for number in usable):
-        endless.append(Sighting("info", LEFT_TO_TRAINING.format(end=end)))
-    verdicts.judge(NO_END, endless)
+        verdicts.lines.append(LEFT_TO_TRAINING.format(end=end))
     counts = {fault: len(faults[fault]) for fault in ("cut_off", "no_end")}
     counts |= {"samples": len(records), "examined": len(numbers), "empty": len(numbers) - len(lengths)}
     verdicts.note("data", COUNTED, **counts, median=median(lengths or [0]), longest=max(lengths, default=0))

@@ -1,4 +1,4 @@
-"""Choose a GPU kernel, and launch it. The block sizes and token limits are reasoned, not yet measured on a GPU."""
+"""Choose a GPU kernel, and launch it. The block sizes and token limits are reasoned, and not tuned."""
 
 from __future__ import annotations
 
