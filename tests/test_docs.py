@@ -82,6 +82,7 @@ def desk(tmp_path, monkeypatch):
     base = repair(lay_out("glm2", tmp_path / "repaired"))
     save_adapter(load(base), tmp_path / "lora", target_modules=["query_key_value"])
     (tmp_path / "train.py").write_text(TRAIN)
+    (tmp_path / "train.sh").write_text(f"'{sys.executable}' train.py\n")
     (tmp_path / "arguments.json").write_text('{"output_dir": "out", "evaluation_strategy": "no"}')
     (tmp_path / "error.log").write_text("AttributeError: 'ChatGLMTokenizer' object has no attribute 'tokenizer'")
     (tmp_path / ".venv").symlink_to(sys.prefix)

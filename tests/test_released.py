@@ -90,7 +90,10 @@ def test_a_repaired_folder_loads_upgrades_and_undoes(stored, tmp_path, name):
 
     assert doctor("fix", folder, "--apply").exit_code == 0
     doctor("fix", fresh, "--apply")
-    assert without_journal(folder).items() >= without_journal(fresh).items()
+    upgraded = without_journal(folder)
+    for file, data in without_journal(fresh).items():
+        # The release's own helpers stay for `undo`, and so does its stand-in for GLM-4's import.
+        assert upgraded[file] == data.replace(b"npu_available(*args, **kwargs)", b"npu_available()")
     assert_same_logits(load(copy_of(folder, "upgraded")), stored, folder.name)
 
     if snapshot(folder) != released:

@@ -75,8 +75,9 @@ def ranges_of(signature):
 
 @pytest.mark.parametrize("id", [id for id, signature in SIGNATURES.items() if ranges_of(signature)])
 def test_each_range_has_a_case(folder_of, site_with, id):
-    """Where there is no transformers, the evidence states the range of each defect."""
+    """On a release that a defect does not affect, the evidence states its range."""
     cases = (case for case in CASES if case.id == id)
-    evidence = [line for case in cases for line in site_with(None).findings(folder_of(case))[id]["evidence"]]
+    findings = (site_with(release).findings(folder_of(case))[id] for case in cases for release in ("4.20.0", "9.0.0"))
+    evidence = [line for finding in findings for line in finding["evidence"]]
     stated = set(re.findall(r"\(transformers (\S+)\)$", "\n".join(evidence), re.MULTILINE))
     assert stated == ranges_of(SIGNATURES[id]), "add a case to support/ranges.py, and run tools/record_ranges.py"

@@ -158,7 +158,7 @@ def test_an_unedited_script_is_repaired_examined_and_watched(tmp_path):
     """
     done = run(*python(code), cwd=tmp_path)
     assert (done.returncode, "watched: weights-not-changing" in done.stdout) == (1, True), done.stderr
-    assert "PreflightError: error [no-gradient-path]" in done.stderr.splitlines()[-1]
+    assert "PreflightError: error [no-gradient-path]" in done.stderr.splitlines()[-2]  # `run` sums up last
     assert snapshot(folder) == before
 
 

@@ -138,7 +138,9 @@ DRIFT = "tokenizer-output-drift"
 EXTRACT, TUPLE = "extract-past-api-drift", "kv-cache-tuple-drift"
 CACHE_OF_ONE_LAYER = "RuntimeError: The size of tensor a"  # the test model takes a layer's cache for the whole
 CASES = [
-    Case("file-not-utf8", "glm2", journeys.load_weights, change=add_bom, fails_as=r"SyntaxError: .*U\+FEFF"),
+    Case(
+        "file-not-utf8", "glm2", journeys.load_weights, change=add_bom, fails_as=r"file-not-utf8|SyntaxError: .*U\+FEFF"
+    ),
     Case("remote-code-not-saved", "glm2", journeys.save_alone, "save-code", fails_as=WRONG),
     Case(
         "tokenizer-init-order",

@@ -43,7 +43,7 @@ def load_as_saved(folder, **options):
 
 def load(folder, **options):
     model = load_as_saved(folder, **options).float().eval()
-    return model if "device_map" in options else model.to(DEVICE)
+    return model if DEVICE == "cpu" or "device_map" in options else model.to(DEVICE)
 
 
 def prompt(folder):

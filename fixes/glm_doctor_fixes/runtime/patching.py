@@ -39,9 +39,10 @@ def after_loading(cls: Any, finish: Callable[[Any, set[str]], object]) -> None:
 
     @functools.wraps(cls.from_pretrained.__func__)
     def from_pretrained(model_class: Any, /, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        model, info = (own or _inherited(cls, "from_pretrained")).__func__(
-            model_class, *args, output_loading_info=True, **kwargs
-        )
+        load = (own or _inherited(cls, "from_pretrained")).__func__
+        loaded = load(model_class, *args, output_loading_info=True, **kwargs)
+        # A model's own loader may pass over the request, as Baichuan2's does for a 4-bit checkpoint.
+        model, info = loaded if isinstance(loaded, tuple) else (loaded, {"missing_keys": ()})
         finish(model, set(info["missing_keys"]))
         return (model, info) if output_loading_info else model
 
