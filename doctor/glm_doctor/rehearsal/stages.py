@@ -237,4 +237,8 @@ def _with_bitsandbytes(twin: Twin) -> Any:
         raise NotTestableError("this bitsandbytes needs a GPU", "该版本的 bitsandbytes 需要 GPU")
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     place = 0 if twin.device == "cuda" else "cpu"
-    return twin.load_as_saved(quantization_config=settings, device_map={"": place}, torch_dtype=torch.float32)
+    model = twin.load_as_saved(quantization_config=settings, device_map={"": place}, torch_dtype=torch.float32)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # that kernel fails on layers as narrow as a twin's
+            module.support_avx512bf16_for_cpu = False
+    return model
