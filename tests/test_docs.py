@@ -154,7 +154,8 @@ def test_commands(desk, page):
     for arguments in commands(page):
         if "--packages" in arguments or arguments == ["undo"]:  # test_package_changes.py gives these their own venv
             continue
-        run_command(arguments)
+        if not {"jupyter", "llamafactory-cli", "swift"}.intersection(arguments):  # no stack has these
+            run_command(arguments)
 
 
 def test_merge_and_deploy(desk):

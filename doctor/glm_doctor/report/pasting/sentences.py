@@ -36,6 +36,8 @@ CODE_NAME = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
+# A long number, or digits that are strewn among the letters.
+NOT_IN_CODE = re.compile(r"\d{5}|\d[A-Za-z]\w*\d[A-Za-z]")
 # What is judged as a whole. The first that fits is taken, and the last is a single token.
 PIECE = re.compile(
     r"""
@@ -73,8 +75,9 @@ def _code_names(text: str) -> list[str]:
 
 
 def _is_spelled_as_code(name: str) -> bool:
-    is_users_folder = name.startswith("transformers_modules")
-    return not is_users_folder and all(is_identifier(part) or is_public(part) for part in name.split("."))
+    if name.startswith("transformers_modules") or NOT_IN_CODE.search(name):  # the first holds the user's folder
+        return False
+    return all(is_identifier(part) or is_public(part) for part in name.split("."))
 
 
 def _without_value(labelled: re.Match[str]) -> str:

@@ -35,7 +35,7 @@ HARMLESS_NUMBER = re.compile(
     re.VERBOSE,
 )
 SHARD_OR_STEP = re.compile(r"-\d{5}-of-\d{5}|(?<=^checkpoint)-\d{1,7}$")
-NO_WORD = re.compile(r"[a-z\d]{16}|[A-Z\d]{16}|[a-f\d]{12}|\d{6}|[b-df-hj-np-tv-xz]{7}")
+NO_WORD = re.compile(r"[a-z\d]{16}|[A-Z\d]{16}|[a-f\d]{12}|[b-df-hj-np-tv-xz]{7}")
 POPULAR_PASSWORDS = {"admin", "guest", "hello", "magic", "master", "secret", "shadow", "ubuntu", "welcome"}
 MOST_PARTS = 7
 MOST_FILES = 2000  # of each folder
