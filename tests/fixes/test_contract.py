@@ -15,7 +15,7 @@ from glm_doctor_fixes.plan import open_defects, plan_repairs
 from glm_doctor_fixes.registry import REPAIRS
 from support import scripts
 from support.models import edit, lay_out, snapshot
-from support.using import bitsandbytes_runs_on_cpu, doctor, doctor_json
+from support.using import bitsandbytes_runs_on_cpu, doctor, doctor_json, installed
 
 PATIENTS = (
     "glm1",
@@ -93,6 +93,8 @@ def test_each_repair_alone(tmp_path_factory, repair, newline):
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"], ids=["lf", "crlf"])
 @pytest.mark.parametrize("name", PATIENTS)
 def test_all_repairs_through_the_commands(tmp_path, name, newline):
+    if name == "okapi-cache" and installed("transformers", "<4.36"):
+        pytest.skip("this transformers has no cache objects")
     folder = patient(name, tmp_path, newline)
     before = snapshot(folder)
     planned = doctor_json("fix", folder)["fixes"][0]

@@ -221,6 +221,7 @@ def test_no_repair_reaches_the_library(model_folder):
     assert not torch.nn.Linear(2, 2).weight.is_meta
 
 
+@pytest.mark.skipif(installed("transformers", "<4.36"), reason="it has no cache objects")
 def test_check_and_fix_call_it_unproven(tmp_path):
     folder = lay_out("okapi-cache", tmp_path / "model")
     expected = {"model-code-unproven", "remote-code-name-removed", "stream-package-unusable", "cache-method-removed"}

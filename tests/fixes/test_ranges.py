@@ -14,7 +14,7 @@ from glm_doctor.signatures import SIGNATURES
 from support.outcomes import WORKS, outcome_of
 from support.ranges import CASES, recorded
 from support.sites import Venv
-from support.using import found
+from support.using import found, installed
 
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 
@@ -54,7 +54,7 @@ def around_changes(outcomes):
 @each_case
 def test_on_the_installed_release(folder_of, case):
     release, outcome = version("transformers"), outcome_of(case.journey, folder_of(case))
-    if outcome is None:
+    if outcome is None or (case.model == "okapi-cache" and installed("transformers", "<4.36")):
         pytest.skip("this stack has no such feature")
     assert_agree(case, release, outcome, found(folder_of(case))[case.id])
     assert case.is_shown_by(outcome) == case.is_shown_by(recorded()[str(case)].get(release, outcome))

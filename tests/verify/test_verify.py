@@ -263,14 +263,18 @@ def test_the_command(base, changed):
     def run(*arguments):
         return CliRunner().invoke(main, ["verify", *map(str, arguments)])
 
+    def verdict(result):
+        """Before click 8.2, the lines of progress are mixed in."""
+        return next(line for line in result.stdout.splitlines() if not line.endswith("%"))
+
     broken = changed(lambda weights: weights[f"layers.1.{UP}"].fill_(torch.nan))
     result = run(broken, "--trust-remote-code", "--format", "json")
     assert result.exit_code == 1
     assert json.loads(result.stdout, parse_constant=pytest.fail)["findings"][0]["id"] == "weights-not-finite"
     result = run(base, "--against", base, "--trust-remote-code", "--lang", "zh")
     assert result.exit_code == 0 and "与原模型相比" in result.output.encode("gbk").decode("gbk")
-    assert result.stdout.startswith(("没有发现问题", "没有发现错误"))
-    assert run(broken, "--trust-remote-code", "--lang", "en").stdout.startswith("The cause: ")
+    assert verdict(result).startswith(("没有发现问题", "没有发现错误"))
+    assert verdict(run(broken, "--trust-remote-code", "--lang", "en")).startswith("The cause: ")
     edit((odd := changed()) / "modeling_chatglm.py", ".relu()", ".rule()")
     for words, *arguments in [
         ("--trust-remote-code", base),
