@@ -6,6 +6,7 @@ from .adapter.matching import Fault, Kind, Match, other_generation, unmatched_ta
 from .adapter.settings import is_lora
 from .converting.rotation import ROPE_BASE, rotation
 from .converting.tokenizer import respelt
+from .files.gguf_header import CUT_OFF, GGUF_PART, GgufHeader, gguf_parts, read_gguf_header
 from .files.headers import LFS_POINTER, POINTER, read_bytes, read_header, write_safetensors
 from .files.quantized_config import FORMAT, is_ours
 from .files.settings import read_settings, setting
