@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, NamedTuple, Union
 
 from glm_doctor_fixes import SETTINGS_FILES, plan_repairs
 from glm_doctor_fixes.apply import new_folder, require_new
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 PathOrId = Union[str, Path]
 StageProgress = Callable[[Text, int, int], object]  # the stage, and how much of how much is done
 
+FORMS = ("native",)
 NEEDED_LIBRARIES = ("torch", "numpy", "sentencepiece", "tiktoken", "transformers", "accelerate")
 WRITING, CALIBRATING = Text("Writing", "写入"), Text("Calibrating", "校准")
 
@@ -37,6 +38,13 @@ class Written:
     kl: float | None = None  # calibration: from the float model, in nats a token of held-out text
     held_out_tokens: int = 0
     notes: tuple[Text, ...] = ()
+    group_size: int = 0  # the weights that share a scale; 0 for a whole row
+
+
+class Calibration(NamedTuple):
+    floats: Checkpoint
+    text: str
+    trust_remote_code: bool
 
 
 def silent(stage: Text, done: int, total: int) -> None:
@@ -49,6 +57,7 @@ def merge(
     out: PathOrId,
     *,
     bits: int | None = None,
+    group_size: int | None = None,
     dtype: str | None = None,
     progress: StageProgress = silent,
 ) -> Written:
@@ -57,7 +66,7 @@ def merge(
     with needing_libraries():
         from glm_doctor_quant.checkpoint import writing
 
-        model, survival = writing.merged(base, adapter, bits, dtype)
+        model, survival = writing.merged(base, adapter, bits, group_size, dtype)
         written = _write(repaired(model), out, writing.write_model, progress)
     return replace(written, survived=survival.share, noise=survival.noise) if survival else written
 
@@ -67,6 +76,7 @@ def quantize(
     out: PathOrId,
     *,
     bits: int = 4,
+    group_size: int | None = None,
     calibration: PathOrId | None = None,
     trust_remote_code: bool = False,
     progress: StageProgress = silent,
@@ -77,47 +87,50 @@ def quantize(
         from glm_doctor_quant.checkpoint import writing
 
         floats = writing.read_floats(folder)
-        target = repaired(writing.quantize_checkpoint(floats, bits))
-        if calibration is None:
-            return _write(target, out, writing.write_model, progress)
-        text = writing.read_calibration_text(user_path(calibration))
-        if floats.config.get("auto_map") and not trust_remote_code:
-            raise DoctorError(
-                f"calibration runs the code in {folder}; allow that with --trust-remote-code",
-                f"校准会运行 {folder} 中的代码；请用 --trust-remote-code 确认",
-            )
-        codes = sum(weight.bytes for weight in target.weights.values() if weight.bits)
-        with new_folder(out, target.size + codes) as draft:
-            # transformers 4 caches code by the folder's name, so that must be unique.
-            scratch = draft.with_name(f"calibration_{draft.parent.name}")
-            show = partial(progress, CALIBRATING)
-            found = writing.calibrate(repaired(floats), target, text, scratch, trust_remote_code, show)
-            writing.write_model(found.model, draft, partial(progress, WRITING))
-    return Written(out, target.size, bits, kl=found.kl, held_out_tokens=found.held_out_tokens, notes=target.notes)
+        target = repaired(writing.quantize_checkpoint(floats, bits, group_size))
+        calibrating = _calibration(floats, calibration, trust_remote_code)
+        return _write(target, out, writing.write_model, progress, calibrating)
 
 
 def convert(
     model: PathOrId,
     out: PathOrId,
     *,
+    to: str = "native",
     base: PathOrId | None = None,
+    bits: int | None = None,
+    group_size: int | None = None,
     dtype: str | None = None,
+    calibration: PathOrId | None = None,
+    trust_remote_code: bool = False,
     progress: StageProgress = silent,
 ) -> Written:
-    """Write `model`, or a LoRA adapter, for transformers' native GLM. `base` is an adapter's converted model."""
+    """Write `model`, or a LoRA adapter, in the form `to`. `base` is an adapter's converted model."""
+    if to not in FORMS:
+        choices = ", ".join(FORMS)
+        raise DoctorError(f"--to must be one of {choices}, not {to!r}", f"--to 只能是 {choices}，不能是 {to!r}")
+    if bits is None and (group_size is not None or calibration is not None):
+        raise DoctorError(
+            "--group-size and --calibration need --bits", "--group-size 和 --calibration 需要与 --bits 一起使用"
+        )
     out, (folder, *bases) = _places(out, model, *filter(None, [base]))
     with needing_libraries():
         from glm_doctor_quant.checkpoint import writing
 
         is_adapter = writing.is_adapter(folder)
-        if (dtype if is_adapter else base) is not None:
+        if (dtype or bits) if is_adapter else base:
             raise DoctorError(
-                "--base is for adapters, and --dtype for models", "--base 只用于适配器，--dtype 只用于模型"
+                "--base is for adapters, and --dtype and --bits for models",
+                "--base 只用于适配器，--dtype 和 --bits 只用于模型",
             )
         if is_adapter:
             adapter = writing.converted_adapter(folder, next(iter(bases), None), _find)
             return _write(adapter, out, writing.write_adapter, progress)
-        return _write(writing.converted(folder, dtype), out, writing.write_model, progress)
+        native = writing.converted(folder, dtype)
+        if bits is None:
+            return _write(native, out, writing.write_model, progress)
+        target = writing.quantize_checkpoint(native, bits, group_size).noting(writing.NEEDS_IMPORT)
+        return _write(target, out, writing.write_model, progress, _calibration(native, calibration, trust_remote_code))
 
 
 def _find(name: str) -> Path | None:
@@ -165,7 +178,37 @@ def repaired(model: Checkpoint) -> Checkpoint:
     return writing.with_repairs(model, {change.name: change.after for change in plan.changes})
 
 
-def _write(model: Checkpoint, out: Path, write: Callable[..., None], progress: StageProgress) -> Written:
-    with new_folder(out, model.size) as draft:
+def _calibration(floats: Checkpoint, text_file: PathOrId | None, trust_remote_code: bool) -> Calibration | None:
+    from glm_doctor_quant.checkpoint import writing
+
+    if text_file is None:
+        return None
+    text = writing.read_calibration_text(user_path(text_file))
+    if floats.config.get("auto_map") and not trust_remote_code:
+        raise DoctorError(
+            f"calibration runs the code in {floats.folder}; allow that with --trust-remote-code",
+            f"校准会运行 {floats.folder} 中的代码；请用 --trust-remote-code 确认",
+        )
+    return Calibration(repaired(floats), text, trust_remote_code)
+
+
+def _write(
+    model: Checkpoint,
+    out: Path,
+    write: Callable[..., None],
+    progress: StageProgress,
+    calibration: Calibration | None = None,
+) -> Written:
+    from glm_doctor_quant.checkpoint import writing
+
+    written = Written(out, model.size, model.bits, notes=model.notes, group_size=model.group_size)
+    set_aside = sum(weight.bytes for weight in model.weights.values() if weight.bits) if calibration else 0
+    with new_folder(out, model.size + set_aside) as draft:
+        if calibration:
+            # transformers 4 caches code by the folder's name, so that must be unique.
+            scratch = draft.with_name(f"calibration_{draft.parent.name}")
+            floats, text, trust_remote_code = calibration
+            found = writing.calibrate(floats, model, text, scratch, trust_remote_code, partial(progress, CALIBRATING))
+            model, written = found.model, replace(written, kl=found.kl, held_out_tokens=found.held_out_tokens)
         write(model, draft, partial(progress, WRITING))
-    return Written(out, model.size, model.bits, notes=model.notes)
+    return written

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .import_hook import when_imported
 from .lora import teach_lora
 from .matmul import quantized_linear
-from .packing import dequantize_weight, packed_width, quantize_weight
+from .packing import dequantize_weight, group_size_of, packed_width, quantize_weight, scale_shape
 
 
 class PackedModule(nn.Module):
@@ -22,11 +22,18 @@ class PackedModule(nn.Module):
     weight: nn.Parameter
     weight_scale: nn.Parameter
 
-    def __init__(self, rows: int, columns: int, bits: int, device: Any, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, rows: int, columns: int, bits: int, device: Any, dtype: torch.dtype | None, group_size: int = 0
+    ) -> None:
         super().__init__()
         self.bits = bits
         self.weight = _frozen(torch.empty((rows, packed_width(columns, bits)), dtype=torch.int8, device=device))
-        self.weight_scale = _frozen(torch.empty(rows, dtype=dtype, device=device))
+        self.weight_scale = _frozen(torch.empty(scale_shape(rows, columns, group_size), dtype=dtype, device=device))
+
+    @property
+    def group_size(self) -> int:
+        """The weights that share a scale, or 0 if a whole row does."""
+        return group_size_of(self.weight, self.weight_scale, self.bits)
 
     @property
     def weight_bit_width(self) -> int:
@@ -66,24 +73,29 @@ class QuantizedLinear(PackedModule):
         bias: bool = True,
         *,
         bits: int = 4,
+        group_size: int = 0,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         """An empty layer, to load a checkpoint into."""
-        super().__init__(out_features, in_features, bits, device, dtype)
+        super().__init__(out_features, in_features, bits, device, dtype, group_size)
         self.in_features, self.out_features = in_features, out_features
-        self.register_parameter("bias", _frozen(torch.empty_like(self.weight_scale)) if bias else None)
+        self.register_parameter(
+            "bias", _frozen(torch.empty(out_features, dtype=dtype, device=device)) if bias else None
+        )
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, bits: int = 4, *, empty_init: bool = False) -> QuantizedLinear:
+    def from_linear(
+        cls, linear: nn.Linear, bits: int = 4, *, group_size: int = 0, empty_init: bool = False
+    ) -> QuantizedLinear:
         """Quantize `linear` on its own device. With `empty_init`, take only its shape, device and dtype."""
         weight = linear.weight
         if not weight.is_floating_point():
             raise TypeError(f"the weight is already quantized ({weight.dtype})")
         shape = linear.in_features, linear.out_features
-        layer = cls(*shape, bias=False, bits=bits, device=weight.device, dtype=weight.dtype)
+        layer = cls(*shape, bias=False, bits=bits, group_size=group_size, device=weight.device, dtype=weight.dtype)
         if not empty_init:
-            layer.weight, layer.weight_scale = map(_frozen, quantize_weight(weight, bits))
+            layer.weight, layer.weight_scale = map(_frozen, quantize_weight(weight, bits, group_size=group_size))
         if linear.bias is not None:
             layer.bias = _frozen(linear.bias.detach().clone())
         return layer.train(linear.training)
@@ -92,8 +104,9 @@ class QuantizedLinear(PackedModule):
         return quantized_linear(input, self.weight, self.weight_scale, self.bias, self.bits)
 
     def extra_repr(self) -> str:
-        has_bias = self.bias is not None
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={has_bias}, bits={self.bits}"
+        shape = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        groups = f", group_size={self.group_size}" if self.weight_scale.dim() == 2 else ""
+        return f"{shape}, bits={self.bits}{groups}"
 
 
 class QuantizedEmbedding(PackedModule):

@@ -79,9 +79,12 @@ def plain_multiply(x: Tensor, packed: Tensor, scales: Tensor, bits: int, backwar
     """A tile of rows at a time. Reordering the activations once is cheaper than interleaving each byte's codes."""
     planes, dtype = 8 // bits, compute_dtype(x)
     wide = torch.promote_types(dtype, torch.float32)
-    # Codes are exact in every dtype, so a CPU saves a pass by scaling the activations or the result instead.
+    # Codes are exact in every dtype, so a CPU saves a pass by applying a row's scale to the activations or the result.
     # A GPU scales as it converts, which also keeps fp16 sums in range.
-    inside, outside = (None, scales.to(wide) / (16 if bits == 4 else 1)) if x.is_cpu else (scales, None)
+    if x.is_cpu and scales.dim() == 1:
+        inside, outside = None, scales.to(wide) / (16 if bits == 4 else 1)
+    else:
+        inside, outside = scales, None
     if backward:
         grad = (x if outside is None else x * outside).to(dtype)
         total = x.new_zeros((len(x), packed.shape[1] * planes), dtype=wide)  # or each tile would add a 16-bit rounding
@@ -120,7 +123,16 @@ def _float_tiles(
     buffer = None
     for tile, codes in _code_tiles(packed, bits):
         buffer = codes.new_empty(codes.shape, dtype=dtype) if buffer is None else buffer[: len(codes)]
-        yield tile, buffer.copy_(codes) if scales is None else torch.mul(codes, scales[tile, None].float(), out=buffer)
+        if scales is None:
+            yield tile, buffer.copy_(codes)
+            continue
+        by_group = scales[tile].reshape(len(codes), 1, -1, 1)
+        shape = len(codes), 8 // bits, by_group.shape[2], -1
+        if packed.is_cpu:  # where an operation on mixed dtypes makes copies
+            buffer.copy_(codes).view(shape).mul_(by_group.to(dtype) / (16 if bits == 4 else 1))
+        else:
+            torch.mul(codes.reshape(shape), by_group.float(), out=buffer.view(shape))
+        yield tile, buffer
 
 
 def _suits_int8_kernel(x: Tensor, packed: Tensor) -> bool:

@@ -1,7 +1,11 @@
-"""ChatGLM's weight format: symmetric codes, one scale a row, and two int4 codes a byte with the even column on top."""
+"""The weight format: symmetric codes, and two int4 codes a byte with the even column on top.
+
+The scales are `[rows]`, as ChatGLM has them, or `[rows, groups]`. A group size of 0 means one scale a row.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -21,6 +25,24 @@ def packed_width(columns: int, bits: int) -> int:
     if columns * bits % 8:
         raise ValueError(f"int4 holds two weights a byte, so it needs an even number of input features, not {columns}")
     return columns * bits // 8
+
+
+def fitting_group_size(columns: int, wanted: int) -> int:
+    """A row that `wanted` does not divide gets smaller groups, so that all of its groups are whole."""
+    if type(wanted) is not int or wanted < 0 or wanted % 2:
+        raise ValueError(f"the group size must be an even number, or 0 for one scale a row, not {wanted!r}")
+    return math.gcd(columns, wanted) if wanted else 0
+
+
+def scale_shape(rows: int, columns: int, group_size: int) -> tuple[int, ...]:
+    size = fitting_group_size(columns, group_size)
+    return (rows, columns // size) if size else (rows,)
+
+
+def group_size_of(packed: Tensor, scales: Tensor, bits: int) -> int:
+    if scales.dim() < packed.dim():
+        return 0
+    return packed.shape[-1] * 8 // bits // scales.shape[-1]
 
 
 def row_tiles(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
@@ -47,14 +69,18 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
 
 
 @torch.no_grad()
-def quantize_weight(weight: Tensor, bits: int, *, signed: bool = False) -> tuple[Tensor, Tensor]:
-    """A float matrix to its packed codes and row scales, on the matrix's own device.
+def quantize_weight(weight: Tensor, bits: int, *, signed: bool = False, group_size: int = 0) -> tuple[Tensor, Tensor]:
+    """A float matrix to its packed codes and scales, on the matrix's own device.
 
     `signed` gives each row's largest weight the most negative code, which ChatGLM's own formula never uses.
+    Groups are always signed.
     """
     packed_width(weight.shape[1], bits)
-    kernels = installed_kernels()
-    packed, scales = (kernels and kernels.quantize(weight, bits, signed)) or plain_quantize(weight, bits, signed)
+    if size := fitting_group_size(weight.shape[1], group_size):
+        packed, scales = plain_quantize_groups(weight, bits, size)
+    else:
+        kernels = installed_kernels()
+        packed, scales = (kernels and kernels.quantize(weight, bits, signed)) or plain_quantize(weight, bits, signed)
     if not (scales.is_meta or scales.isfinite().all()):
         raise ValueError("the weight holds NaN or infinity, so it cannot be quantized")
     return packed, scales
@@ -81,6 +107,31 @@ def plain_quantize(weight: Tensor, bits: int, signed: bool) -> tuple[Tensor, Ten
     return packed, scales
 
 
+def plain_quantize_groups(weight: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor]:
+    rows, columns = weight.shape
+    packed = weight.new_empty((rows, packed_width(columns, bits)), dtype=torch.int8)
+    scales = weight.new_empty(scale_shape(rows, columns, group_size))
+    if weight.is_meta:
+        return packed, scales
+    lowest_code = -(2 ** (bits - 1))
+    for tile in row_tiles(rows, columns, weight.device):
+        values = weight[tile].float().unflatten(1, (-1, group_size))
+        low, high = values.amin(dim=-1), values.amax(dim=-1)
+        scale = exact_in_any_dtype(torch.where(high >= -low, high, low) / lowest_code)
+        scales[tile] = scale
+        codes = (values / scale.masked_fill(scale == 0, 1)[..., None]).round_().clamp_(lowest_code, -lowest_code - 1)
+        packed[tile] = pack(codes.flatten(1).to(torch.int8), bits)
+    return packed, scales
+
+
+def exact_in_any_dtype(scales: Tensor) -> Tensor:
+    """Rounded so that a model keeps its weights in bf16, in fp16 and in a GGUF file, whose scales are fp16."""
+    return scales.bfloat16().half().float()
+
+
 def dequantize_weight(packed: Tensor, scales: Tensor, bits: int) -> Tensor:
     """The float weights that packed rows stand for, in the scales' dtype."""
-    return unpack(packed, bits).to(scales.dtype) * scales[..., None]
+    if scales.dim() < packed.dim():
+        scales = scales[..., None]
+    groups = unpack(packed, bits).to(scales.dtype).unflatten(-1, (scales.shape[-1], -1))
+    return (groups * scales[..., None]).flatten(-2)

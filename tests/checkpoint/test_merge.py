@@ -14,7 +14,7 @@ from glm_doctor.checkpoints import merge
 from glm_doctor_quant import dequantize_weight, quantize_weight
 from glm_doctor_quant.checkpoint.files import weight, writer
 from support.checkpoints import IDS, edit_json, native_model, resave_adapter, save_adapter
-from support.models import lay_out, snapshot
+from support.models import lay_out, scale_of_each, snapshot
 from support.using import assert_close, doctor, doctor_json, installed, load, logits, prompt
 
 ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -236,7 +236,9 @@ def test_merging_and_quantizing_at_once(tmp_path, model_folder, name, bits):
     for got, exact in zip(merged.transformer.layers, model.merge_and_unload().transformer.layers):
         layer, wanted = got.query_key_value, exact.query_key_value.weight
         assert layer.bits == got.dense_4h_to_h.bits == bits
-        assert ((layer.dequantize() - wanted).abs() <= layer.weight_scale.abs()[:, None] * 1.001).all()
+        assert (
+            (layer.dequantize() - wanted).abs() <= scale_of_each(layer.weight_scale.abs(), wanted.shape[1]) * 1.04
+        ).all()
 
 
 def test_a_change_that_bf16_would_round_away_is_stored_in_float32(tmp_path):

@@ -32,7 +32,7 @@ def divergence(exact, approximate):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("name", ["glm1", "glm2", "glm4", "baichuan"])
 def test_chatglms_format_with_signed_scales(tmp_path, name, bits):
-    out = quantize(lay_out(name, tmp_path / "base"), tmp_path / f"signed_{name}_{bits}", bits=bits).out
+    out = quantize(lay_out(name, tmp_path / "base"), tmp_path / f"signed_{name}_{bits}", bits=bits, group_size=0).out
     stored, floats = load_file(out / "model.safetensors"), weights(name)
     assert json.loads((out / "config.json").read_bytes())["quantization_bit"] == bits
     assert stored.keys() == weights(name, bits).keys()
@@ -128,16 +128,17 @@ def test_without_our_quantizer_loading_fails_and_importing_it_is_enough(tmp_path
 
 def test_a_later_format_is_refused(tmp_path):
     native_model("llama", tmp_path / "base")
-    edit_json(tmp_path / "base/config.json", quantization_config={"quant_method": "glm_doctor", "format": 3})
+    edit_json(tmp_path / "base/config.json", quantization_config={"quant_method": "glm_doctor", "format": 4})
     assert "upgrade glm-doctor" in doctor("convert", tmp_path / "base", "--out", tmp_path / "out").output
 
 
-def test_gptq_halves_a_layers_output_error_on_correlated_inputs():
+@pytest.mark.parametrize("size", [0, 30])
+def test_gptq_halves_a_layers_output_error_on_correlated_inputs(size):
     torch.manual_seed(0)
     weight, values = torch.randn(40, 300), torch.randn(2000, 60) @ torch.randn(60, 300) + torch.randn(2000, 300)
     weight[3], values[:, 7] = 0, 0
     (inputs := Inputs(300)).add(values[:1500])
-    ways = gptq(weight, inputs, 4, torch.float32), quantize_weight(weight, 4, signed=True)
+    ways = gptq(weight, inputs, 4, size, torch.float32), quantize_weight(weight, 4, signed=True, group_size=size)
     ours, plain = ((values[1500:] @ (dequantize_weight(*way, 4) - weight).T).norm() for way in ways)
     assert ours < plain / 2
 

@@ -108,7 +108,7 @@ def test_every_launch_compiles(monkeypatch, capability, dtype, bits, shared_memo
     packed, scales = torch.zeros(256, 256 * bits // 8, dtype=torch.int8), torch.zeros(256, dtype=dtype)
     for tokens, backward in itertools.product((2, 16, 64, 512), (False, True)):
         x = torch.zeros(tokens, 256, dtype=dtype)
-        gpu.multiplier(x, dtype, bits, backward)(x, packed, scales)
+        gpu.multiplier(x, dtype, bits, 0, backward)(x, packed, scales)
     assert {name for name, *_ in built} == {"decode", "unpack"} | ({"matmul"} if capability >= (8, 0) else set())
     for (name, *_), kernel in built.items():
         assert kernel.asm["cubin"]

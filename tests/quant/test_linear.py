@@ -25,11 +25,13 @@ def network():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("tokens", "features"), [(2, 24), (2, 64), (20, 64)])
-def test_output_and_gradient(monkeypatch, tokens, features, dtype, bits, device):
+@pytest.mark.parametrize(
+    ("tokens", "features", "size"), [(2, 24, 0), (2, 64, 0), (20, 64, 0), (2, 24, 32), (20, 64, 32)]
+)
+def test_output_and_gradient(monkeypatch, tokens, features, size, dtype, bits, device):
     monkeypatch.setattr("glm_doctor_quant.packing.CPU_TILE_WEIGHTS", 1)  # three tiles
     torch.manual_seed(0)
-    layer = QuantizedLinear.from_linear(nn.Linear(features, 600).to(device, dtype), bits=bits)
+    layer = QuantizedLinear.from_linear(nn.Linear(features, 600).to(device, dtype), bits=bits, group_size=size)
     x = torch.randn(tokens, 2, features).to(device, dtype).transpose(0, 1).requires_grad_()
     y, weight = layer(x), unpack_by_the_book(layer.weight.cpu(), layer.weight_scale.cpu(), bits).to(device)
     grad = torch.randn(y.shape).to(y)

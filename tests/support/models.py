@@ -333,7 +333,12 @@ def unpack_by_the_book(packed, scales, bits):
         row if bits == 8 else [code for byte in row for code in (byte // 16, (byte + 8) % 16 - 8)]
         for row in packed.tolist()
     ]
-    return torch.tensor(rows, dtype=torch.float64) * scales.double()[:, None]
+    return torch.tensor(rows, dtype=torch.float64) * scale_of_each(scales, len(rows[0])).double()
+
+
+def scale_of_each(scales, columns):
+    scales = scales.reshape(len(scales), -1)
+    return scales.repeat_interleave(columns // scales.shape[1], dim=1)
 
 
 def reference_logits(state, ids, bits=0):

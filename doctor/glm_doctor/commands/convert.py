@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from glm_doctor_quant.common.text import Text
@@ -10,7 +12,7 @@ from .. import checkpoints
 from .help import command, option
 from .output import ANY_PATH, Output, speaks
 from .progress import progress_of
-from .writing import dtype_option, out_option, report
+from .writing import calibration_option, dtype_option, group_size_option, out_option, report, trust_option
 
 
 @command(
@@ -39,7 +41,18 @@ from .writing import dtype_option, out_option, report
         "转换适配器时使用：将要加载该适配器的、已转换的模型。",
     ),
 )
+@option(
+    "--to",
+    type=click.Choice(checkpoints.FORMS),
+    default="native",
+    help=Text("The form to write.  [default: native]", "要写出的格式。  [默认：native]"),
+)
+@option("--bits", type=click.Choice(["4", "8"]), help=Text("Quantize the result.", "量化转换结果。"))
+@group_size_option
 @dtype_option
+@calibration_option
+@trust_option
 @speaks
-def convert(output: Output, model: str, out: str, base: str | None, dtype: str | None) -> int:
-    return report(output, checkpoints.convert(model, out, base=base, dtype=dtype, progress=progress_of(output)))
+def convert(output: Output, model: str, out: str, bits: str | None, **options: Any) -> int:
+    size = int(bits) if bits else None
+    return report(output, checkpoints.convert(model, out, bits=size, progress=progress_of(output), **options))

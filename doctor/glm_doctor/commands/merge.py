@@ -10,7 +10,7 @@ from .. import checkpoints
 from .help import command, option
 from .output import ANY_PATH, Output, speaks
 from .progress import progress_of
-from .writing import dtype_option, out_option, report
+from .writing import dtype_option, group_size_option, out_option, report
 
 
 @command(
@@ -35,8 +35,13 @@ from .writing import dtype_option, out_option, report
     type=click.Choice(["4", "8"]),
     help=Text("Quantize the result.  [default: as the base is]", "量化合并结果。  [默认：与基座模型相同]"),
 )
+@group_size_option
 @dtype_option
 @speaks
-def merge(output: Output, base: str, adapter: str, out: str, bits: str | None, dtype: str | None) -> int:
+def merge(
+    output: Output, base: str, adapter: str, out: str, bits: str | None, group_size: int | None, dtype: str | None
+) -> int:
     size = int(bits) if bits else None
-    return report(output, checkpoints.merge(base, adapter, out, bits=size, dtype=dtype, progress=progress_of(output)))
+    progress = progress_of(output)
+    written = checkpoints.merge(base, adapter, out, bits=size, group_size=group_size, dtype=dtype, progress=progress)
+    return report(output, written)

@@ -10,7 +10,7 @@ from .. import checkpoints
 from .help import command, option
 from .output import ANY_PATH, Output, speaks
 from .progress import progress_of
-from .writing import out_option, report
+from .writing import calibration_option, group_size_option, out_option, report, trust_option
 
 
 @command(
@@ -28,23 +28,24 @@ from .writing import out_option, report
 @option(
     "--bits", type=click.Choice(["4", "8"]), required=True, help=Text("The bits of each weight.", "每个权重的位数。")
 )
-@option(
-    "--calibration",
-    type=ANY_PATH,
-    metavar="TEXT_FILE",
-    help=Text("Run GPTQ on this text, for a much closer result.", "用这份文本运行 GPTQ，结果会更接近原模型。"),
-)
-@option(
-    "--trust-remote-code",
-    is_flag=True,
-    help=Text("Let calibration run the model's own code.", "允许校准过程运行模型自带的代码。"),
-)
+@group_size_option
+@calibration_option
+@trust_option
 @speaks
-def quantize(output: Output, model: str, out: str, bits: str, calibration: str | None, trust_remote_code: bool) -> int:
+def quantize(
+    output: Output,
+    model: str,
+    out: str,
+    bits: str,
+    group_size: int | None,
+    calibration: str | None,
+    trust_remote_code: bool,
+) -> int:
     written = checkpoints.quantize(
         model,
         out,
         bits=int(bits),
+        group_size=group_size,
         calibration=calibration,
         trust_remote_code=trust_remote_code,
         progress=progress_of(output),

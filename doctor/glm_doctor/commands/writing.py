@@ -15,6 +15,7 @@ from .output import ANY_PATH, Output
 
 WROTE = Text("Wrote {out}: {size:,.1f} MiB{bits}.", "已写入 {out}：{size:,.1f} MiB{bits}。")
 BITS = Text(", int{bits}", "，int{bits}")
+IN_GROUPS = Text(", int{bits} in groups of {size}", "，int{bits}，每 {size} 个权重一组")
 CHANGE_KEPT = Text(
     "{share:.1%} of the adapter's change survived rounding. Rounding error is {noise:.2f} times that change.",
     "舍入后保留了适配器改动的 {share:.1%}。舍入误差是该改动的 {noise:.2f} 倍。",
@@ -36,10 +37,31 @@ dtype_option = option(
     type=click.Choice(FLOAT_DTYPES),
     help=Text("Of the float weights.  [default: the model's own]", "浮点权重的数据类型。  [默认：模型自身的类型]"),
 )
+group_size_option = option(
+    "--group-size",
+    type=int,
+    metavar="N",
+    help=Text(
+        "The weights that share a scale. 0 is a row, as ChatGLM has it.  [default: 32 for int4, 0 for int8]",
+        "共用一个缩放系数的权重个数。0 表示整行，即 ChatGLM 自己的格式。  [默认：int4 为 32，int8 为 0]",
+    ),
+)
+calibration_option = option(
+    "--calibration",
+    type=ANY_PATH,
+    metavar="TEXT_FILE",
+    help=Text("Run GPTQ on this text, for a much closer result.", "用这份文本运行 GPTQ，结果会更接近原模型。"),
+)
+trust_option = option(
+    "--trust-remote-code",
+    is_flag=True,
+    help=Text("Let calibration run the model's own code.", "允许校准过程运行模型自带的代码。"),
+)
 
 
 def report(output: Output, written: Written) -> int:
-    bits = BITS.format(bits=written.bits) if written.bits else ""
+    form = IN_GROUPS if written.group_size else BITS
+    bits = form.format(bits=written.bits, size=written.group_size) if written.bits else ""
     output.say(WROTE.format(out=written.out, size=written.bytes / 2**20, bits=bits))
     if written.survived is not None:
         output.say(CHANGE_KEPT.format(share=written.survived, noise=written.noise))

@@ -76,7 +76,8 @@ def _quantize(
         )
         return model
     skip = getattr(model.config, "float_layers", ()) if empty_init else ()
-    quantize_model(model, bits, empty_init=empty_init, device=device, skip=skip)
+    group_size = getattr(model.config, "quantization_group_size", 0) if empty_init else 0
+    quantize_model(model, bits, group_size=group_size, empty_init=empty_init, device=device, skip=skip)
     if quantize_embeddings and isinstance(model.get_input_embeddings(), torch.nn.Embedding):
         embedding = QuantizedEmbedding(model.get_input_embeddings(), bits, empty_init=empty_init)
         model.set_input_embeddings(embedding)

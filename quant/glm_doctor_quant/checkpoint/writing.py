@@ -43,8 +43,10 @@ BASE_NOT_RECORDED = Text(
 )
 
 
-def merged(base: Path, adapter: Path, bits: int | None, dtype: str | None) -> tuple[Checkpoint, Survival | None]:
-    return merged_model(read_model(base), read_adapter(adapter), bits, dtype)
+def merged(
+    base: Path, adapter: Path, bits: int | None, group_size: int | None, dtype: str | None
+) -> tuple[Checkpoint, Survival | None]:
+    return merged_model(read_model(base), read_adapter(adapter), bits, group_size, dtype)
 
 
 def read_floats(folder: Path) -> Checkpoint:

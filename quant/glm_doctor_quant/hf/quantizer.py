@@ -19,11 +19,14 @@ class Method(str, Enum):  # transformers 4 reads `.value`
 
 
 class Config(QuantizationConfigMixin):
-    def __init__(self, bits: int, layers: list[str], float_layers: Any = (), format: Any = None, **_: Any) -> None:
+    def __init__(
+        self, bits: int, layers: list[str], float_layers: Any = (), group_size: int = 0, format: Any = None, **_: Any
+    ) -> None:
         require_known_format(format)
         self.quant_method = cast(Any, Method.OURS)
         self.format = format
-        self.bits, self.layers, self.float_layers = bits, layers, list(float_layers)
+        self.bits, self.group_size = bits, group_size
+        self.layers, self.float_layers = layers, list(float_layers)
 
 
 class Quantizer(HfQuantizer):
@@ -53,7 +56,15 @@ class Quantizer(HfQuantizer):
                 has_bias = layer.bias is not None
                 is_conv1d = type(layer).__name__ == "Conv1D"
                 inputs, outputs = weight.shape if is_conv1d else weight.shape[::-1]
-                packed = QuantizedLinear(inputs, outputs, has_bias, bits=config.bits, device="meta", dtype=weight.dtype)
+                packed = QuantizedLinear(
+                    inputs,
+                    outputs,
+                    has_bias,
+                    bits=config.bits,
+                    group_size=config.group_size,
+                    device="meta",
+                    dtype=weight.dtype,
+                )
                 parent, _, child = name.rpartition(".")
                 owner = model.get_submodule(parent)
                 setattr(owner, child, packed)

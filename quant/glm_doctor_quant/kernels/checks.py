@@ -16,7 +16,7 @@ def check_multiply(kernel: Any, x: Tensor, packed: Tensor, scales: Tensor, bits:
     rows, tokens = min(len(packed), 256 + len(packed) % 16), min(len(x), 144 + len(x) % 16)
     x = _random(tokens, rows if backward else x.shape[1]).to(x)
     packed = (_random(rows, packed.shape[1]) * 128).floor().to(packed)
-    scales = (_random(rows) / 64).to(scales)
+    scales = (_random(rows, *scales.shape[1:]) / 64).to(scales)
     expected = plain_multiply(x.cpu().double(), packed.cpu(), scales.cpu(), bits, backward)
     error = (kernel(x, packed, scales).cpu() - expected).abs().max() / expected.abs().max()
     # fp32 may be TF32, if the user allows that.

@@ -16,6 +16,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from ..packing import group_size_of
 from . import OLDEST_NUMBA, OLDEST_TRITON
 from .checks import check_multiply, check_quantize
 
@@ -31,18 +32,23 @@ _failed: set[tuple[torch.device, torch.dtype]] = set()
 
 
 def multiply(x: Tensor, packed: Tensor, scales: Tensor, bits: int, backward: bool) -> Tensor | None:
-    """`x @ W.T` for a matrix `x`, or `x @ W` if `backward`: contiguous, and in `x`'s dtype. Autocast is off."""
+    """`x @ W.T` for a matrix `x`, or `x @ W` if `backward`: contiguous, and in `x`'s dtype. Autocast is off.
+
+    `scales` is `[rows]` or `[rows, groups]`. Releases that know no groups return None for the second.
+    """
     (rows, width), (tokens, features) = packed.shape, x.shape
     columns = width * 8 // bits
     # Kernels read raw memory, so anything odd is left to torch, which handles it or names it.
-    fits = tokens and features == (rows if backward else columns) and scales.shape == (rows,)
+    group_size = group_size_of(packed, scales, bits)
+    fits = tokens and features == (rows if backward else columns)
+    fits = fits and scales.shape == ((rows, columns / group_size) if group_size else (rows,))
     plain_bytes = packed.dtype == torch.int8 and packed.is_contiguous() and scales.dtype in DTYPES
     if not (fits and plain_bytes and x.device == packed.device == scales.device and _is_worthwhile(x, rows, columns)):
         return None
     kernel = _trusted(
         x,
-        (rows, columns),
-        lambda backend: backend.multiplier(x, scales.dtype, bits, backward),
+        (rows, columns, group_size),
+        lambda backend: backend.multiplier(x, scales.dtype, bits, group_size, backward),
         lambda kernel: check_multiply(kernel, x, packed, scales, bits, backward),
     )
     return kernel and kernel(x.contiguous(), packed, scales.contiguous())

@@ -39,6 +39,12 @@ class Checkpoint:
         return max((weight.bits for weight in self.weights.values()), default=0)
 
     @property
+    def group_size(self) -> int:
+        """The size that gives each layer the groups that it has."""
+        sizes = {weight.group_size for weight in self.weights.values()} - {0}
+        return math.lcm(*sizes) if sizes else 0
+
+    @property
     def size(self) -> int:
         """In bytes, once it is written."""
         files = (len(file) if isinstance(file, bytes) else file.stat().st_size for file in self.files.values())
@@ -154,7 +160,7 @@ def _join_scales(weights: dict[str, Weight], bits: int, folder: Path) -> dict[st
         )
     for name in packed:
         codes, scales = weights[name], weights.pop(f"{name}_scale", None)
-        if scales is None or len(codes.shape) != 2 or scales.shape != codes.shape[:1]:
+        if scales is None or not _fit_each_other(codes.shape, scales.shape):
             raise DoctorError(
                 f"{folder}: {name} is not in ChatGLM's quantized format", f"{folder}：{name} 不是 ChatGLM 的量化格式"
             )
@@ -162,6 +168,13 @@ def _join_scales(weights: dict[str, Weight], bits: int, folder: Path) -> dict[st
     return weights
 
 
+def _fit_each_other(codes: tuple[int, ...], scales: tuple[int, ...]) -> bool:
+    if len(codes) != 2 or scales[:1] != codes[:1]:
+        return False
+    return len(scales) == 1 or (len(scales) == 2 and scales[1] > 0 and codes[1] % scales[1] == 0)
+
+
 def joined(codes: Weight, scales: Weight, bits: int) -> Weight:
     shape = (codes.rows, codes.shape[1] * 8 // bits)
-    return from_packed(scales.dtype, shape, bits, lambda rows: (codes.read(rows), scales.read(rows)))
+    group_size = shape[1] // scales.shape[1] if len(scales.shape) == 2 else 0
+    return from_packed(scales.dtype, shape, bits, lambda rows: (codes.read(rows), scales.read(rows)), group_size)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...common.text import DoctorError
-from ...packing import dequantize_weight, packed_width, quantize_weight, unpack
+from ...packing import dequantize_weight, fitting_group_size, packed_width, quantize_weight, scale_shape, unpack
 from .tensors import FLOAT_DTYPES, ITEM_BYTES
 
 TILE_WEIGHTS = 1 << 19  # stays in a core's cache from its reading to its writing
@@ -26,6 +26,7 @@ class Weight:
     read: Callable[[slice], Tensor]  # new memory each time. Rows that are worked out come in fp32, not yet rounded
     bits: int = 0
     read_packed: Callable[[slice], tuple[Tensor, Tensor]] | None = None  # codes and scales
+    group_size: int = 0  # the weights that share a scale; 0 for a whole row
 
     @property
     def rows(self) -> int:
@@ -44,7 +45,8 @@ class Weight:
         if not self.bits:
             return {name: (self.dtype, self.shape)}
         width = packed_width(self.shape[1], self.bits)
-        return {name: ("int8", (self.rows, width)), f"{name}_scale": (self.dtype, (self.rows,))}
+        scales = scale_shape(self.rows, self.shape[1], self.group_size)
+        return {name: ("int8", (self.rows, width)), f"{name}_scale": (self.dtype, scales)}
 
     @property
     def bytes(self) -> int:
@@ -63,41 +65,54 @@ class Weight:
 
 
 def from_packed(
-    dtype: str, shape: tuple[int, ...], bits: int, read_packed: Callable[[slice], tuple[Tensor, Tensor]]
+    dtype: str,
+    shape: tuple[int, ...],
+    bits: int,
+    read_packed: Callable[[slice], tuple[Tensor, Tensor]],
+    group_size: int = 0,
 ) -> Weight:
     def read(rows: slice) -> Tensor:
         codes, scales = read_packed(rows)
         return dequantize_weight(codes, scales.float(), bits)
 
-    return Weight(dtype, shape, read, bits, read_packed)
+    return Weight(dtype, shape, read, bits, read_packed, group_size)
 
 
 def in_floats(weight: Weight) -> Weight:
-    return replace(weight, bits=0, read_packed=None)
+    return replace(weight, bits=0, read_packed=None, group_size=0)
 
 
-def quantized(name: str, weight: Weight, bits: int) -> Weight:
-    """By the signed-scale rule, straight from the unrounded rows."""
+def quantized(name: str, weight: Weight, bits: int, group_size: int) -> Weight:
+    """By the signed-scale rule, straight from the unrounded rows. Codes that the new form can hold are kept."""
+    columns = weight.shape[1]
+    group_size = fitting_group_size(columns, group_size)
+    if (weight.bits, weight.group_size) == (bits, group_size):
+        return weight
+    repeats, rest = divmod(weight.group_size or columns, group_size or columns)
 
     def read_packed(rows: slice) -> tuple[Tensor, Tensor]:
-        if weight.read_packed and weight.bits < bits:  # int8 holds int4's codes as they are
+        if weight.read_packed and weight.bits <= bits and not rest:
             codes, scales = weight.read_packed(rows)
-            return unpack(codes, weight.bits), scales
+            scales = scales.reshape(len(codes), -1).repeat_interleave(repeats, dim=1)
+            codes = codes if weight.bits == bits else unpack(codes, weight.bits)
+            return codes, scales if group_size else scales[:, 0]
         try:
-            codes, scales = quantize_weight(weight.read(rows), bits, signed=True)
+            codes, scales = quantize_weight(weight.read(rows), bits, signed=True, group_size=group_size)
         except ValueError:
             raise not_finite(name) from None
         return codes, scales.to(weight.torch_dtype)
 
-    return weight if weight.bits == bits else from_packed(weight.dtype, weight.shape, bits, read_packed)
+    return from_packed(weight.dtype, weight.shape, bits, read_packed, group_size)
 
 
 def some_rows(weight: Weight, start: int, count: int) -> Weight:
-    return Weight(
-        weight.dtype,
-        (count, *weight.shape[1:]),
-        lambda rows: weight.read(slice(start + rows.start, start + rows.stop)),
-    )
+    def moved(rows: slice) -> slice:
+        return slice(start + rows.start, start + rows.stop)
+
+    part = replace(weight, shape=(count, *weight.shape[1:]), read=lambda rows: weight.read(moved(rows)))
+    if read_packed := weight.read_packed:
+        return replace(part, read_packed=lambda rows: read_packed(moved(rows)))
+    return part
 
 
 def transposed(weight: Weight) -> Weight:

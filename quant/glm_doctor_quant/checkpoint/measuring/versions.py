@@ -8,7 +8,7 @@ from pathlib import Path
 from ...common.families import family_of
 from ..adapter.base_model import leaf_of, setting_of_text_model
 from ..adapter.reader import read_adapter
-from ..files.quantized_config import with_quantization
+from ..files.quantized_config import without_quantization
 from ..files.reader import Checkpoint, read_model
 from ..files.weight import Weight, in_floats, transposed
 from ..merging.model import with_its_tokenizer
@@ -37,7 +37,7 @@ class Version:
 def read_version(folder: Path) -> Version:
     model = read_model(folder)
     bits = {name: weight.bits for name, weight in model.weights.items() if weight.bits}
-    version = Version(replace(model, config=with_quantization(model.config, 0, (), ())), bits)
+    version = Version(replace(model, config=without_quantization(model.config)), bits)
     weights = dict(model.weights)
     for name in bits:
         weights[name] = transposed(weights[name]) if version.is_transposed(name) else in_floats(weights[name])

@@ -12,7 +12,7 @@ from ..adapter.reader import Adapter
 from ..files.reader import Checkpoint, other_files
 from ..files.settings import json_bytes, read_settings
 from ..files.weight import Weight, in_floats, in_tiles, quantized, transposed
-from ..quantizing.model import block_linears, quantize_checkpoint, require_quantizable, with_dtype
+from ..quantizing.model import block_linears, chosen_group_size, quantize_checkpoint, require_quantizable, with_dtype
 from .survival import Pair, Survival, measure_survival
 from .weights import Merge
 
@@ -49,27 +49,30 @@ ITS_TOKENIZER = Text("The tokenizer is the one saved with the adapter.", "分词
 
 @in_tiles()
 def merged_model(
-    base: Checkpoint, adapter: Adapter, bits: int | None, dtype: str | None
+    base: Checkpoint, adapter: Adapter, bits: int | None, group_size: int | None, dtype: str | None
 ) -> tuple[Checkpoint, Survival | None]:
     """A quantized base gives a quantized result, even without `bits`."""
     merge = Merge(base, adapter)
-    asked_bits = bits
+    asked = bits, group_size
+    bits = base.bits if bits is None else bits
+    group_size = chosen_group_size(base, bits, group_size)
+    is_new_form = (bits, group_size) != (base.bits, base.group_size)
     model = with_dtype(with_its_tokenizer(merge.result, adapter.folder), dtype)
-    if bits := base.bits if bits is None else bits:
+    if bits:
         require_quantizable(model, bits)
         linears = set(block_linears(merge.weights))
         _require_mergeable(merge, linears)
         # Float weights lie anywhere between two codes, so a small change tips its share of them over.
         # Quantized weights lie on the codes, and fall back onto them.
-        if bits != base.bits:
-            survival = _survival(merge, merge.adapted.keys() & linears, dtype, bits)
+        if is_new_form:
+            survival = _survival(merge, merge.adapted.keys() & linears, dtype, bits, group_size)
             if survival is None or survival.share >= ENOUGH:
                 is_noisy = bits == 4 and survival is not None and survival.noise > MUCH_NOISE
-                model = quantize_checkpoint(model.noting(NOISY) if is_noisy else model, bits)
+                model = quantize_checkpoint(model.noting(NOISY) if is_noisy else model, bits, group_size)
                 return model, survival or _survival(merge, merge.adapted.keys() - linears, dtype)
-        floats = merge.changed if bits != base.bits else {name for name in linears if not merge.weights[name].bits}
+        floats = merge.changed if is_new_form else {name for name in linears if not merge.weights[name].bits}
         keep = {merge.full_name(name) for name in floats & linears}
-        model = quantize_checkpoint(model, bits, keep)
+        model = quantize_checkpoint(model, bits, group_size, keep)
         if keep:
             size = sum(model.weights[name].bytes for name in keep) / 2**20
             model = model.noting(KEPT_IN_FLOATS.format(count=len(keep), size=size, bits=bits))
@@ -81,7 +84,7 @@ def merged_model(
         return model, survival
     if dtype:
         return model.noting(MOSTLY_LOST), survival
-    wider, kept = merged_model(base, adapter, asked_bits, "float32")
+    wider, kept = merged_model(base, adapter, *asked, "float32")
     return wider.noting(WIDENED.format(dtype=min(stored), share=survival.share)), kept
 
 
@@ -100,11 +103,13 @@ def _require_mergeable(merge: Merge, linears: set[str]) -> None:
         )
 
 
-def _survival(merge: Merge, names: Iterable[str], dtype: str | None, bits: int = 0) -> Survival | None:
+def _survival(
+    merge: Merge, names: Iterable[str], dtype: str | None, bits: int = 0, group_size: int = 0
+) -> Survival | None:
     def pair(name: str, weight: Weight) -> Pair:
         exact = transposed(weight) if bits and name in merge.conv1d else in_floats(weight)
         rounded = replace(exact, dtype=dtype or exact.dtype)
-        return Pair(exact, quantized(name, rounded, bits) if bits else rounded)
+        return Pair(exact, quantized(name, rounded, bits, group_size) if bits else rounded)
 
     changes = ((name, *merge.adapted[name]) for name in sorted(names))
     return measure_survival((pair(name, before), pair(name, after)) for name, before, after in changes)

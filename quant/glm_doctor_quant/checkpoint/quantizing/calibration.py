@@ -85,7 +85,7 @@ def calibrate(
             for name, layer in layers.items():
                 matrix = layer.weight.T if name in conv1d else layer.weight
                 old = weights[name]
-                codes, scales = gptq(matrix, inputs.pop(name), old.bits, old.torch_dtype)
+                codes, scales = gptq(matrix, inputs.pop(name), old.bits, old.group_size, old.torch_dtype)
                 matrix.copy_(dequantize_weight(codes, scales.float(), old.bits))
                 weights[name] = _set_aside(old, codes, scales, scratch / f"{name}.safetensors")
             for place, each in enumerate(zip(states, calls)):
@@ -138,7 +138,9 @@ def _inputs_of(
 
 def _set_aside(like: Weight, codes: Tensor, scales: Tensor, path: Path) -> Weight:
     """Keep a layer's codes on disk until the shards are written."""
-    in_memory = from_packed(like.dtype, like.shape, like.bits, lambda rows: (codes[rows], scales[rows]))
+    in_memory = from_packed(
+        like.dtype, like.shape, like.bits, lambda rows: (codes[rows], scales[rows]), like.group_size
+    )
     write_files({path: {"weight": in_memory}}, lambda done, total: None)
     file = read_file(path)
     return joined(file["weight"], file["weight_scale"], like.bits)

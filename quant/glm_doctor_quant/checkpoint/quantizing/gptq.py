@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...matmul import dense_multiplier
-from ...packing import pack
+from ...packing import exact_in_any_dtype, pack
 
 DAMPING = 0.01
 ROWS_AT_ONCE = 64
@@ -35,38 +35,44 @@ class Inputs:
         return self.upper
 
 
-def gptq(weight: Tensor, inputs: Inputs, bits: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def gptq(weight: Tensor, inputs: Inputs, bits: int, group_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Packed codes, and scales in `dtype`."""
     energy = inputs.upper.diagonal().clone()
     order = energy.argsort(descending=True)
-    scales = torch.cat([_best_scales(rows, energy, bits, dtype) for rows in weight.split(ROWS_AT_ONCE)])
+    scales = torch.cat([_best_scales(rows, energy, bits, group_size, dtype) for rows in weight.split(ROWS_AT_ONCE)])
     spread = _spread(inputs.moments(), order)
-    divisor = scales.float().masked_fill(scales == 0, 1)
-    columns = (weight.T[order] / divisor).contiguous()  # in units of a code
+    divisors = scales.float().masked_fill(scales == 0, 1).T.contiguous()
+    groups = (order // (group_size or len(order))).tolist()
+    columns = weight.T[order].contiguous()  # each becomes its codes
     for start in range(0, len(columns), COLUMNS_AT_ONCE):
         end = min(start + COLUMNS_AT_ONCE, len(columns))
         errors = torch.empty_like(columns[start:end])
         for index in range(start, end):
             wanted = torch.addmv(columns[index], errors[: index - start].T, spread[start:index, index], alpha=-1)
-            columns[index] = _codes(wanted, bits)
-            errors[index - start] = (wanted - columns[index]) / spread[index, index]
+            divisor = divisors[groups[index]]
+            columns[index] = _codes(wanted / divisor, bits)
+            errors[index - start] = (wanted - columns[index] * divisor) / spread[index, index]
         columns[end:].addmm_(spread[start:end, end:].T, errors, alpha=-1)
-    return pack(columns.to(torch.int8)[order.argsort()].T.contiguous(), bits), scales
+    codes = pack(columns.to(torch.int8)[order.argsort()].T.contiguous(), bits)
+    return codes, scales if group_size else scales[:, 0]
 
 
 def _codes(quotients: Tensor, bits: int) -> Tensor:
     return quotients.round().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
-def _best_scales(rows: Tensor, energy: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
-    """Clipping a row's largest weights gives the rest finer codes. Weigh that by how much each column is used."""
-    largest = rows.gather(1, rows.abs().argmax(dim=1, keepdim=True))[:, 0]
-    choices = torch.stack([(largest * shrinkage / -(2 ** (bits - 1))).to(dtype).float() for shrinkage in SHRINKAGES])
+def _best_scales(rows: Tensor, energy: Tensor, bits: int, group_size: int, dtype: torch.dtype) -> Tensor:
+    """Clipping a group's largest weights gives the rest finer codes. Weigh that by how much each column is used."""
+    groups = rows.unflatten(1, (-1, group_size or rows.shape[1]))
+    energy = energy.view(groups.shape[1:])
+    largest = groups.gather(2, groups.abs().argmax(dim=2, keepdim=True))
+    choices = torch.stack([largest * shrinkage / -(2 ** (bits - 1)) for shrinkage in SHRINKAGES])
+    choices = exact_in_any_dtype(choices) if group_size else choices.to(dtype).float()
     errors = [
-        (_codes(rows / scale.masked_fill(scale == 0, 1)[:, None], bits) * scale[:, None] - rows).square_() @ energy
+        ((_codes(groups / scale.masked_fill(scale == 0, 1), bits) * scale - groups).square_() * energy).sum(2, True)
         for scale in choices
     ]
-    return choices.gather(0, torch.stack(errors).argmin(dim=0, keepdim=True))[0].to(dtype)
+    return choices.gather(0, torch.stack(errors).argmin(dim=0, keepdim=True))[0, :, :, 0].to(dtype)
 
 
 def _spread(moments: Tensor, order: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from ..files.weight import Weight, in_floats, quantized, transposed
 ANY_BLOCKS = "|".join(of_all(lambda family: [family.layers.blocks], FAMILIES))
 # Only the path to the block tells: CogVLM's text blocks have layers for image tokens, named `vision_*`.
 IN_A_TEXT_BLOCK = re.compile(rf"(?:(?:(?!vision|visual|image|audio).)*\.)?(?:{ANY_BLOCKS})\.\d+\.")
+DEFAULT_GROUP_SIZE = {4: 32, 8: 0}  # int8 is close enough with one scale a row
 
 
 def block_linears(weights: Mapping[str, Weight]) -> list[str]:
@@ -26,6 +27,20 @@ def block_linears(weights: Mapping[str, Weight]) -> list[str]:
 
 def conv1d_weights(weights: Mapping[str, Weight]) -> set[str]:
     return transposed_weights({name: weight.shape for name, weight in weights.items() if not weight.bits})
+
+
+def chosen_group_size(model: Checkpoint, bits: int, asked: int | None) -> int:
+    """A quantized model keeps its own, so that its codes are not rounded again."""
+    if asked is None:
+        return model.group_size if 0 < model.bits <= bits else DEFAULT_GROUP_SIZE.get(bits, 0)
+    if type(asked) is not int or asked < 0 or asked % 2:
+        raise DoctorError(
+            f"the group size must be an even number, or 0 for one scale a row, not {asked!r}",
+            f"分组大小必须是偶数，或用 0 表示每行一个缩放系数，不能是 {asked!r}",
+        )
+    if not bits:
+        raise DoctorError("--group-size needs --bits", "--group-size 需要与 --bits 一起使用")
+    return asked
 
 
 def require_quantizable(model: Checkpoint, bits: int) -> None:
@@ -47,20 +62,25 @@ def require_quantizable(model: Checkpoint, bits: int) -> None:
             )
 
 
-def quantize_checkpoint(model: Checkpoint, bits: int, keep: Collection[str] = ()) -> Checkpoint:
+def quantize_checkpoint(
+    model: Checkpoint, bits: int, group_size: int | None = None, keep: Collection[str] = ()
+) -> Checkpoint:
     """`keep` names the weights that stay in floats."""
     require_quantizable(model, bits)
+    group_size = chosen_group_size(model, bits, group_size)
     weights = dict(model.weights)
     conv1d = conv1d_weights(model.weights)
     names = block_linears(model.weights)
-    for name in {*names, *(name for name, weight in weights.items() if weight.bits)}:
+    for name in {name for name, weight in weights.items() if weight.bits} - {*names}:
+        weights[name] = quantized(name, weights[name], bits, 0)  # ChatGLM-6B's tables have one scale a row
+    for name in names:
         weight = transposed(weights[name]) if name in conv1d else weights[name]
-        weights[name] = in_floats(weights[name]) if name in keep else quantized(name, weight, bits)
+        weights[name] = in_floats(weights[name]) if name in keep else quantized(name, weight, bits, group_size)
     layers = [name.removesuffix(".weight") for name in names]
     floats = [layer for layer in layers if f"{layer}.weight" in keep]
     if not any(weight.bits for weight in weights.values()):
         bits = 0
-    return replace(model, weights=weights, config=with_quantization(model.config, bits, layers, floats))
+    return replace(model, weights=weights, config=with_quantization(model.config, bits, group_size, layers, floats))
 
 
 def with_dtype(model: Checkpoint, dtype: str | None) -> Checkpoint:

@@ -15,8 +15,8 @@ from .quantize import Quantize
 from .unpack import Unpack
 
 
-def multiplier(x: Tensor, scale_dtype: torch.dtype, bits: int, backward: bool) -> Dot | Tiled | None:
-    if not (_can_convert(x.dtype) and _can_convert(scale_dtype)):
+def multiplier(x: Tensor, scale_dtype: torch.dtype, bits: int, group_size: int, backward: bool) -> Dot | Tiled | None:
+    if group_size or not (_can_convert(x.dtype) and _can_convert(scale_dtype)):
         return None
     tokens = x.shape[0]
     if backward or tokens > _most_dot_tokens(x.dtype):

@@ -18,9 +18,9 @@ from . import programs
 MOST_FUSED_TOKENS = 256  # beyond this, unpacking once for cuBLAS beats unpacking for each block of tokens
 
 
-def multiplier(x: Tensor, scale_dtype: torch.dtype, bits: int, backward: bool) -> Any:
+def multiplier(x: Tensor, scale_dtype: torch.dtype, bits: int, group_size: int, backward: bool) -> Any:
     capability, tokens = _capability(x.device), x.shape[0]
-    if capability < OLDEST_GPU:
+    if capability < OLDEST_GPU or group_size:
         return None
     # Triton does not use sm_75's tensor cores, and would round fp32 to TF32.
     can_fuse = capability >= (8, 0) and x.dtype != torch.float32
