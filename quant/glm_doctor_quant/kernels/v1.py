@@ -1,4 +1,4 @@
-"""What a repaired folder calls. Folders outlive releases, so these two functions keep their arguments and meaning.
+"""What a repaired folder calls: `multiply` and `quantize`. Folders outlive releases, so their meaning never changes.
 
 Either returns None when it has no kernel for its input, and the folder's own plain torch code does the work.
 """
@@ -36,6 +36,12 @@ def multiply(x: Tensor, packed: Tensor, scales: Tensor, bits: int, backward: boo
 
     `scales` is `[rows]` or `[rows, groups]`. Releases that know no groups return None for the second.
     """
+    kernel = multiplier(x, packed, scales, bits, backward)
+    return kernel and kernel(x.contiguous(), packed, scales.contiguous())
+
+
+def multiplier(x: Tensor, packed: Tensor, scales: Tensor, bits: int, backward: bool) -> Any:
+    """The kernel for contiguous tensors like these, or None. `shortcuts` keeps it for a whole generation."""
     (rows, width), (tokens, features) = packed.shape, x.shape
     columns = width * 8 // bits
     # Kernels read raw memory, so anything odd is left to torch, which handles it or names it.
@@ -45,13 +51,12 @@ def multiply(x: Tensor, packed: Tensor, scales: Tensor, bits: int, backward: boo
     plain_bytes = packed.dtype == torch.int8 and packed.is_contiguous() and scales.dtype in DTYPES
     if not (fits and plain_bytes and x.device == packed.device == scales.device and _is_worthwhile(x, rows, columns)):
         return None
-    kernel = _trusted(
+    return _trusted(
         x,
         (rows, columns, group_size),
         lambda backend: backend.multiplier(x, scales.dtype, bits, group_size, backward),
         lambda kernel: check_multiply(kernel, x, packed, scales, bits, backward),
     )
-    return kernel and kernel(x.contiguous(), packed, scales.contiguous())
 
 
 def quantize(weight: Tensor, bits: int, signed: bool) -> tuple[Tensor, Tensor] | None:
