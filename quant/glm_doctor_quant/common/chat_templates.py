@@ -3,14 +3,14 @@
 # ChatGLM2's and 3's own `chat` reads a marker in a message as plain text, and a fast tokenizer would take it for the
 # token. So the templates put this character into it, which the tokenizer drops only after it has looked for markers.
 BREAK = "\ufdd0"  # Unicode keeps it for a program's own use
-_AS_TEXT = "".join(
+AS_TEXT = "".join(
     f" | replace('{start}', '{start[0]}{BREAK}{start[1:]}')" for start in ("<|", "<sop>", "</s>", "<unk>", "[gMASK]")
 )
 
 CHATGLM2 = (
     "[gMASK]<sop>{% set count = namespace(rounds=0) %}"
     "{% for message in messages %}"
-    "{% set content = (message['content'] or '')" + _AS_TEXT + " %}"
+    "{% set content = (message['content'] or '')" + AS_TEXT + " %}"
     "{% if message['role'] == 'user' %}"
     "{% set count.rounds = count.rounds + 1 %}"
     "{{ '[Round ' ~ count.rounds ~ ']\\n\\n问：' ~ content ~ '\\n\\n' }}"
@@ -26,7 +26,7 @@ CHATGLM3 = (
     "{% if message['role'] == 'system' and 'tools' in message %}"
     "{% set content = content ~ '\\n' ~ (message['tools'] | tojson(indent=4)) %}"
     "{% endif %}"
-    "{% set content = (content or '')" + _AS_TEXT + " %}"
+    "{% set content = (content or '')" + AS_TEXT + " %}"
     "{{ '<|' ~ message['role'] ~ '|>' ~ (message['metadata'] or '') ~ '\\n' ~ (' ' ~ content if content else '') }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -36,4 +36,13 @@ GLM4 = (
     "{{ '<|' ~ message['role'] ~ '|>' ~ (message['metadata'] or '') ~ '\\n' ~ message['content'] }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+# Baichuan's. Its generation settings have the ids of the two markers, which take the place of these words.
+USER, ASSISTANT = "USER", "ASSISTANT"
+TWO_MARKERS = (
+    "{% for message in messages %}"
+    "{% if message['role'] == 'user' %}USER{% elif message['role'] != 'system' %}ASSISTANT{% endif %}"
+    "{{ message['content'] }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}ASSISTANT{% endif %}"
 )

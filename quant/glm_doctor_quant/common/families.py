@@ -77,7 +77,22 @@ class Prompt(NamedTuple):
     # The settings with the ids that the model searches its input for, each with the published ids, the default first.
     marker_ids: Mapping[str, tuple[int, ...]] = {}
     end_ids: Strings = ()  # those of them that end every prompt
+    role_ids: Strings = ()  # the generation settings with the ids that open the user's turn and the model's
     templates: Templates = Templates()
+
+
+class Architecture(NamedTuple):
+    """How llama.cpp runs a type of model."""
+
+    name: str  # in a GGUF file
+    defaults: Mapping[str, Any] = {}  # of the settings that a config leaves out, where they are not Llama's
+    # llama.cpp rotates neighbouring rows of the queries and keys, where the checkpoint has the halves of a head.
+    pairs_rows: bool = False
+    fused_mlp: bool = False  # one matrix holds the gate and the way up
+    square_attention: bool = False  # its heads together must be as wide as the hidden state
+    all_biases: bool = False  # `attention_bias` is also for the attention's output, and `mlp_bias` counts
+    frequency_factors: bool = False  # it takes a factor for each frequency of the rotation
+    norms: Strings = ("attn_norm", "ffn_norm")  # of a block, as GGUF names them
 
 
 class Family(NamedTuple):
@@ -130,6 +145,10 @@ _GLM_4_TEMPLATES = Templates(
         *("glm4", "chatglm4", "chatglm3", "codegeex4", "glm4_0414", "glm4_z1_rumination", "glm4v", "chatglm4v"),
         *("glm4_1v", "glm4_5", "glm4_5v", "glm4_7", "glm_ocr", "glm_edge_v", "glm5_1", "glm5_2", "glm5_3", "glm5_next"),
     ),
+)
+_GLM_4_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _CHATGLM_VARIANTS = r"-6b(-base|-32k|-128k)?(-int[48])?"
 _GLM_BLOCK = {
@@ -283,10 +302,7 @@ FAMILIES = (
         lineage=r"glm-?4(?=[-_]9b)|codegeex4",
         prompt=Prompt(chat_templates.GLM4, start=_GLM_START, stops=_GLM_4_STOPS, templates=_GLM_4_TEMPLATES),
         is_bfloat16=True,
-        word_pattern=(
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-            r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        ),
+        word_pattern=_GLM_4_WORDS,
         pieces={151552: 151329},
         quirks=("tokens_only_in_settings", "hidden_head", "only_padded_size", "own_classifier"),
     ),
@@ -299,7 +315,10 @@ FAMILIES = (
         published=r"baichuan2?-(7|13)b(-base|-chat)?",
         lineage=r"baichuan2?(?=[-_]\d+b)",
         layers=Layers(attention=("W_pack",), lora=("W_pack",)),
-        prompt=Prompt(templates=Templates(("baichuan2", "baichuan"), ("baichuan",))),
+        prompt=Prompt(
+            role_ids=("user_token_id", "assistant_token_id"),
+            templates=Templates(("baichuan2", "baichuan"), ("baichuan",)),
+        ),
         pieces={64000: 64000, 125696: 125696},
         reads_quantization_bit=True,
         quirks=("single_word_tokens", "own_bitsandbytes"),
@@ -358,6 +377,46 @@ UNKNOWN = Family(
     vocabulary_files=("spiece.model", "vocab.txt"),
     has_plain_vocabulary=False,
 )
+
+_LLAMA = Architecture("llama", pairs_rows=True, all_biases=True, frequency_factors=True)
+_GLM_DEFAULTS = {"partial_rotary_factor": 0.5, "head_dim": 128, "rms_norm_eps": 1.5625e-07, "attention_bias": True}
+_EXPERT_DEFAULTS = {
+    **dict.fromkeys(("n_shared_experts", "n_group", "topk_group", "first_k_dense_replace"), 1),
+    "rms_norm_eps": 1e-5,
+    "norm_topk_prob": True,
+}
+# By model type. A family with a `native_type` goes by that.
+ARCHITECTURES = {
+    "glm": Architecture("chatglm", _GLM_DEFAULTS, fused_mlp=True, square_attention=True),
+    "glm4": Architecture(
+        "glm4", _GLM_DEFAULTS, fused_mlp=True, norms=("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+    ),
+    "glm4_moe": Architecture(
+        "glm4moe",
+        _EXPERT_DEFAULTS | {"partial_rotary_factor": 0.5, "routed_scaling_factor": 1.0},
+        norms=("attn_norm", "post_attention_norm"),
+    ),
+    "glm4_moe_lite": Architecture("deepseek2", _EXPERT_DEFAULTS | {"routed_scaling_factor": 1.8}),
+    "glm_moe_dsa": Architecture(
+        "glm-dsa", _EXPERT_DEFAULTS | {"routed_scaling_factor": 2.5, "first_k_dense_replace": 3}
+    ),
+    "baichuan": Architecture("baichuan", pairs_rows=True),
+    "llama": _LLAMA,
+    "mistral": _LLAMA._replace(defaults={"sliding_window": 4096}),
+    "qwen2": Architecture("qwen2", {"attention_bias": True, "use_sliding_window": False}, square_attention=True),
+    "qwen3": Architecture("qwen3", {"use_qk_norm": True, "head_dim": 128, "use_sliding_window": False}),
+}
+# llama.cpp tells Baichuan's two kinds of positions apart by the number of blocks alone. The first kind is Llama's.
+ROTARY_BLOCKS, ALIBI_BLOCKS, PLAIN_ARCHITECTURE = 32, 40, _LLAMA
+# llama.cpp's name for each way of cutting text into words, by its steps. "words" is GPT-2's pattern.
+WORD_SPLITTERS: Mapping[tuple[str | None, ...], str] = {
+    (_GLM_4_WORDS,): "glm4",  # Llama 3's too
+    (_GLM_4_WORDS.replace("{1,3}", ""),): "qwen2",
+    ("digits", "words"): "smollm",
+    ("words",): "gpt-2",
+}
+# And for each kind of vocabulary.
+SENTENCEPIECE_KIND, BYTE_LEVEL_KIND = "llama", "gpt2"
 
 
 def of_all(names: Callable[[Family], Iterable[str]], rows: Iterable[Family] = (*FAMILIES, UNKNOWN)) -> Strings:

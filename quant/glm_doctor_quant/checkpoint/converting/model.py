@@ -67,7 +67,7 @@ def split_rows(weight: Weight, modules: list[str], query_rows: int) -> dict[str,
 
 
 def native_model(model: Checkpoint, dtype: str | None) -> Checkpoint:
-    config = _native_config(model)
+    config = native_config(model)
     query_rows = config["num_attention_heads"] * config["head_dim"]
     weights: dict[str, Weight] = {}
     for name, weight in model.weights.items():
@@ -99,7 +99,7 @@ def native_model(model: Checkpoint, dtype: str | None) -> Checkpoint:
     return with_dtype(native, dtype)
 
 
-def _native_config(model: Checkpoint) -> dict[str, Any]:
+def native_config(model: Checkpoint) -> dict[str, Any]:
     remote, folder = model.config, model.folder
     family = next((family for family in families_by_code(remote) if family.native_type), None)
     if family is None:
@@ -143,11 +143,14 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, (int, float)) and 0 < value < math.inf
 
 
-def _rotation(model: Checkpoint, family: Family) -> dict[str, Any]:
+def modeling_code(model: Checkpoint, family: Family) -> list[bytes]:
     used = re.findall(rf"(\w+)\.{family.model_type}", str(model.config.get("auto_map")), re.I)
     names = {name for name in model.files if re.fullmatch(r"modeling\w*\.py", name)}
-    sources = (model.content(name) for name in names.intersection(f"{name}.py" for name in used) or names)
-    if settings := rotation(float(model.config.get("rope_ratio", 1)), sources):
+    return [model.content(name) for name in names.intersection(f"{name}.py" for name in used) or names]
+
+
+def _rotation(model: Checkpoint, family: Family) -> dict[str, Any]:
+    if settings := rotation(float(model.config.get("rope_ratio", 1)), modeling_code(model, family)):
         return settings
     raise refusal(
         model.folder,

@@ -37,8 +37,8 @@ def fast_tokenizer(folder: Path, longest: int) -> FastTokenizer:
     data = path.read_bytes()
     try:
         template = decode(jinja.read_bytes()) if jinja.is_file() else settings.get("chat_template")
-        added = _added_tokens(settings, read_settings(folder / "added_tokens.json"))
-        family = _family(folder, data, settings)
+        added = added_tokens(settings, read_settings(folder / "added_tokens.json"))
+        family = tokenizer_family(folder, data, settings)
         prompt = family.prompt
         end = prompt.stops[0]
         if family.word_pattern:
@@ -80,7 +80,7 @@ def fast_tokenizer(folder: Path, longest: int) -> FastTokenizer:
     return FastTokenizer(files, stops, pad_id)
 
 
-def _added_tokens(settings: Mapping[str, Any], by_content: Mapping[str, Any]) -> Added:
+def added_tokens(settings: Mapping[str, Any], by_content: Mapping[str, Any]) -> Added:
     added = {int(id): {"content": content, **FLAGS} for content, id in by_content.items()}
     for id, token in (settings.get("added_tokens_decoder") or {}).items():
         flags = {flag: token.get(flag, default) for flag, default in FLAGS.items()}
@@ -88,7 +88,7 @@ def _added_tokens(settings: Mapping[str, Any], by_content: Mapping[str, Any]) ->
     return added
 
 
-def _family(folder: Path, vocabulary: bytes, settings: Mapping[str, Any]) -> Family:
+def tokenizer_family(folder: Path, vocabulary: bytes, settings: Mapping[str, Any]) -> Family:
     if re.match(rb"[\w+/=]+ \d+\r?\n", vocabulary):
         return next(family for family in CONVERTIBLE if family.word_pattern)
     # ChatGLM2 and 3 share a vocabulary file. Only their code, or failing that their name, tells them apart.
@@ -106,6 +106,11 @@ def respelt(template: object, prompt: Prompt) -> str:
     if not isinstance(template, str) or "{% if loop.first %}" + prompt.own_start + "<|" in template:
         return prompt.template
     return template.replace(prompt.own_start, "".join(prompt.start))
+
+
+def is_spelt(marker: str, prompt: Prompt) -> bool:
+    """Whether a chat template has to spell it. The other markers stay plain text, as in the original."""
+    return marker in prompt.start or marker.startswith("<|")
 
 
 def _merges(ranks: Mapping[str, float]) -> list[str]:
@@ -148,8 +153,7 @@ def _from_sentencepiece(data: bytes, prompt: Prompt) -> tuple[dict[str, Any], Ad
     if not is_plain or len(set(ranks.values())) != len(ranks) or not all(rank.is_integer() for rank in ranks.values()):
         raise ValueError("tokenizer.model is not ChatGLM's kind of BPE, or has pieces that were added by hand")
     vocabulary = {piece: id for id, piece in enumerate([*pieces, *prompt.markers])}
-    # The other markers stay plain text, as in the original. A chat template has to spell these.
-    spelt = ["<unk>", "</s>", *(token for token in prompt.markers if token in prompt.start or token.startswith("<|"))]
+    spelt = ["<unk>", "</s>", *(marker for marker in prompt.markers if is_spelt(marker, prompt))]
     blank = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
     unbroken = {"type": "Replace", "pattern": {"Regex": rf"(?<=[<\[]){BREAK}"}, "content": ""}
     decoders = [
