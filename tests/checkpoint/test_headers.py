@@ -1,5 +1,6 @@
 """The header readers, against what torch and safetensors write, whole and damaged."""
 
+import collections
 import io
 import json
 import zipfile
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glm_doctor_quant.checkpoint.adapter.keys import split_key
-from glm_doctor_quant.checkpoint.reading import DamagedError, read_bytes, read_header, write_safetensors
+from glm_doctor_quant.checkpoint.reading import ITEM_BYTES, DamagedError, read_bytes, read_header, write_safetensors
 from glm_doctor_quant.common.text import DoctorError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -121,6 +122,75 @@ def test_parameters_and_tensors_with_attributes_are_found(folder):
     marked.note = "x"
     path = saved(folder, {"a": torch.nn.Parameter(torch.ones(2)), "b": marked, "step": 3}, "zip")
     assert {name: info.shape for name, info in read_header(path).items()} == {"a": (2,), "b": (3,)}
+
+
+class OnAnotherDevice:
+    """Pickled as torch pickles a tensor of XLA and other back ends that have no storage."""
+
+    def __reduce__(self):
+        return torch._utils._rebuild_device_tensor_from_cpu_tensor, (torch.ones(2, 3), torch.float32, "cpu", False)
+
+
+class State(dict):
+    pass
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        collections.defaultdict(list, a=torch.ones(2, 3)),
+        State(a=torch.ones(2, 3)),
+        {"a": torch.ones(2, 3), "steps": collections.deque([1]), "seen": collections.Counter("ab"), "tags": {"x"}},
+        {"a": OnAnotherDevice()},
+    ],
+    ids=["defaultdict", "subclass", "other values", "device"],
+)
+def test_tensors_are_found_in_whatever_torch_saves(folder, state):
+    if isinstance(state["a"], OnAnotherDevice) and not hasattr(torch._utils, "_rebuild_device_tensor_from_cpu_tensor"):
+        pytest.skip("this torch does not save tensors so")
+    path = saved(folder, state, "zip")
+    assert read_bytes(path, read_header(path)["a"]) == raw(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("kind", ["zip", "safetensors"])
+def test_every_dtype_that_can_be_saved_and_loaded(folder, kind):
+    load = safetensors.torch.load_file if kind == "safetensors" else torch.load
+    read = 0
+    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
+        if "qint" in str(dtype) or "quint" in str(dtype) or dtype == torch.bool:
+            continue  # not every byte is a value of these
+        try:
+            tensor = torch.arange(64, dtype=torch.uint8).view(2, 32).view(dtype)
+            load(path := saved(folder, {"a": tensor}, kind))
+        except (KeyError, RuntimeError, TypeError, ValueError, AttributeError):
+            continue
+        info = read_header(path)["a"]
+        assert (f"torch.{info.dtype}", info.shape) == (str(dtype), tuple(tensor.shape))
+        assert read_bytes(path, info) == bytes(range(64)) and ITEM_BYTES[info.dtype] == tensor.element_size()
+        read += 1
+    assert read >= 10
+
+
+def test_a_tensor_of_torchs_own_quantization(folder):
+    path = saved(folder, {"a": torch.quantize_per_tensor(torch.ones(2, 3), 0.5, 0, torch.qint8)}, "zip")
+    assert read_bytes(path, read_header(path)["a"]) == bytes([2] * 6)
+
+
+@pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="this torch always writes them")
+def test_a_pickle_without_checksums(folder):
+    torch.serialization.set_crc32_options(False)
+    try:
+        path = saved(folder, {"a": torch.ones(2, 3)}, "zip")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert read_bytes(path, read_header(path)["a"]) == raw(torch.ones(2, 3))
+
+
+def test_a_header_that_starts_with_a_space(folder):
+    data = safetensors.torch.save({"a": torch.ones(2, 3)})
+    path = folder / "spaced.safetensors"
+    path.write_bytes((int.from_bytes(data[:8], "little") + 8).to_bytes(8, "little") + b" " * 8 + data[8:])
+    assert read_bytes(path, read_header(path)["a"]) == raw(torch.ones(2, 3))
 
 
 def test_a_compressed_pickle_is_listed_but_not_misread(folder):

@@ -16,7 +16,8 @@ from .tensors import ITEM_BYTES, STORED_DTYPES, DamagedError, TensorInfo, counts
 LFS_POINTER = b"version https://git-lfs"
 POINTER = Text("a Git LFS pointer, not the file itself", "只是 Git LFS 指针，不是文件本身")
 LARGEST_SAFETENSORS_HEADER = 100_000_000  # the format's own limit
-SAFETENSORS_NAMES = {name: alias for name, _, alias, _ in STORED_DTYPES}
+JSON_STARTS = (b"{", b" ", b"\t", b"\r", b"\n")
+SAFETENSORS_NAMES = {name: alias for name, _, alias, _ in STORED_DTYPES if alias}
 TORCH_NAMES = {alias: name for name, alias in SAFETENSORS_NAMES.items()}
 
 
@@ -36,7 +37,7 @@ def _tensors(file: IO[bytes], size: int, named_safetensors: bool) -> dict[str, T
     if start == LFS_POINTER:
         raise DamagedError(POINTER.en, POINTER.zh)
     file.seek(0)
-    is_safetensors = start[4:9] == b"\0\0\0\0{"
+    is_safetensors = start[4:8] == b"\0\0\0\0" and start[8:9] in JSON_STARTS
     if named_safetensors and is_safetensors:
         return _safetensors(file, size)
     from .pickled import LEGACY, ZIP, pickled_tensors  # zipfile is slow to import
@@ -64,6 +65,8 @@ def _safetensors(file: IO[bytes], size: int) -> dict[str, TensorInfo]:
         start, end = counts(entry["data_offsets"])
         shape = counts(entry["shape"])
         dtype = TORCH_NAMES.get(entry["dtype"]) or entry["dtype"].lower()
+        if entry["dtype"] == "F4" and shape:  # safetensors counts values, and torch their pairs
+            shape = (*shape[:-1], shape[-1] // 2)
         if end < start or (dtype in ITEM_BYTES and end - start != ITEM_BYTES[dtype] * math.prod(shape)):
             raise ValueError("a tensor's shape and size disagree")
         tensors[name] = TensorInfo(dtype, shape, end - start, 8 + length + start)

@@ -39,6 +39,8 @@ def pickled_tensors(file: IO[bytes], size: int) -> dict[str, TensorInfo]:
     state, extents = _zipped(file) if is_zip else _legacy(file, size)
     if any(offset is not None and offset + length > size for offset, length in extents.values()):
         raise _cut_off()
+    if isinstance(state, _Inert) and not state:
+        raise ValueError("not a dictionary of tensors")
     return {str(name): _located(view, extents) for name, view in state.items() if isinstance(view, _View)}
 
 
@@ -54,8 +56,8 @@ def _zipped(file: IO[bytes]) -> tuple[Any, Extents]:
     members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
     if members["data.pkl"].file_size > LARGEST_PICKLE:
         raise ValueError("pickle too large")
-    state = _InertUnpickler(io.BytesIO(archive.read(members["data.pkl"]))).load()
-    little_endian = "byteorder" not in members or archive.open(members["byteorder"]).read(6) == b"little"
+    state = _InertUnpickler(io.BytesIO(_member_bytes(archive, members["data.pkl"], LARGEST_PICKLE))).load()
+    little_endian = "byteorder" not in members or _member_bytes(archive, members["byteorder"], 6) == b"little"
     extents: Extents = {}
     for name, member in members.items():
         if name.startswith("data/"):
@@ -64,6 +66,12 @@ def _zipped(file: IO[bytes]) -> tuple[Any, Extents]:
             is_plain = little_endian and member.compress_type == zipfile.ZIP_STORED
             extents[name[5:]] = (start if is_plain else None, member.file_size)
     return state, extents
+
+
+def _member_bytes(archive: zipfile.ZipFile, member: zipfile.ZipInfo, most: int) -> bytes:
+    # torch does not compare checksums, and can be told to write none. zipfile compares only one that it has.
+    del member.CRC
+    return archive.open(member).read(most)
 
 
 def _legacy(file: IO[bytes], size: int) -> tuple[Any, Extents]:
@@ -96,22 +104,36 @@ def _located(view: _View, extents: Extents) -> TensorInfo:
     return TensorInfo(view.dtype, shape, elements * item, start, None if contiguous else view.strides)
 
 
-class _Inert:
-    """Stands for any class or function that a pickle names, and for whatever calling it would return."""
+class _Inert(dict[Any, Any]):
+    """Stands for any class or function that a pickle names, and for whatever calling it would return.
+
+    It is a dictionary, because weights are saved in dictionaries of many classes.
+    """
 
     name = ""
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if cls.name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+        if cls.name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor"):
             storage, start, shape, strides = args[:4]
             dtype = args[6].name if cls.name.endswith("3") else storage.dtype
             return _View(storage.key, dtype, counts([start])[0], counts(shape), counts(strides))
         if cls.name == "_rebuild_from_type_v2":  # a tensor with attributes of its own
             return args[0](*args[2])
-        return args[0] if cls.name.startswith("_rebuild_parameter") else super().__new__(cls)
+        if cls.name.startswith(("_rebuild_parameter", "_rebuild_device_tensor_from_cpu_tensor")):
+            return args[0]
+        return super().__new__(cls)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
     def __setstate__(self, state: Any) -> None:
         pass
+
+    def extend(self, items: Any) -> None:
+        """A pickle fills a list of any class this way."""
+
+    append = extend
 
 
 # The C unpickler sizes its memo by a number in the file, so one damaged byte can make it fill gigabytes.

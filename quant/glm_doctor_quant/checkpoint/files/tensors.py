@@ -14,6 +14,12 @@ STORED_DTYPES = (  # torch's name, bytes, in safetensors, in a pickle
     ("bfloat16", 2, "BF16", "BFloat16Storage"),
     ("float8_e4m3fn", 1, "F8_E4M3", None),
     ("float8_e5m2", 1, "F8_E5M2", None),
+    ("float8_e4m3fnuz", 1, "F8_E4M3FNUZ", None),
+    ("float8_e5m2fnuz", 1, "F8_E5M2FNUZ", None),
+    ("float8_e8m0fnu", 1, "F8_E8M0", None),
+    ("float4_e2m1fn_x2", 1, "F4", None),  # an element is a pair of values
+    ("complex128", 16, None, "ComplexDoubleStorage"),
+    ("complex32", 4, None, None),
     ("complex64", 8, "C64", "ComplexFloatStorage"),
     ("int64", 8, "I64", "LongStorage"),
     ("int32", 4, "I32", "IntStorage"),
@@ -24,6 +30,11 @@ STORED_DTYPES = (  # torch's name, bytes, in safetensors, in a pickle
     ("uint16", 2, "U16", None),
     ("uint8", 1, "U8", "ByteStorage"),
     ("bool", 1, "BOOL", "BoolStorage"),
+    ("bits16", 2, None, None),
+    *((f"bits{form}", 1, None, None) for form in ("8", "4x2", "2x4", "1x8")),
+    ("qint32", 4, None, "QInt32Storage"),
+    ("qint8", 1, None, "QInt8Storage"),
+    *((f"quint{form}", 1, None, f"QUInt{form}Storage") for form in ("8", "4x2", "2x4")),
 )
 LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # the number of a block, or of an expert, in a tensor's name
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
