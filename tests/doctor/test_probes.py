@@ -18,6 +18,7 @@ from glm_doctor.probes.environment.packages import probe_torch, probe_versions
 from glm_doctor_fixes.libraries.installed import Installed
 from glm_doctor_quant.checkpoint.files.headers import read_header
 from support.models import edit, lay_out
+from support.sites import install
 from support.using import found
 
 STATE = {"a": torch.ones(3, 5, dtype=torch.bfloat16), "b": torch.ones(2, dtype=torch.int8), "c": torch.tensor(1.0)}
@@ -160,3 +161,14 @@ def test_faults_of_a_folder(tmp_path, id, damage):
     assert id not in found(folder)
     damage(folder)
     assert id in found(folder)
+
+
+@pytest.mark.parametrize("headers", ["include", "Library/include"])
+def test_conda_forges_torch_has_its_headers_in_the_environment(tmp_path, headers):
+    site = tmp_path / "lib/site-packages"
+    install(site, "torch", "2.5.1", {"torch/version.py": "__version__ = '2.5.1'\ncuda = '12.6'\n"})
+    (header := tmp_path / headers / "ATen/cuda/CUDAConfig.h").parent.mkdir(parents=True)
+    header.write_text('#define NVCC_FLAGS_EXTRA "-gencode;arch=compute_80,code=sm_80"')
+    assert probe_torch(Installed((str(site),))).architectures is None
+    (tmp_path / "conda-meta").mkdir()
+    assert probe_torch(Installed((str(site),))).architectures == ("sm_80",)

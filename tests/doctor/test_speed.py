@@ -39,6 +39,15 @@ def test_a_repaired_model(model_folder, environment, expected):
     assert_says(environment, probe_target(str(model_folder("glm2-int4"))), *expected)
 
 
+def test_no_kernels_are_promised_for_bf16_on_a_card_without_it(model_folder):
+    target, environment = (
+        probe_target(str(model_folder("glm2-int4"))),
+        machine(FAST | {"triton": "3.1.0"}, nvidia=card((7, 5))),
+    )
+    assert_says(environment, replace(target, dtype="bfloat16"), (PLAIN_GPU, "float16"), NUMBA)
+    assert_says(environment, replace(target, dtype="float16"), TRITON, NUMBA)
+
+
 def test_a_model_that_needs_fix_first(tmp_path):
     folder = lay_out("glm2-int4", tmp_path / "model")
     assert_says(machine(FAST), probe_target(str(folder)), ("the model's own code", "repaired and up to date"))

@@ -11,6 +11,7 @@ from glm_doctor_fixes.libraries import is_among
 
 from .packages import Installation
 
+BITSANDBYTES_ASKS_THE_SYSTEM = "<0.40.1"  # these choose their binary by the system's CUDA runtime, and not by torch's
 DRIVER_FLOORS = {11: 450, 12: 525, 13: 580}  # the oldest driver series for each major version of CUDA
 UUID_LETTERS = 12
 JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7))  # which run only code that was built for them
@@ -103,6 +104,8 @@ class Kernels:
     cpm_trips_on: str | None = None  # an entry of Windows' PATH that is a file
     flash_attn_torch: str | None = None  # the torch that its wheel's name says it was built for
     torchvision_build: str | None = None
+    # The version of each CUDA runtime that an early bitsandbytes may pick, or "" where the name does not say.
+    system_runtimes: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)

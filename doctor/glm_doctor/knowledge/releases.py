@@ -52,6 +52,11 @@ def releases(package: str, python: str) -> dict[str, Release]:
     return {version: release for version, release in found.items() if is_among(python, release["python"])}
 
 
+def cuda_of_plain_torch(version: str) -> str:
+    """For the releases that a plan may install."""
+    return "12.1" if is_among(version, "<2.5") else "12.4"
+
+
 def companions(package: str, torch_versions: list[str]) -> dict[str, Release]:
     """The torchvision or torchaudio that was built for each torch 2."""
     found: dict[str, Release] = {}

@@ -9,12 +9,12 @@ from typing import Union
 from glm_doctor_fixes.libraries import is_among
 
 from ..facts import Facts
-from ..facts.environment import Environment
+from ..facts.environment import BITSANDBYTES_ASKS_THE_SYSTEM, Environment
 from ..facts.packages import BrokenImport
 from ..facts.target import Target
 from ..findings import Finding
 from ..knowledge.libraries import LIBRARIES
-from ..knowledge.releases import PLANNED, first_release_with, newest, number, releases
+from ..knowledge.releases import PLANNED, cuda_of_plain_torch, first_release_with, newest, number, releases
 from ..knowledge.rules import SAFE_TORCH_LOAD, TORCH_LOAD_GATE, Rule, broken_rules
 from ..signatures import SIGNATURES
 from ..signatures.environment.evidence import broken_imports, unmet_requirements
@@ -118,17 +118,24 @@ def _for_target(id: str, target: Target, environment: Environment) -> Iterator[G
 
 
 def covers_the_gpu(environment: Environment) -> Constraint:
-    """That bitsandbytes has a binary for torch's CUDA."""
+    """That bitsandbytes has a binary for the CUDA of the torch that it will have."""
     known = releases("bitsandbytes", environment.python.version)
     floor = ">=0.43" if environment.python.platform == "win32" else ""
 
     def is_met(versions: Versions) -> bool:
-        version = versions["bitsandbytes"]
-        if version == environment.packages.get("bitsandbytes") or version not in known:
+        version, torch = versions["bitsandbytes"], versions["torch"]
+        if not version or not is_among(version, floor) or is_among(version, BITSANDBYTES_ASKS_THE_SYSTEM):
             return False
-        return is_among(version, floor) and has_binary(environment, version, known[version].get("binaries", "").split())
+        if version == environment.packages.get("bitsandbytes"):
+            binaries = environment.kernels.bitsandbytes_binaries or ()
+        else:
+            binaries = tuple(known.get(version, {}).get("binaries", "").split())
+        cuda = environment.torch.cuda if environment.torch else None
+        if torch and torch != environment.packages.get("torch"):
+            cuda = cuda_of_plain_torch(torch)
+        return has_binary(environment, version, binaries, cuda)
 
-    return Constraint(("bitsandbytes",), is_met)
+    return Constraint(("bitsandbytes", "torch"), is_met)
 
 
 def what_works_now(facts: Facts) -> Iterator[Constraint]:

@@ -17,6 +17,7 @@ from ..probes.environment.packages import is_from_a_url
 from ..probes.environment.requirements import requirements
 from ..probes.environment.shadows import is_on_pythonpath
 from ..signatures.environment.evidence import unmet_requirements
+from ..signatures.environment.gpu import TORCH_BUILDS
 from .goals import LEFT_TO_THE_INSTALLER, Install, avoiding, covers_the_gpu, goals, what_works_now, within
 from .installer import Command, commands
 from .solver import Constraint, Solver, Versions
@@ -190,9 +191,9 @@ class Planner:
             return False
         if not nvidia.gpus:
             return self.environment.python.platform != "win32" or not (torch and torch.cuda)
-        has_driver = int((nvidia.driver or "0").split(".")[0]) >= DRIVER_FLOORS[12 if torch else max(DRIVER_FLOORS)]
         # With no torch the installer takes the newest, and otherwise the plan takes one for CUDA 12.
-        first, last = ((5, 0), (9, 0)) if torch else ((7, 5), (12, 1))
+        major, first, last = TORCH_BUILDS["cu126" if torch else "cu130"]
+        has_driver = int((nvidia.driver or "0").split(".")[0]) >= DRIVER_FLOORS[major]
         is_covered = all(first <= (gpu.capability or (0, 0)) <= last for gpu in nvidia.gpus)
         return self.environment.python.platform == "linux" and has_driver and is_covered
 

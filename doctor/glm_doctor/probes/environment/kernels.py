@@ -7,14 +7,16 @@ import re
 import shutil
 from pathlib import Path
 
-from glm_doctor_fixes.libraries import Installed, assigned_texts, read_if_possible
+from glm_doctor_fixes.libraries import Installed, assigned_texts, is_among, read_if_possible
 
-from ...facts.environment import Interpreter, Kernels
+from ...facts.environment import BITSANDBYTES_ASKS_THE_SYSTEM, Interpreter, Kernels
 
 CPM_LIBRARIES = ("nvrtc", "cudart", "cublasLt")  # in the order of its search
 CPM_NEEDS = ("cudart", "cublasLt")
 USUAL_TOOLKIT = Path("/usr/local/cuda")
 LOADER_CACHE = Path("/etc/ld.so.cache")
+RUNTIME_NAMES = ("libcudart.so", "libcudart.so.11.0", "libcudart.so.12.0")
+NOT_SEARCHED = ("PATH", "HOME", "PWD", "OLDPWD")
 USABLE_DLL = re.compile(r"\w+64_1\d")  # PhysX puts cudart64_65.dll on PATH
 
 
@@ -22,6 +24,7 @@ def probe_kernels(python: Interpreter, installed: Installed) -> Kernels:
     bitsandbytes, torchvision = installed.source("bitsandbytes"), installed.source("torchvision.version")
     suffix = {"win32": "dll", "darwin": "dylib"}.get(python.platform, "so")
     files = sorted(bitsandbytes.parent.glob(f"libbitsandbytes_*.{suffix}")) if bitsandbytes else []
+    is_early = is_among(installed.version("bitsandbytes"), BITSANDBYTES_ASKS_THE_SYSTEM)
     lacks, trips_on = _cpm_search(python) if installed.version("cpm_kernels") else ((), None)
     return Kernels(
         bitsandbytes_binaries=tuple(path.stem.partition("_")[2] for path in files) if bitsandbytes else None,
@@ -33,7 +36,31 @@ def probe_kernels(python: Interpreter, installed: Installed) -> Kernels:
         cpm_trips_on=trips_on,
         flash_attn_torch=_flash_attn_torch(installed),
         torchvision_build=assigned_texts(torchvision).get("__version__") if torchvision else None,
+        system_runtimes=_system_runtimes() if is_early and python.platform == "linux" else None,
     )
+
+
+def _system_runtimes() -> tuple[str, ...]:
+    """Repeat the search of an early bitsandbytes. It takes any one of those in the first place that has some."""
+    conda = os.environ.get("CONDA_PREFIX")
+    others = [value for name, value in os.environ.items() if "CONDA" not in name and name not in NOT_SEARCHED]
+    places = [f"{conda}/lib" if conda else "", os.environ.get("LD_LIBRARY_PATH", ""), ":".join(others)]
+    for place in (*places, f"{USUAL_TOOLKIT}/lib64"):
+        files = (f"{folder}/{name}" for folder in place.split(":") if "/" in folder for name in RUNTIME_NAMES)
+        if found := [Path(file) for file in files if os.path.isfile(file)]:  # noqa: PTH113 - any text is safe there
+            return tuple(sorted({_runtime_version(file) for file in found}))
+    return ()
+
+
+def _runtime_version(file: Path) -> str:
+    """A link leads to a file with the whole version in its name."""
+    match = re.fullmatch(r"libcudart\.so\.(\d+\.\d+)\.\d+", file.resolve().name)
+    return match[1] if match else _header_version(file.parents[1]) or ""
+
+
+def _header_version(toolkit: Path) -> str | None:
+    match = re.search(r"#define CUDA_VERSION (\d+)", read_if_possible(toolkit / "include/cuda.h"))
+    return f"{int(match[1]) // 1000}.{int(match[1]) % 1000 // 10}" if match else None
 
 
 def _toolkit() -> str | None:
@@ -42,8 +69,7 @@ def _toolkit() -> str | None:
     home = (
         os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or (Path(nvcc).parents[1] if nvcc else USUAL_TOOLKIT)
     )
-    match = re.search(r"#define CUDA_VERSION (\d+)", read_if_possible(Path(home, "include/cuda.h")))
-    return f"{int(match[1]) // 1000}.{int(match[1]) % 1000 // 10}" if match else None
+    return _header_version(Path(home))
 
 
 def _flash_attn_torch(installed: Installed) -> str | None:

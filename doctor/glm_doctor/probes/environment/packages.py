@@ -52,7 +52,11 @@ def probe_torch(installed: Installed) -> TorchBuild | None:
     source = installed.source("torch.version")
     if source is None or "__version__" not in (values := assigned_texts(source)):
         return None
-    header = read_if_possible(source.parent / "include/ATen/cuda/CUDAConfig.h")
+    # conda-forge's build keeps its headers in the environment's own folders.
+    places = [source.parent]
+    if prefix := next((folder for folder in source.parents if (folder / "conda-meta").is_dir()), None):
+        places += [prefix, prefix / "Library"]
+    header = next(filter(None, (read_if_possible(place / "include/ATen/cuda/CUDAConfig.h") for place in places)), "")
     codes = tuple(re.findall(r"code=((?:sm|compute)_\d+)", header))
     return TorchBuild(values["__version__"], values.get("cuda"), values.get("hip"), codes or None, values.get("xpu"))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from glm_doctor_fixes.libraries import is_among
 from glm_doctor_quant.common.text import Text, verbatim
@@ -17,17 +17,38 @@ from .packages import MASKS
 
 SIGNATURES, define = signature_list(area="kernels")
 
+NO_BINARY = Text(
+    "bitsandbytes {version} has no libbitsandbytes_{wanted}", "bitsandbytes {version} 中没有 libbitsandbytes_{wanted}"
+)
+NO_RUNTIME = Text(
+    "bitsandbytes {version} finds no libcudart.so, and will load its CPU library",
+    "bitsandbytes {version} 找不到 libcudart.so，将加载它的 CPU 库",
+)
+ASKS_THE_SYSTEM = Text(
+    "This release goes by the CUDA toolkit on the system. From 0.40.1 on, bitsandbytes goes by torch's own CUDA.",
+    "该版本依据系统中的 CUDA 工具包选择二进制库。从 0.40.1 起，bitsandbytes 改为依据 torch 自带的 CUDA。",
+)
 
-def _wanted_binary(environment: Environment) -> str:
-    cuda = environment.torch.cuda if environment.torch else None
+
+def _wanted_binary(environment: Environment, cuda: str | None) -> str:
     return f"cuda{environment.kernels.bitsandbytes_override or (cuda or '').replace('.', '')}"
 
 
-def has_binary(environment: Environment, version: str, binaries: Iterable[str]) -> bool:
-    """Whether this release of bitsandbytes would find one of these binaries right for torch's CUDA."""
-    wanted = _wanted_binary(environment)
+def has_binary(environment: Environment, version: str, binaries: Iterable[str], cuda: str | None) -> bool:
+    """Whether this release of bitsandbytes would find one of these binaries right for a torch built for `cuda`."""
+    wanted = _wanted_binary(environment, cuda)
     takes_a_neighbour = is_among(version, ">=0.50") and not environment.kernels.bitsandbytes_override
     return any(name == wanted or (takes_a_neighbour and name[:-1] == wanted[:-1]) for name in binaries)
+
+
+def _missing_for_the_system(version: str, runtimes: Collection[str], binaries: Collection[str]) -> Iterator[Sighting]:
+    if not runtimes:
+        yield Sighting("warning", NO_RUNTIME.format(version=version), ASKS_THE_SYSTEM)
+    for runtime in runtimes:
+        if not runtime:
+            raise UnknownError("the version of the system's libcudart is unknown", "无法确定系统中 libcudart 的版本")
+        if (wanted := f"cuda{runtime.replace('.', '')}") not in binaries:
+            yield Sighting("warning", NO_BINARY.format(version=version, wanted=wanted), ASKS_THE_SYSTEM)
 
 
 def _missing_binary(environment: Environment) -> Iterator[Sighting]:
@@ -38,17 +59,17 @@ def _missing_binary(environment: Environment) -> Iterator[Sighting]:
     if kernels.bitsandbytes_binaries is None:
         raise UnknownError("bitsandbytes' folder was not found", "找不到 bitsandbytes 的目录")
     version = environment.packages["bitsandbytes"]
-    if not has_binary(environment, version, kernels.bitsandbytes_binaries):
-        words = Text(
-            "bitsandbytes {version} has no libbitsandbytes_{wanted}",
-            "bitsandbytes {version} 中没有 libbitsandbytes_{wanted}",
-        )
-        yield Sighting("warning", words.format(version=version, wanted=_wanted_binary(environment)))
+    if kernels.system_runtimes is not None:
+        yield from _missing_for_the_system(version, kernels.system_runtimes, kernels.bitsandbytes_binaries)
+    elif not has_binary(environment, version, kernels.bitsandbytes_binaries, torch.cuda):
+        yield Sighting("warning", NO_BINARY.format(version=version, wanted=_wanted_binary(environment, torch.cuda)))
 
 
 define(
     "bnb-native-library-missing",
-    Text("bitsandbytes has no binary for torch's CUDA", "bitsandbytes 缺少与 torch 的 CUDA 版本对应的二进制库"),
+    Text(
+        "bitsandbytes has no binary for the CUDA that it finds", "bitsandbytes 缺少与它找到的 CUDA 版本对应的二进制库"
+    ),
     Text(
         "It picks a prebuilt library by CUDA version and system, and this release lacks that one.",
         "它按 CUDA 版本和操作系统选择预编译库，而当前版本没有对应的文件。",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from glm_doctor_quant.common.text import Text
 from glm_doctor_quant.kernels import OLDEST_GPU, OLDEST_NUMBA, OLDEST_TRITON
 
-from ...facts.environment import Environment
+from ...facts.environment import FIRST_WITH, Environment, Gpu
 from ...facts.target import Target
 from .. import needs
 from ..signature import Sighting, signature_list
@@ -36,6 +36,10 @@ OLD_GPU = Text(
     "The GPU kernels need compute capability {}.{} or later.".format(*OLDEST_GPU),
     "GPU 内核需要计算能力 {}.{} 及以上。".format(*OLDEST_GPU),
 )
+NO_BF16 = Text(
+    "This card has no bf16, for which Triton may fail to build the kernels. Load the model in float16.",
+    "这张显卡不支持 bf16，Triton 可能无法为它编译内核。请以 float16 加载模型。",
+)
 REPAIR_FIRST = Text(
     "Only a model whose quantized layers are repaired and up to date can use glm-doctor's kernels.",
     "只有量化层已修复且为最新版本的模型，才能使用 glm-doctor 的内核。",
@@ -53,9 +57,16 @@ def _paths(environment: Environment, target: Target) -> Iterator[Sighting]:
     absent = None if environment.has("glm-doctor") else INSTALL_HERE
     if environment.can_use_cuda:
         for gpu in environment.nvidia.visible_gpus:
-            too_old = OLD_GPU if gpu.capability and gpu.capability < OLDEST_GPU else None
-            yield _path(gpu.name, "Triton", too_old or absent or _triton_lacks(environment))
+            yield _path(gpu.name, "Triton", _card_lacks(gpu, target) or absent or _triton_lacks(environment))
     yield _path("CPU", "Numba", absent or (None if environment.has("numba", f">={OLDEST_NUMBA}") else INSTALL_NUMBA))
+
+
+def _card_lacks(gpu: Gpu, target: Target) -> Text | None:
+    if gpu.capability and gpu.capability < OLDEST_GPU:
+        return OLD_GPU
+    if gpu.capability and gpu.capability < FIRST_WITH["bf16"] and target.dtype == "bfloat16":
+        return NO_BF16
+    return None
 
 
 def _triton_lacks(environment: Environment) -> Text | None:
