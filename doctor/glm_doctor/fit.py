@@ -107,8 +107,11 @@ def estimate_need(size: Size, bits: int, workload: Workload) -> MemoryNeed:
     # A card that holds a share of the weights also needs whole tables and blocks, one or two at a time.
     gathered = max(size.vocabulary * size.hidden, 2 * size.block_weights // size.layers) if gpus > 1 else 0
 
+    # Quantizing to 4 bits adds a scale to each few weights. A model that is stored so has them in its size.
+    scales = size.block_weights // 16 if bits == 4 and size.bits != 4 else 0
+
     def loaded(item: int) -> int:
-        return RUNTIME + (size.block_weights * bits // 8 + size.other_weights * item) // gpus + gathered * item
+        return RUNTIME + (size.block_weights * bits // 8 + scales + size.other_weights * item) // gpus + gathered * item
 
     def one_block(item: int) -> int:
         scores = size.heads * length * 2 * 4 if size.holds_scores else 0  # in fp32, before and after the softmax

@@ -49,6 +49,7 @@ class Context:
     absent_paths: tuple[str, ...] = ()  # paths that the scripts load from, and that do not exist
     without_adapter: tuple[str, ...] = ()  # those that exist, and hold no adapter
     packed_bits: int = 0  # of the folder's weights
+    packed_group_size: int = 0
     layers_without_draft: int = 0  # their number, if the weights lack the draft layer that the config announces
     look_up: Callable[[str], NamedFolder | None] = field(default_factory=lambda: _nothing)
     added_tokens: tuple[tuple[str, int], ...] = ()

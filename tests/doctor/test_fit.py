@@ -34,7 +34,9 @@ def test_the_weights_are_counted_whatever_their_packing(targets, bits):
 
 def test_a_quantized_checkpoint_has_only_its_own_row(targets):
     [need] = estimate_fit(machine(), targets[4]).needs
-    assert need == estimate_fit(machine(), targets[16]).needs[-1]
+    in_groups = estimate_fit(machine(), targets[16]).needs[-1]
+    scales = BLOCK_WEIGHTS // 32 * 2
+    assert need == replace(in_groups, inference=in_groups.inference - scales, training=in_groups.training - scales)
     assert 4 * GIB < need.inference < 6 * GIB < need.training + GIB < 9 * GIB
 
 
@@ -81,6 +83,7 @@ CACHE = 28 * 2 * 2 * 128
 BLOCK_INPUTS = 28 * 4096  # what checkpointing keeps
 INSIDE_A_BLOCK = 2 * 27392 + 6 * 4096
 LOGITS = 65024
+WITH_SCALES = {4: 4.5}  # bits a weight, in groups of 32
 LIBRARIES = 0.75 * GIB
 JOBS = pytest.mark.parametrize(("length", "batch"), [(512, 1), (4096, 3)])
 
@@ -90,7 +93,7 @@ JOBS = pytest.mark.parametrize(("length", "batch"), [(512, 1), (4096, 3)])
     ("bits", "float_bytes", "unpacked"), [(32, 4, 0), (16, 2, 0), (8, 2, LARGEST_MATRIX), (4, 2, LARGEST_MATRIX)]
 )
 def test_inference_by_count(targets, bits, float_bytes, unpacked, length, batch):
-    weights = BLOCK_WEIGHTS * bits / 8 + TABLES * float_bytes
+    weights = BLOCK_WEIGHTS * WITH_SCALES.get(bits, bits) / 8 + TABLES * float_bytes
     activations = (batch * (length * (CACHE + INSIDE_A_BLOCK) + LOGITS) + unpacked) * float_bytes
     need = needs_of(targets[16].directory, "--length", length, "--batch", batch)[bits]
     assert need["inference"] == pytest.approx(LIBRARIES + weights + activations, abs=1)
@@ -108,7 +111,7 @@ def activations_of_training(tokens, float_bytes, unpacked=0):
 )
 def test_training_by_count(targets, bits, float_bytes, unpacked, length, batch):
     """QLoRA keeps in fp32 whatever is not quantized."""
-    weights = BLOCK_WEIGHTS * bits / 8 + TABLES * float_bytes
+    weights = BLOCK_WEIGHTS * WITH_SCALES.get(bits, bits) / 8 + TABLES * float_bytes
     expected = LIBRARIES + weights + activations_of_training(length * batch, float_bytes, unpacked)
     need = needs_of(targets[16].directory, "--length", length, "--batch", batch)[bits]
     assert need["training"] == pytest.approx(expected, abs=1)

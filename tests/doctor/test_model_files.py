@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from glm_doctor.checkpoints import quantize
 from support.models import edit_json, lay_out, repair, weights
 from support.native import native_model
 from support.targets import probe_target
@@ -82,6 +83,20 @@ def test_the_bits_are_read_from_the_weights(tmp_path, model_folder, bits, stated
     assert found(folder)["quantization-bit-missing"] == "error"
     assert doctor("fix", folder, "--apply").exit_code == 0
     assert_close(logits(load(folder), prompt(healthy)), logits(load(healthy), prompt(healthy)), 0)
+
+
+@pytest.mark.parametrize(
+    ("size", "lost"),
+    [(32, ("quantization_bit", "quantization_group_size")), (32, ("quantization_group_size",)), (0, ())],
+)
+def test_the_groups_are_read_from_the_scales(tmp_path, model_folder, size, lost):
+    folder = quantize(model_folder("glm2"), tmp_path / f"groups{size}_{len(lost)}", group_size=size).out
+    expected = logits(load(folder), prompt(folder))
+    assert "quantization-bit-missing" not in found(folder)
+    edit_json(folder / "config.json", **dict.fromkeys(lost, ...) or {"quantization_group_size": 32})
+    assert found(folder)["quantization-bit-missing"] == "error"
+    assert doctor("fix", folder, "--apply").exit_code == 0
+    assert_close(logits(load(folder), prompt(folder)), expected, 0)
 
 
 def test_auto_map_is_completed(glm):

@@ -56,11 +56,20 @@ def complete_auto_map(folder: Folder) -> Iterator[Defect]:
 def declare_quantization(folder: Folder) -> Iterator[Defect]:
     settings, bits = folder.settings(CONFIG), folder.context.packed_bits
     reads_it = any(family.reads_quantization_bit for code in folder.model_code for family in code.base.families)
-    if settings and reads_it and bits and settings.get("quantization_bit") != bits:
+    if not (settings and reads_it and bits):
+        return
+    id, document, size = "quantization-bit-missing", folder.documents[CONFIG], folder.context.packed_group_size
+    stated = settings.get("quantization_group_size", 0)
+    if settings.get("quantization_bit") != bits:
         advice = Text(f"The weights are int{bits}.", f"权重是 int{bits}。")
-        yield set_setting(
-            "quantization-bit-missing", folder.documents[CONFIG], "quantization_bit", bits, "error", advice
+        yield set_setting(id, document, "quantization_bit", bits, "error", advice)
+    # A size that does not divide the layers' widths gave them smaller groups.
+    elif type(stated) is not int or bool(stated) != bool(size) or (size and stated % size):
+        advice = Text(
+            f"The scales' shapes say that quantization_group_size is {size}.",
+            f"从缩放系数的形状可知，quantization_group_size 应为 {size}。",
         )
+        yield set_setting(id, document, "quantization_group_size", size, "error", advice)
 
 
 @repair(

@@ -237,6 +237,7 @@ def _probe_folder(place: ModelFolder, context: Context, model: ModelFolder | Non
     context = replace(
         context,
         packed_bits=checkpoint.packed_bits,
+        packed_group_size=checkpoint.packed_group_size,
         layers_without_draft=checkpoint.layers_without_draft,
         added_tokens=special_tokens(added_tokens),
     )

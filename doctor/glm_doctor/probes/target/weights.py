@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -153,6 +154,16 @@ class WeightHeaders:
                 width = hidden or (self.embeddings[1].shape[1] if self.embeddings else 0)
                 return {width: 8, width // 2: 4}.get(info.shape[-1], 0)
         return 0
+
+    @cached_property
+    def packed_group_size(self) -> int:
+        """The size that gives each packed layer the groups that it has, or 0 for one scale a row."""
+        sizes = []
+        for name, codes in self.samples.values() if self.packed_bits else ():
+            scales = self.tensors.get(f"{name}_scale")
+            if scales and len(scales.shape) == len(codes.shape) == 2 and scales.shape[1]:
+                sizes.append(codes.shape[1] * 8 // self.packed_bits // scales.shape[1])
+        return math.lcm(*sizes) if sizes else 0
 
     @property
     def code_bits(self) -> int:
