@@ -10,22 +10,25 @@ from torch import nn
 
 from glm_doctor_quant import QuantizedLinear, dequantize_weight, quantize_weight
 from glm_doctor_quant.kernels import v1
-from glm_doctor_quant.packing import plain_quantize
+from glm_doctor_quant.packing import plain_quantize, scale_shape
 from support.using import run_python
 
 pytest.importorskip("numba")
 from glm_doctor_quant.kernels import cpu
 from glm_doctor_quant.kernels.cpu import jit, team
 from glm_doctor_quant.kernels.cpu.vectors import Processor
+from support import x86
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 HOST = jit.processor()
-# Narrower vectors run on any CPU, so one machine tests the code of all those below it.
-PROCESSORS = {"host": HOST, "avx2": Processor(8, 16), "arm": Processor(4, 32)}
+# What the host lacks is emulated, so one machine tests the code of all the others.
+PROCESSORS = {"avx512": Processor(16, 32, True, True), "avx2": Processor(8, 16), "arm": Processor(4, 32)}
+# One int8 term for each block of bf16 activations: the error that docs/quantization.md gives.
+ONE_TERM_ERROR = 7e-3
 
 
 def forget_kernels():
-    for function in (cpu._dot, cpu._tiled, cpu.quantizer):
+    for function in (cpu._float_product, cpu._integer_product, cpu._tiled, cpu.quantizer):
         function.cache_clear()
 
 
@@ -40,20 +43,31 @@ def two_threads_and_no_stepping_aside(monkeypatch):
     assert not v1._failed
 
 
+@pytest.fixture
+def use_processor(monkeypatch):
+    def use(chosen):
+        monkeypatch.setattr(cpu, "processor", lambda: chosen)
+        lacking = chosen.has_bf16_dot > HOST.has_bf16_dot or chosen.has_byte_dot > HOST.has_byte_dot
+        if lacking or chosen.lanes > HOST.lanes:
+            x86.emulate(monkeypatch)
+        forget_kernels()
+
+    yield use
+    forget_kernels()
+
+
 @pytest.fixture(params=PROCESSORS)
-def each_processor(request, monkeypatch):
-    monkeypatch.setattr(cpu, "processor", lambda: PROCESSORS[request.param])
-    forget_kernels()
-    yield
-    forget_kernels()
+def each_processor(request, use_processor):
+    use_processor(PROCESSORS[request.param])
 
 
-def weights(rows, columns, bits, dtype):
+def weights(rows, columns, bits, dtype, group_size=0):
     """Every byte value, and scales of both signs."""
-    return torch.randint(-128, 128, (rows, columns * bits // 8), dtype=torch.int8), (torch.randn(rows) / 200).to(dtype)
+    packed = torch.randint(-128, 128, (rows, columns * bits // 8), dtype=torch.int8)
+    return packed, (torch.randn(scale_shape(rows, columns, group_size)) / 200).to(dtype)
 
 
-def assert_rounds_like_dense(x, packed, scales, bits, backward=False):
+def assert_rounds_like_dense(x, packed, scales, bits, backward=False, allowed=0):
     """Within twice the error of a dense matmul in this dtype, which for 16 bits is that of rounding the true result."""
     weight = dequantize_weight(packed, scales.double(), bits)
     weight = weight if backward else weight.T
@@ -61,7 +75,7 @@ def assert_rounds_like_dense(x, packed, scales, bits, backward=False):
     dense = (x.float() @ weight.float()).to(x.dtype)
     assert (y.dtype, y.shape, y.is_contiguous()) == (x.dtype, exact.shape, True)
     # In fp32, torch's own matmuls range from 1e-7 to 3e-6, by the order in which they add.
-    assert (y - exact).norm() <= 2 * max((dense - exact).norm(), 3e-7 * exact.norm())
+    assert (y - exact).norm() <= max(2 * (dense - exact).norm(), 6e-7 * exact.norm(), allowed * exact.norm())
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -72,6 +86,28 @@ def test_products(each_processor, dtype, bits):
         for tokens in 1, 23, 70:
             assert_rounds_like_dense(torch.randn(columns, tokens).to(dtype).T, packed, scales, bits)
         assert_rounds_like_dense(torch.randn(3, rows).to(dtype), packed, scales, bits, backward=True)
+
+
+def assert_groups_are_right(dtype, bits, group_size, token_counts=(1, 53, 130)):
+    allowed = ONE_TERM_ERROR if (dtype, bits) == (torch.bfloat16, 4) else 0
+    # Narrower than a step of the integer kernels, and then wider than a run with a last step that overlaps.
+    for rows, least in (1031, 129), (67, 4230):
+        columns = -(-least // group_size) * group_size
+        packed, scales = weights(rows, columns, bits, dtype, group_size)
+        for tokens in token_counts:
+            assert_rounds_like_dense(torch.randn(tokens, columns).to(dtype), packed, scales, bits, allowed=allowed)
+        assert_rounds_like_dense(torch.randn(3, rows).to(dtype), packed, scales, bits, backward=True)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products_in_groups(each_processor, dtype, bits):
+    assert_groups_are_right(dtype, bits, 32)
+
+
+@pytest.mark.parametrize("group_size", [64, 96, 128, 512])
+def test_larger_groups(each_processor, group_size):
+    assert_groups_are_right(torch.float32, 4, group_size)
 
 
 @pytest.mark.parametrize("tokens", range(2, 10))
@@ -181,7 +217,7 @@ def test_a_cache_that_is_damaged_or_cannot_be_written(monkeypatch, tmp_path):
     def compile_and_run():
         forget_kernels()
         assert_rounds_like_dense(torch.randn(1, 512), *weights(512, 512, 4, torch.float32), 4)
-        return cpu._dot(4, torch.float32, torch.float32, 1).multiply.compiled.cache_hits
+        return cpu.multiplier(torch.ones(1, 512), torch.float32, 4, 0, False).multiply.compiled.cache_hits
 
     def refuse(*_, **__):
         raise PermissionError("read-only")

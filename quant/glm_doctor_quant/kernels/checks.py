@@ -13,7 +13,8 @@ from ..packing import plain_quantize
 
 def check_multiply(kernel: Any, x: Tensor, packed: Tensor, scales: Tensor, bits: int, backward: bool) -> None:
     # Triton compiles apart for sizes that divide by 16, so fewer rows must keep the remainder.
-    rows, tokens = min(len(packed), 256 + len(packed) % 16), min(len(x), 144 + len(x) % 16)
+    # With very few rows, the largest result could be near 0 by chance.
+    rows, tokens = min(len(packed) + 16, 256 + len(packed) % 16), min(len(x), 144 + len(x) % 16)
     x = _random(tokens, rows if backward else x.shape[1]).to(x)
     packed = (_random(rows, packed.shape[1]) * 128).floor().to(packed)
     scales = (_random(rows, *scales.shape[1:]) / 64).to(scales)

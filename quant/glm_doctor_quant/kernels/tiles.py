@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,20 +23,23 @@ class Tiled:
     dtype: torch.dtype
     bits: int
     backward: bool
+    group_size: int = 0
 
     def __call__(self, x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
         y = empty_result(x, packed, scales, self.bits, self.backward)
         x, inputs, outputs = x.to(self.dtype), x.shape[1], y.shape[1]
         budget = 2 * CPU_TILE_WEIGHTS if x.is_cpu else GPU_TILE_WEIGHTS
-        size = min(outputs, max(1, budget // inputs // TILE_STEP) * TILE_STEP)
+        step = math.lcm(TILE_STEP, self.group_size) if self.backward and self.group_size else TILE_STEP
+        size = min(outputs, max(1, budget // inputs // step) * step)
         buffer, multiply = x.new_empty(size * inputs), dense_multiplier(x, self.backward)
         for start in range(0, outputs, size):
             stop = min(start + size, outputs)
-            start = max(0, min(start, stop - TILE_STEP))
+            start = max(0, min(start, stop - step))
             weights = buffer[: (stop - start) * inputs]
             if self.backward:
                 weights = weights.view(inputs, -1)
-                self.unpack(packed[:, start * self.bits // 8 : stop * self.bits // 8], scales, weights)
+                own = scales[:, start // self.group_size : stop // self.group_size] if self.group_size else scales
+                self.unpack(packed[:, start * self.bits // 8 : stop * self.bits // 8], own, weights)
             else:
                 weights = weights.view(-1, inputs)
                 self.unpack(packed[start:stop], scales[start:stop], weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 import torch
@@ -9,20 +10,32 @@ from torch import Tensor
 
 from ...matmul import compute_dtype
 from ..tiles import Tiled
-from .dot import Dot
+from .dot import float_product
+from .integer import integer_product
 from .jit import features, is_arm, processor
+from .layout import BLOCK, Layout
+from .product import Product
 from .quantize import Quantize
 from .unpack import Unpack
 
+# How many int8 terms stand for a block of activations. ChatGLM's own format keeps the precision of floats.
+GROUPED_TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+ROW_TERMS = {torch.bfloat16: 2, torch.float16: 3}
 
-def multiplier(x: Tensor, scale_dtype: torch.dtype, bits: int, group_size: int, backward: bool) -> Dot | Tiled | None:
-    if group_size or not (_can_convert(x.dtype) and _can_convert(scale_dtype)):
+
+def multiplier(
+    x: Tensor, scale_dtype: torch.dtype, bits: int, group_size: int, backward: bool
+) -> Product | Tiled | None:
+    if group_size % BLOCK or not (_can_convert(x.dtype) and _can_convert(scale_dtype)):
         return None
-    tokens = x.shape[0]
-    if backward or tokens > _most_dot_tokens(x.dtype):
-        return _tiled(bits, compute_dtype(x), scale_dtype, backward)
-    groups = -(-tokens // (8 if processor().registers == 32 else 6))
-    return _dot(bits, x.dtype, scale_dtype, -(-tokens // groups))
+    (tokens, columns), layout = x.shape, Layout(bits, _name(scale_dtype), group_size)
+    terms = _terms(x.dtype, layout, columns)
+    if backward or tokens > _most_product_tokens(x.dtype, terms):
+        return _tiled(layout, compute_dtype(x), backward)
+    if terms:
+        return _integer_product(layout, x.dtype, min(tokens, processor().registers // 8), terms)
+    tiles = -(-tokens // (8 if processor().registers == 32 else 6))
+    return _float_product(layout, x.dtype, -(-tokens // tiles))
 
 
 @cache
@@ -30,23 +43,40 @@ def quantizer(dtype: torch.dtype, bits: int, signed: bool) -> Quantize | None:
     return Quantize(processor(), bits, _name(dtype), signed) if _can_convert(dtype) else None
 
 
-@cache
-def _most_dot_tokens(dtype: torch.dtype) -> int:
+def _terms(dtype: torch.dtype, layout: Layout, columns: int) -> int:
+    """0 where the codes are multiplied as floats."""
+    lanes = processor().lanes
+    if layout.bits != 4 or lanes < 8 or columns % BLOCK or columns < lanes * BLOCK:
+        return 0
+    if layout.group_size:
+        return GROUPED_TERMS[dtype]
+    return ROW_TERMS.get(dtype, 0) if lanes == 8 else 0  # AVX-512's floats keep up with memory
+
+
+def _most_product_tokens(dtype: torch.dtype, terms: int) -> float:
+    """With more, it is quicker to unpack the weights for torch's matmul."""
     if dtype == torch.bfloat16 and "amx-bf16" in features():
         return 16  # torch's matmul then has a matrix unit
     if is_arm():
         return 24  # Apple's chips have one too
+    if terms == 1:
+        return math.inf
     return 64 if dtype == torch.bfloat16 and processor().has_bf16_dot else 128
 
 
 @cache
-def _dot(bits: int, dtype: torch.dtype, scale_dtype: torch.dtype, tokens: int) -> Dot:
-    return Dot(processor(), bits, _name(dtype), _name(scale_dtype), tokens)
+def _float_product(layout: Layout, dtype: torch.dtype, tokens: int) -> Product:
+    return float_product(processor(), layout, _name(dtype), tokens)
 
 
 @cache
-def _tiled(bits: int, dtype: torch.dtype, scale_dtype: torch.dtype, backward: bool) -> Tiled:
-    return Tiled(Unpack(processor(), bits, _name(dtype), _name(scale_dtype)), dtype, bits, backward)
+def _integer_product(layout: Layout, dtype: torch.dtype, tokens: int, terms: int) -> Product:
+    return integer_product(processor(), layout, _name(dtype), tokens, terms)
+
+
+@cache
+def _tiled(layout: Layout, dtype: torch.dtype, backward: bool) -> Tiled:
+    return Tiled(Unpack(processor(), layout, _name(dtype)), dtype, layout.bits, backward, layout.group_size)
 
 
 @cache

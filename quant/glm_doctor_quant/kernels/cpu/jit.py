@@ -39,8 +39,10 @@ def is_arm() -> bool:
 @cache
 def processor() -> Processor:
     if {"avx512f", "avx512bw", "avx512vl"} <= features():
-        return Processor(16, 32, has_bf16_dot="avx512bf16" in features())
-    return Processor(8, 16) if "avx2" in features() else Processor(4, 32 if is_arm() else 16)
+        return Processor(16, 32, has_bf16_dot="avx512bf16" in features(), has_byte_dot="avx512vnni" in features())
+    if "avx2" in features():
+        return Processor(8, 16, has_byte_dot="avxvnni" in features())
+    return Processor(4, 32 if is_arm() else 16)
 
 
 class Kernel:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .dot import GRAIN_WEIGHTS
 from .jit import Kernel
+from .product import GRAIN_WEIGHTS
 from .vectors import F32, I8, I16, I32, STORAGE, LoopVariable, Processor, Value, constant, cover, size_of
 
 ROUNDER = 1.5 * 2**23  # adding this rounds half to even, and leaves the integer in the low bits

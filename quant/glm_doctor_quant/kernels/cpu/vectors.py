@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Union
@@ -13,6 +13,7 @@ from numba.core import cgutils
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 STORAGE = {"float32": F32, "float16": F16, "bfloat16": I16}
+ROUNDER = 1.5 * 2**23  # adding this rounds half to even, and leaves the integer in the low bits
 Operand = Union["Value", int, float]
 
 
@@ -21,6 +22,7 @@ class Processor:
     lanes: int  # fp32 values in a register: 16 with AVX-512, 8 with AVX2, else 4
     registers: int
     has_bf16_dot: bool = False
+    has_byte_dot: bool = False  # x86's VNNI
 
 
 def bits_of(element: Any) -> int:
@@ -49,7 +51,7 @@ class Value:
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __truediv__, __floordiv__, __mod__ = _operator("", "fdiv"), _operator("sdiv"), _operator("srem")
-    __and__, __or__ = _operator("and_"), _operator("or_")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__, shift_in_zeros = _operator("shl"), _operator("ashr"), _operator("lshr")
 
     def compare(self, relation: str, other: Operand) -> Value:
@@ -85,6 +87,13 @@ class Value:
     def lane(self, index: int) -> Value:
         return self._new(self.builder.extract_element(self.ir, I32(index)))
 
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All lanes combined into one scalar."""
+        vector = self
+        while (half := vector.count // 2) >= 1:
+            vector = combine(vector.pick(range(half)), vector.pick(range(half, 2 * half)))
+        return vector.lane(0)
+
     def convert(self, instruction: str, element: Any) -> Value:
         return self._new(getattr(self.builder, instruction)(self.ir, _type(element, self.count)))
 
@@ -94,12 +103,25 @@ class Value:
             self.builder.bitcast(self.ir, _type(element, self.count * bits_of(self.element) // bits_of(element)))
         )
 
-    def call(self, intrinsic: str, *others: Value) -> Value:
-        """An LLVM intrinsic whose result has this value's type."""
+    def call(self, intrinsic: str, *others: Value, result: Any = None) -> Value:
+        """An LLVM intrinsic whose result has this value's size, and its elements unless `result` names others."""
         arguments = [self.ir, *(other.ir for other in others)]
-        signature = ir.FunctionType(self.ir.type, [argument.type for argument in arguments])
+        returned = self.ir.type if result is None else self.view(result).ir.type
+        signature = ir.FunctionType(returned, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, intrinsic)
         return self._new(self.builder.call(function, arguments))
+
+    def multiply_add(self, factor: Value, addend: Value) -> Value:
+        return self.call(f"llvm.fmuladd.v{self.count}f32", self.like(factor), addend)
+
+    def rounded(self) -> Value:
+        """A vector of fp32 below 2**22, as the nearest integers. A half goes to the even one."""
+        return (self + ROUNDER).view(I32) - self.like(ROUNDER).view(I32)
+
+    def pinned(self) -> Value:
+        """On x86: this value, computed here. LLVM would reorder a long sum, and run out of registers for its parts."""
+        signature = ir.FunctionType(self.ir.type, [self.ir.type])
+        return self._new(self.builder.asm(signature, "", "=v,0", [self.ir], side_effect=True))
 
     def look_up(self, indices: Value) -> Value:
         """With AVX-512: the lanes of this table that the low bits of `indices` name."""
@@ -125,6 +147,10 @@ class Value:
 
     def store(self, value: Value) -> None:
         self.builder.store(value.ir, self._pointer(value.ir.type), align=1)
+
+    def copy_from(self, source: Value, size: Value) -> None:
+        """Copy so many bytes to this address."""
+        cgutils.raw_memcpy(self.builder, self._pointer(I8), source._pointer(I8), size.ir, 1)
 
     def add_atomically(self, amount: Value) -> Value:
         """Add to the integer at this address, and give what it was."""
@@ -158,14 +184,19 @@ class LoopVariable:
         self.builder.store(value.ir, self.slot)
 
 
-def zeroed_memory(beside: Value, size: int) -> Value:
+def stack_memory(beside: Value, size: int) -> Value:
     """The address of so many bytes on the stack."""
     builder = beside.builder
     with builder.goto_entry_block():
         pointer = builder.alloca(I8, size)
     pointer.align = 64
-    cgutils.memset(builder, pointer, I64(size), 0)
     return Value(builder, builder.ptrtoint(pointer, I64))
+
+
+def zeroed_memory(beside: Value, size: int) -> Value:
+    address = stack_memory(beside, size)
+    cgutils.memset(beside.builder, address._pointer(I8), I64(size), 0)
+    return address
 
 
 def constant(beside: Value, element: Any, lanes: list[Any]) -> Value:
