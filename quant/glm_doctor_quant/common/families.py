@@ -26,6 +26,13 @@ Quirk = Literal[
 ]
 
 
+class Norms(NamedTuple):
+    """Those round one half of a block. Few models have the second."""
+
+    before: str
+    after: str
+
+
 class Layers(NamedTuple):
     """The last part of each module's name, by its role."""
 
@@ -34,10 +41,15 @@ class Layers(NamedTuple):
     mlp_in: Strings = ("gate_proj", "up_proj")
     mlp_out: Strings = ("down_proj",)
     others: Strings = ()  # linear layers of a block that have no single counterpart in other families
+    other_outs: Strings = ()  # those of them that end the attention or the MLP
+    attention_norms: Norms = Norms("input_layernorm", "post_self_attn_layernorm")
+    head_norms: Strings = ("q_norm", "k_norm")  # of each head's query and key, in the models that have them
+    mlp_norms: Norms = Norms("post_attention_layernorm", "post_mlp_layernorm")
     lora: Strings = ("q_proj", "v_proj")  # what LoRA trains if the user names nothing
     transposed: Strings = ()  # stored as `[in, out]`
     blocks: str = "layers"
     embeddings: Strings = ("embed_tokens",)
+    positions: Strings = ()  # a table that is added to the embeddings
     head: str = "lm_head"
     task_heads: Strings = ("score",)  # what a task adds to the checkpoint
 
@@ -120,6 +132,7 @@ class Family(NamedTuple):
     pieces: Mapping[int, int] = {}  # for each published number of embedding rows, the pieces in the vocabulary file
     image_tokens: Mapping[int, int] = {}  # likewise, the rows that come before those of the pieces
     has_plain_vocabulary: bool = True  # the embeddings have a row for each token, and more only for padding
+    has_usual_blocks: bool = True  # attention and then an MLP each read a normed copy of the state, and add to it
     patch_merge: int = 1  # a square of patches with this side is one image token, unless the tower's config says
 
     twin: Mapping[str, int] = {}  # the most that a rehearsal's twin has of a setting, beyond or instead of the usual
@@ -248,6 +261,7 @@ FAMILIES = (
             end_ids=("gmask_token_id", "bos_token_id"),
         ),
         vocabulary_files=("ice_text.model",),
+        has_usual_blocks=False,
         pieces={130528: 130344, 150528: 130344},
         image_tokens={130528: 0, 150528: 20000},
         # It calls baddbmm(beta=0) on an empty tensor, which gives NaN on narrower heads in torch 2.0.
@@ -340,10 +354,14 @@ FAMILIES = (
             mlp_in=(),
             mlp_out=(),
             others=("c_fc", "c_proj"),
+            other_outs=("c_proj",),
+            attention_norms=Norms("ln_1", ""),
+            mlp_norms=Norms("ln_2", ""),
             lora=("c_attn",),
             transposed=("c_attn", "q_attn", "c_proj", "c_fc"),
             blocks="h",
             embeddings=("wte",),
+            positions=("wpe",),
         ),
         sizes=Sizes(
             layers=("n_layer",), hidden=("n_embd",), heads=("n_head",), mlp=("n_inner",), positions=("n_positions",)
@@ -376,6 +394,7 @@ UNKNOWN = Family(
     ),
     vocabulary_files=("spiece.model", "vocab.txt"),
     has_plain_vocabulary=False,
+    has_usual_blocks=False,
 )
 
 _LLAMA = Architecture("llama", pairs_rows=True, all_biases=True, frequency_factors=True)
@@ -444,6 +463,7 @@ TOKENIZERS_WITH_SETTINGS = ("LlamaTokenizer", "GemmaTokenizer", "CohereTokenizer
 TOKENIZERS_WITH_NEW_PAD = ("GPTNeoXTokenizer", "CohereTokenizer")
 # The built-in models whose private makers of masks other code imports.
 MODELS_THAT_ADD_MASKS, MODELS_THAT_MARK_MASKS = ("llama", "opt", "bart", "clip"), ("bloom",)
+GAINS_FROM_ONE = ("qwen3_next", "qwen3_5", "qwen4")  # the norms of types that start so multiply by 1 + weight
 PREFIX_ENCODER = "prefix_encoder"  # P-tuning v2's module, in any model whose code brings one
 VOCABULARY_FILES = of_all(lambda family: family.vocabulary_files)
 LINEAGE = "|".join(of_all(lambda family: [family.lineage]))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..matmul import plain_multiply
 from ..packing import plain_quantize
+from ..search import plain_search
 
 
 def check_multiply(kernel: Any, x: Tensor, packed: Tensor, scales: Tensor, bits: int, backward: bool) -> None:
@@ -28,7 +29,16 @@ def check_multiply(kernel: Any, x: Tensor, packed: Tensor, scales: Tensor, bits:
 
 def check_quantize(kernel: Any, dtype: torch.dtype, bits: int, signed: bool) -> None:
     weight = _random(32, 330).to(dtype)
-    for actual, expected in zip(kernel(weight), plain_quantize(weight, bits, signed)):
+    _require_equal(kernel(weight), plain_quantize(weight, bits, signed))
+
+
+def check_search(kernel: Any, dtype: torch.dtype, group_size: int) -> None:
+    weight, usage = _random(32, 11 * group_size).to(dtype), _random(11 * group_size).exp()
+    _require_equal(kernel(weight, usage), plain_search(weight, group_size, usage))
+
+
+def _require_equal(found: tuple[Tensor, Tensor], right: tuple[Tensor, Tensor]) -> None:
+    for actual, expected in zip(found, right):
         if not torch.equal(actual.double(), expected.double()):
             raise ArithmeticError("the quantized bytes differ from plain torch's")
 

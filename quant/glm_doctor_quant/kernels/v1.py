@@ -1,6 +1,6 @@
 """What a repaired folder calls: `multiply` and `quantize`. Folders outlive releases, so their meaning never changes.
 
-Either returns None when it has no kernel for its input, and the folder's own plain torch code does the work.
+Each returns None when it has no kernel for its input, and the folder's own plain torch code does the work.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..packing import group_size_of
 from . import OLDEST_NUMBA, OLDEST_TRITON
-from .checks import check_multiply, check_quantize
+from .checks import check_multiply, check_quantize, check_search
 
 BACKENDS = {"cpu": ("cpu", "numba", OLDEST_NUMBA), "cuda": ("gpu", "triton", OLDEST_TRITON)}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -61,9 +61,7 @@ def multiplier(x: Tensor, packed: Tensor, scales: Tensor, bits: int, backward: b
 
 def quantize(weight: Tensor, bits: int, signed: bool) -> tuple[Tensor, Tensor] | None:
     """Packed codes and scales, bit for bit those of `plain_quantize`."""
-    rows, columns = weight.shape
-    is_memory = type(weight) in (Tensor, torch.nn.Parameter) and weight.is_cpu and weight.stride(1) == 1
-    if not (is_memory and _is_worthwhile(weight, rows, columns)):
+    if not (_is_memory(weight) and _is_worthwhile(weight, *weight.shape)):
         return None
     kernel = _trusted(
         weight,
@@ -72,6 +70,25 @@ def quantize(weight: Tensor, bits: int, signed: bool) -> tuple[Tensor, Tensor] |
         lambda kernel: check_quantize(kernel, weight.dtype, bits, signed),
     )
     return kernel and kernel(weight)
+
+
+def search(weight: Tensor, group_size: int, usage: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Those of `plain_search`, likewise. Only this release's own code calls it, so folders do not rely on it."""
+    rows, columns = weight.shape
+    fits = usage.shape == (columns,) and usage.dtype == torch.float32 and columns % group_size == 0
+    if not (fits and _is_memory(weight) and _is_memory(usage) and _is_worthwhile(weight, rows, columns)):
+        return None
+    kernel = _trusted(
+        weight,
+        (),
+        lambda backend: backend.searcher(weight.dtype, group_size, columns),
+        lambda kernel: check_search(kernel, weight.dtype, group_size),
+    )
+    return kernel and kernel(weight, usage)
+
+
+def _is_memory(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.stride(-1) == 1
 
 
 def _is_worthwhile(tensor: Tensor, rows: int, columns: int) -> bool:

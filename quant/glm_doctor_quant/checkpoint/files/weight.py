@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from ...common.text import DoctorError
 from ...packing import dequantize_weight, fitting_group_size, packed_width, quantize_weight, scale_shape, unpack
+from ...search import search_codes
 from .tensors import FLOAT_DTYPES, ITEM_BYTES
 
 TILE_WEIGHTS = 1 << 19  # stays in a core's cache from its reading to its writing
+MOST_THREADS = 8
 INFINITY = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80}
 
 
@@ -82,8 +85,11 @@ def in_floats(weight: Weight) -> Weight:
     return replace(weight, bits=0, read_packed=None, group_size=0)
 
 
-def quantized(name: str, weight: Weight, bits: int, group_size: int) -> Weight:
-    """By the signed-scale rule, straight from the unrounded rows. Codes that the new form can hold are kept."""
+def quantized(name: str, weight: Weight, bits: int, group_size: int, usage: Tensor | None = None) -> Weight:
+    """Straight from the unrounded rows. Codes that the new form can hold are kept.
+
+    int4 in groups has its scales searched, with each column weighed by its `usage`. The rest have signed scales.
+    """
     columns = weight.shape[1]
     group_size = fitting_group_size(columns, group_size)
     if (weight.bits, weight.group_size) == (bits, group_size):
@@ -97,7 +103,10 @@ def quantized(name: str, weight: Weight, bits: int, group_size: int) -> Weight:
             codes = codes if weight.bits == bits else unpack(codes, weight.bits)
             return codes, scales if group_size else scales[:, 0]
         try:
-            codes, scales = quantize_weight(weight.read(rows), bits, signed=True, group_size=group_size)
+            if bits == 4 and group_size:
+                codes, scales = search_codes(weight.read(rows), group_size, usage)
+            else:
+                codes, scales = quantize_weight(weight.read(rows), bits, signed=True, group_size=group_size)
         except ValueError:
             raise not_finite(name) from None
         return codes, scales.to(weight.torch_dtype)
@@ -143,6 +152,17 @@ def in_tiles() -> Iterator[int]:
         torch.set_num_threads(threads)
         held.cache_clear()
         small.cache_clear()
+
+
+@contextmanager
+def tile_threads() -> Iterator[Executor]:
+    """Threads for a tile each. On the way out, work that has not begun is dropped."""
+    with in_tiles() as threads:
+        pool = ThreadPoolExecutor(min(threads, MOST_THREADS), initializer=torch.set_num_threads, initargs=(1,))
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def are_equal(one: Weight, other: Weight) -> bool:

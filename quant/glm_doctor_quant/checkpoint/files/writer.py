@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import shutil
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from threading import Event
@@ -17,10 +16,9 @@ from .reader import Checkpoint
 from .settings import json_bytes
 from .stored_config import config_files
 from .tensors import ITEM_BYTES
-from .weight import Weight, in_tiles, require_finite
+from .weight import Weight, require_finite, tile_threads
 
 SHARD_BYTES = 2_000_000_000  # transformers 4 holds a whole shard while it loads
-MOST_THREADS = 8
 
 Progress = Callable[[int, int], object]  # done, of how many
 
@@ -82,13 +80,11 @@ def _in_parallel(tasks: list[tuple[Path, dict[str, int], str, Weight]]) -> Gener
     """A weight a thread. Neighbouring tasks go to different files, because writes to one file wait for each other."""
     stop = Event()
     tasks = sorted(tasks, key=lambda task: task[1][task[2]])
-    with in_tiles() as threads:
-        pool = ThreadPoolExecutor(min(threads, MOST_THREADS), initializer=torch.set_num_threads, initargs=(1,))
+    with tile_threads() as pool:
         try:
             yield from pool.map(lambda task: _write(stop, *task), tasks)
         finally:
             stop.set()
-            pool.shutdown(cancel_futures=True)
 
 
 def _write(stop: Event, path: Path, offsets: dict[str, int], name: str, weight: Weight) -> int:

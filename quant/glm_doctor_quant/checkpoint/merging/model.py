@@ -12,7 +12,8 @@ from ..adapter.reader import Adapter
 from ..files.reader import Checkpoint, other_files
 from ..files.settings import json_bytes, read_settings
 from ..files.weight import Weight, in_floats, in_tiles, quantized, transposed
-from ..quantizing.model import block_linears, chosen_group_size, quantize_checkpoint, require_quantizable, with_dtype
+from ..quantizing.model import block_linears, chosen_group_size, quantize_checkpoint, require_quantizable, usage_for, with_dtype
+from ..quantizing.usage import Usage
 from .survival import Pair, Survival, measure_survival
 from .weights import Merge
 
@@ -47,12 +48,12 @@ NOISY = Text(
 ITS_TOKENIZER = Text("The tokenizer is the one saved with the adapter.", "分词器取自适配器目录。")
 
 
-@in_tiles()
 def merged_model(
     base: Checkpoint, adapter: Adapter, bits: int | None, group_size: int | None, dtype: str | None
 ) -> tuple[Checkpoint, Survival | None]:
     """A quantized base gives a quantized result, even without `bits`."""
-    merge = Merge(base, adapter)
+    with in_tiles():
+        merge = Merge(base, adapter)
     asked = bits, group_size
     bits = base.bits if bits is None else bits
     group_size = chosen_group_size(base, bits, group_size)
@@ -62,17 +63,19 @@ def merged_model(
         require_quantizable(model, bits)
         linears = set(block_linears(merge.weights))
         _require_mergeable(merge, linears)
+        # The base's usage: it is read faster, and the adapter is then all that differs from a quantized base.
+        usage = {merge.full_name(name): columns for name, columns in usage_for(base, bits, group_size).items()}
         # Float weights lie anywhere between two codes, so a small change tips its share of them over.
         # Quantized weights lie on the codes, and fall back onto them.
         if is_new_form:
-            survival = _survival(merge, merge.adapted.keys() & linears, dtype, bits, group_size)
+            survival = _survival(merge, merge.adapted.keys() & linears, dtype, bits, group_size, usage)
             if survival is None or survival.share >= ENOUGH:
                 is_noisy = bits == 4 and survival is not None and survival.noise > MUCH_NOISE
-                model = quantize_checkpoint(model.noting(NOISY) if is_noisy else model, bits, group_size)
+                model = quantize_checkpoint(model.noting(NOISY) if is_noisy else model, bits, group_size, usage=usage)
                 return model, survival or _survival(merge, merge.adapted.keys() - linears, dtype)
         floats = merge.changed if is_new_form else {name for name in linears if not merge.weights[name].bits}
         keep = {merge.full_name(name) for name in floats & linears}
-        model = quantize_checkpoint(model, bits, group_size, keep)
+        model = quantize_checkpoint(model, bits, group_size, keep, usage)
         if keep:
             size = sum(model.weights[name].bytes for name in keep) / 2**20
             model = model.noting(KEPT_IN_FLOATS.format(count=len(keep), size=size, bits=bits))
@@ -103,13 +106,15 @@ def _require_mergeable(merge: Merge, linears: set[str]) -> None:
         )
 
 
+@in_tiles()
 def _survival(
-    merge: Merge, names: Iterable[str], dtype: str | None, bits: int = 0, group_size: int = 0
+    merge: Merge, names: Iterable[str], dtype: str | None, bits: int = 0, group_size: int = 0, usage: Usage | None = None
 ) -> Survival | None:
     def pair(name: str, weight: Weight) -> Pair:
         exact = transposed(weight) if bits and name in merge.conv1d else in_floats(weight)
         rounded = replace(exact, dtype=dtype or exact.dtype)
-        return Pair(exact, quantized(name, rounded, bits, group_size) if bits else rounded)
+        columns = usage.get(merge.full_name(name)) if usage else None
+        return Pair(exact, quantized(name, rounded, bits, group_size, columns) if bits else rounded)
 
     changes = ((name, *merge.adapted[name]) for name in sorted(names))
     return measure_survival((pair(name, before), pair(name, after)) for name, before, after in changes)

@@ -13,6 +13,7 @@ from ..files.quantized_config import with_quantization
 from ..files.reader import Checkpoint
 from ..files.tensors import FLOAT_DTYPES
 from ..files.weight import Weight, in_floats, quantized, transposed
+from .usage import Usage, estimate_usage
 
 ANY_BLOCKS = "|".join(of_all(lambda family: [family.layers.blocks], FAMILIES))
 # Only the path to the block tells: CogVLM's text blocks have layers for image tokens, named `vision_*`.
@@ -62,20 +63,35 @@ def require_quantizable(model: Checkpoint, bits: int) -> None:
             )
 
 
+def usage_for(model: Checkpoint, bits: int, group_size: int) -> Usage:
+    """Only new int4 codes in groups are chosen by it. It takes a pass over the weights."""
+    if bits != 4 or not group_size or model.bits == 4:
+        return {}
+    return estimate_usage(model, block_linears(model.weights))
+
+
 def quantize_checkpoint(
-    model: Checkpoint, bits: int, group_size: int | None = None, keep: Collection[str] = ()
+    model: Checkpoint,
+    bits: int,
+    group_size: int | None = None,
+    keep: Collection[str] = (),
+    usage: Usage | None = None,
 ) -> Checkpoint:
-    """`keep` names the weights that stay in floats."""
+    """`keep` names the weights that stay in floats. `usage` is estimated if it is not given."""
     require_quantizable(model, bits)
     group_size = chosen_group_size(model, bits, group_size)
+    usage = usage_for(model, bits, group_size) if usage is None else usage
     weights = dict(model.weights)
     conv1d = conv1d_weights(model.weights)
     names = block_linears(model.weights)
     for name in {name for name, weight in weights.items() if weight.bits} - {*names}:
         weights[name] = quantized(name, weights[name], bits, 0)  # ChatGLM-6B's tables have one scale a row
     for name in names:
-        weight = transposed(weights[name]) if name in conv1d else weights[name]
-        weights[name] = in_floats(weights[name]) if name in keep else quantized(name, weight, bits, group_size)
+        if name in keep:
+            weights[name] = in_floats(weights[name])
+        else:
+            weight = transposed(weights[name]) if name in conv1d else weights[name]
+            weights[name] = quantized(name, weight, bits, group_size, usage.get(name))
     layers = [name.removesuffix(".weight") for name in names]
     floats = [layer for layer in layers if f"{layer}.weight" in keep]
     if not any(weight.bits for weight in weights.values()):

@@ -16,6 +16,7 @@ from .jit import features, is_arm, processor
 from .layout import BLOCK, Layout
 from .product import Product
 from .quantize import Quantize
+from .search import GROUPS, Search
 from .unpack import Unpack
 
 # How many int8 terms stand for a block of activations. ChatGLM's own format keeps the precision of floats.
@@ -41,6 +42,16 @@ def multiplier(
 @cache
 def quantizer(dtype: torch.dtype, bits: int, signed: bool) -> Quantize | None:
     return Quantize(processor(), bits, _name(dtype), signed) if _can_convert(dtype) else None
+
+
+def searcher(dtype: torch.dtype, group_size: int, columns: int) -> Search | None:
+    fits = group_size in (16, 32, 64, 128) and columns >= GROUPS * group_size
+    return _search(dtype, group_size) if fits and _can_convert(torch.float16) else None  # scales are rounded to fp16
+
+
+@cache
+def _search(dtype: torch.dtype, group_size: int) -> Search:
+    return Search(processor(), _name(dtype), group_size)
 
 
 def _terms(dtype: torch.dtype, layout: Layout, columns: int) -> int:

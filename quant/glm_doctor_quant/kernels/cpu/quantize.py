@@ -59,11 +59,17 @@ def quantize(
     with cover(columns, lanes) as column:
         address(column + stride).prefetch(level=2)
         quotient = (address(column).load(STORAGE[dtype], lanes).widen() / divisor).narrow(dtype).widen()
-        codes = (quotient.at_least(-top - 1).at_most(top) + ROUNDER).view(I32).convert("trunc", I8)
-        if bits == 4:
-            pairs = codes.view(I16)
-            codes = (pairs << 4 | (pairs >> 8) & 15).convert("trunc", I8)
-        (packed + (row * columns + column) // (8 // bits)).store(codes)
+        codes = quotient.at_least(-top - 1).at_most(top) + ROUNDER
+        (packed + (row * columns + column) // (8 // bits)).store(as_bytes(codes, bits))
+
+
+def as_bytes(rounded: Value, bits: int) -> Value:
+    """Pack codes that `ROUNDER` has been added to."""
+    codes = rounded.view(I32).convert("trunc", I8)
+    if bits == 8:
+        return codes
+    pairs = codes.view(I16)
+    return (pairs << 4 | (pairs >> 8) & 15).convert("trunc", I8)
 
 
 def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
