@@ -87,8 +87,8 @@ def quantize(
         from glm_doctor_quant.checkpoint import writing
 
         floats = writing.read_floats(folder)
-        target = repaired(writing.quantize_checkpoint(floats, bits, group_size))
         calibrating = _calibration(floats, calibration, trust_remote_code)
+        target = repaired(writing.quantize_checkpoint(floats, bits, group_size))
         return _write(target, out, writing.write_model, progress, calibrating)
 
 

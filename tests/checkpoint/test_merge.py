@@ -236,9 +236,8 @@ def test_merging_and_quantizing_at_once(tmp_path, model_folder, name, bits):
     for got, exact in zip(merged.transformer.layers, model.merge_and_unload().transformer.layers):
         layer, wanted = got.query_key_value, exact.query_key_value.weight
         assert layer.bits == got.dense_4h_to_h.bits == bits
-        assert (
-            (layer.dequantize() - wanted).abs() <= scale_of_each(layer.weight_scale.abs(), wanted.shape[1]) * 1.04
-        ).all()
+        errors = (layer.dequantize() - wanted).abs() / scale_of_each(layer.weight_scale.abs(), wanted.shape[1])
+        assert errors.mean() < 0.3 and errors.max() < (2.5 if bits == 4 else 1.04)  # the search may clip a weight
 
 
 def test_a_change_that_bf16_would_round_away_is_stored_in_float32(tmp_path):

@@ -11,6 +11,7 @@ from torch import nn
 from glm_doctor_quant import QuantizedLinear, dequantize_weight, quantize_weight
 from glm_doctor_quant.kernels import v1
 from glm_doctor_quant.packing import plain_quantize, scale_shape
+from glm_doctor_quant.search import plain_search
 from support.using import run_python
 
 pytest.importorskip("numba")
@@ -28,7 +29,7 @@ ONE_TERM_ERROR = 7e-3
 
 
 def forget_kernels():
-    for function in (cpu._float_product, cpu._integer_product, cpu._tiled, cpu.quantizer):
+    for function in (cpu._float_product, cpu._integer_product, cpu._tiled, cpu.quantizer, cpu._search):
         function.cache_clear()
 
 
@@ -166,6 +167,17 @@ def test_the_quantizer_is_bit_identical(each_processor, dtype):
     for bits, signed in itertools.product((4, 8), (False, True)):
         actual, expected = v1.quantize(weight, bits, signed), plain_quantize(weight, bits, signed)
         assert all(map(torch.equal, map(bits_of, actual), map(bits_of, expected)))
+
+
+def test_the_search_is_bit_identical(each_processor):
+    dtype, size = {16: (torch.float16, 32), 8: (torch.bfloat16, 32), 4: (torch.float32, 16)}[cpu.processor().lanes]
+    weight = torch.randn(600, 400) * 10 ** torch.linspace(-45 if dtype != torch.float16 else -9, 3, 600)[:, None]
+    weight[0], weight[1], weight[2, ::2], weight[2, 1::2] = 0, -0.0, -0.0, 0
+    weight[3], weight[4], weight[5] = torch.randint(-16, 17, (400,)) / 2, 1, -1  # halves, and ties of sign
+    weight, usage = weight.to(dtype)[:, :352], (2 * torch.randn(352)).exp()
+    actual, expected = v1.search(weight, size, usage), plain_search(weight, size, usage)
+    assert all(map(torch.equal, map(bits_of, actual), map(bits_of, expected)))
+    assert v1.search(weight[:, :224], 32, usage[:224]) is None  # too narrow for its eight groups at a time
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])

@@ -12,7 +12,14 @@ from ..adapter.reader import Adapter
 from ..files.reader import Checkpoint, other_files
 from ..files.settings import json_bytes, read_settings
 from ..files.weight import Weight, in_floats, in_tiles, quantized, transposed
-from ..quantizing.model import block_linears, chosen_group_size, quantize_checkpoint, require_quantizable, usage_for, with_dtype
+from ..quantizing.model import (
+    block_linears,
+    chosen_group_size,
+    quantize_checkpoint,
+    require_quantizable,
+    usage_for,
+    with_dtype,
+)
 from ..quantizing.usage import Usage
 from .survival import Pair, Survival, measure_survival
 from .weights import Merge
@@ -108,7 +115,12 @@ def _require_mergeable(merge: Merge, linears: set[str]) -> None:
 
 @in_tiles()
 def _survival(
-    merge: Merge, names: Iterable[str], dtype: str | None, bits: int = 0, group_size: int = 0, usage: Usage | None = None
+    merge: Merge,
+    names: Iterable[str],
+    dtype: str | None,
+    bits: int = 0,
+    group_size: int = 0,
+    usage: Usage | None = None,
 ) -> Survival | None:
     def pair(name: str, weight: Weight) -> Pair:
         exact = transposed(weight) if bits and name in merge.conv1d else in_floats(weight)

@@ -24,7 +24,7 @@ from ..files.weight import Weight, tile_threads, transposed
 Usage = dict[str, Tensor]  # for a weight's name, a number for each column. A weight that is left out is used evenly
 
 TOKENS = 16  # 8 and 32 do as well
-# Of the middle column's usage. So few tokens may miss a column, and one column must not make the rest count for nothing.
+# The middle column has 1. So few tokens may miss a column, and no column may make the rest count for nothing.
 FLOOR, CEILING = 0.3, 1000
 TRUST = 0.75  # as a power. It is an estimate, and a wrong one should cost little
 IN_A_BLOCK = re.compile(r"(.*?\.)(\d+)\.")
@@ -45,6 +45,11 @@ def estimate_usage(model: Checkpoint, linears: Collection[str]) -> Usage:
     return sketch.usage
 
 
+def sample_ids(rows: int) -> list[int]:
+    """Common tokens have low ids, and the last rows may be padding."""
+    return [int(0.95 * rows * (0.1 + 0.9 * index / (TOKENS - 1)) ** 3) for index in range(TOKENS)]
+
+
 def _blocks(linears: Iterable[str]) -> list[tuple[str, list[str]]]:
     """Each block's prefix and layers, in their order. Of several stacks of blocks, the longest."""
     stacks: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -63,9 +68,7 @@ class _Sketch:
         self.weights = model.weights | {name: transposed(model.weights[name]) for name in turned}
         self.usage: Usage = {}
         self.width = table.shape[1]
-        # Common tokens have low ids, and the last rows may be padding.
-        ids = (int(0.95 * table.rows * (0.1 + 0.9 * index / (TOKENS - 1)) ** 3) for index in range(TOKENS))
-        self.state = torch.cat([table.read(slice(id, id + 1)).float() for id in ids])
+        self.state = torch.cat([table.read(slice(id, id + 1)).float() for id in sample_ids(table.rows)])
         for name, weight in self.weights.items():
             if leaf_of(name) in self.layers.positions and weight.rows >= TOKENS and weight.shape[1:] == (self.width,):
                 self.state += weight.read(slice(0, TOKENS))
@@ -131,9 +134,9 @@ class _Sketch:
             return None
         if str(self.config.get("model_type")).startswith(GAINS_FROM_ONE):
             gain += 1
-        x = x * (x.square().mean(dim=-1, keepdim=True) + 1e-8).rsqrt() * gain
-        bias = self._vector(f"{module}.bias", x.shape[-1])
-        return x if bias is None else x + bias
+        if (bias := self._vector(f"{module}.bias", len(gain))) is not None:
+            return functional.layer_norm(x, gain.shape, gain, bias)
+        return x * (x.square().mean(dim=-1, keepdim=True) + 1e-8).rsqrt() * gain
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         weight = self.weights[name]
