@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -49,9 +47,9 @@ def quantize(
         low.set(values.at_most(low.get()))
         high.set(values.at_least(high.get()))
         poison.set(poison.get() + (values - values))  # 0, or NaN after a value that is not finite
-    lowest, highest = _fold(low.get(), Value.at_most), _fold(high.get(), Value.at_least)
+    lowest, highest = low.get().fold(Value.at_most), high.get().fold(Value.at_least)
     is_negative = (lowest * -1).compare(">", highest)
-    largest = highest.unless(is_negative, lowest if signed else lowest * -1) + _fold(poison.get(), Value.__add__)
+    largest = highest.unless(is_negative, lowest if signed else lowest * -1) + poison.get().fold(Value.__add__)
     top = 2 ** (bits - 1) - 1
     scale = (largest / (-top - 1 if signed else top)).narrow(dtype)
     (scales + row * size_of(dtype)).store(scale)
@@ -70,9 +68,3 @@ def as_bytes(rounded: Value, bits: int) -> Value:
         return codes
     pairs = codes.view(I16)
     return (pairs << 4 | (pairs >> 8) & 15).convert("trunc", I8)
-
-
-def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while (half := vector.count // 2) >= 1:
-        vector = combine(vector.pick(range(half)), vector.pick(range(half, 2 * half)))
-    return vector.lane(0)
