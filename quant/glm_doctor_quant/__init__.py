@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .any_path import load_pieces_from_any_path as load_pieces_from_any_path
 from .import_hook import when_imported as when_imported
 
 if TYPE_CHECKING:

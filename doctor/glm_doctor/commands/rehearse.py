@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import click
@@ -60,7 +59,7 @@ def rehearse(output: Output, model: str, trust_remote_code: bool, python: str | 
     target = facts.targets[0]
     if target.kind != "model":
         raise DoctorError(f"{model} is not a model's folder", f"{model} 不是模型目录")
-    stages = rehearse_model(Path(target.directory), facts.environment.python, trust_remote_code, output.language)
+    stages = rehearse_model(target, facts.environment, trust_remote_code, output.language)
     output.lines(_lines(output, target.name, stages))
     findings = rehearsal_findings(target.name, stages, diagnose(facts, output.language), output.language)
     report = without_ignored(Report(findings, unread=[Unread("real-weights", target.name, target.name)]), output.ignore)
@@ -81,7 +80,7 @@ def with_rehearsals(output: Output, report: Report) -> tuple[Report, list[dict[s
     for target in report.facts.targets:
         if target.kind != "model" or target.found_in:  # the user trusts only the models that they named
             continue
-        stages = rehearse_model(Path(target.directory), report.facts.environment.python, True, output.language)
+        stages = rehearse_model(target, report.facts.environment, True, output.language)
         output.lines([*_lines(output, target.name, stages), ""])
         findings += rehearsal_findings(target.name, stages, report, output.language)
         results.append({"target": target.name, "stages": _as_data(stages)})

@@ -14,6 +14,7 @@ from .packages import Installation
 BITSANDBYTES_ASKS_THE_SYSTEM = "<0.40.1"  # these choose their binary by the system's CUDA runtime, and not by torch's
 DRIVER_FLOORS = {11: 450, 12: 525, 13: 580}  # the oldest driver series for each major version of CUDA
 UUID_LETTERS = 12
+UTF8_CODE_PAGE = 65001
 JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7))  # which run only code that was built for them
 # The first compute capability that each runs on.
 FIRST_WITH = {"bf16": (8, 0), "flash-attn 2": (8, 0), "bitsandbytes": (6, 0)}
@@ -120,6 +121,7 @@ class Environment:
     amd_gpus: tuple[str, ...] | None = None  # "gfx1100", ...
     # In a pre-flight, the optional features that the running script names. None: any may be used.
     features_used: tuple[str, ...] | None = None
+    code_page: int | None = None  # Windows' own, such as 936 for GBK
 
     def has(self, package: str, releases: str = "") -> bool:
         """Whether `package` is installed at one of these releases: specifiers joined by "|"."""
@@ -128,6 +130,10 @@ class Environment:
     def stated(self, *names: str) -> str:
         """Those of the packages that are installed, each with its version."""
         return ", ".join(f"{name} {self.packages[name]}" for name in names if name in self.packages)
+
+    def garbles(self, path: str) -> bool:
+        """Whether Windows misreads `path` when a library hands it over as UTF-8."""
+        return self.code_page not in (None, UTF8_CODE_PAGE) and not path.isascii()
 
     @property
     def driver_is_too_old(self) -> bool:

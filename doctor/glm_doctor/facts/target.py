@@ -101,6 +101,11 @@ class Target:
         return f"{(folder.relative_to(self.found_in) if is_inside else folder).as_posix()}/"
 
     @property
+    def path_as_loaded(self) -> str:
+        """The shortest path by which the user is known to load it."""
+        return self.directory if self.cached else self.place_in_project or self.name
+
+    @property
     def is_project(self) -> bool:
         return self.kind in ("code", "scripts")
 

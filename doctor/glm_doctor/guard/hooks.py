@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from glm_doctor_quant import when_imported
+from glm_doctor_quant import load_pieces_from_any_path, when_imported
 from glm_doctor_quant.common.text import Text
 
 from .messages import faults_reported, ignored, is_first_rank, language, say_findings, say_once_a_job, say_repaired
@@ -21,6 +21,10 @@ KEPT_CLASS = Text(
 KEPT_START = Text(
     "the tokenizer follows `add_bos_token` and `add_eos_token` in its settings, as it did on transformers 4",
     "分词器会像在 transformers 4 上一样遵循设置中的 `add_bos_token` 和 `add_eos_token`",
+)
+READ_AS_BYTES = Text(
+    "sentencepiece cannot open a path with Chinese in it, so it is handed the file's bytes",
+    "sentencepiece 无法打开含中文的路径，因此改为直接把文件内容交给它",
 )
 DROPPED_CASTS = Text(
     "autocast around the whole training loop would hide every update, so its casts are dropped after each step; "
@@ -39,6 +43,7 @@ def install_hooks() -> None:
     on_import("transformers.dynamic_module_utils", _stage_code)
     on_import("transformers.generation.utils", _watch_generation)
     on_import("transformers.tokenization_utils_tokenizers", _keep_start_token)
+    on_import("sentencepiece", _open_any_path)
     on_import("bitsandbytes", _keep_packed_classes)
     on_import("torch", _watch_autocast)
     on_import("peft", _watch_adapters)
@@ -65,6 +70,13 @@ def _keep_start_token(tokenizers: Any) -> None:
     from glm_doctor_fixes.patches import honour_marker_settings
 
     honour_marker_settings(tokenizers, cache(partial(say_repaired, "tokenizer-output-drift", KEPT_START)))
+
+
+def _open_any_path(sentencepiece: Any) -> None:
+    """Also for the tokenizers that are built into transformers, which cannot be staged."""
+    load_pieces_from_any_path(
+        sentencepiece, cache(partial(say_repaired, "sentencepiece-path-not-ascii", READ_AS_BYTES))
+    )
 
 
 def _keep_packed_classes(bitsandbytes: Any) -> None:

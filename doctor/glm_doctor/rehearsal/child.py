@@ -8,6 +8,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from glm_doctor_quant import load_pieces_from_any_path, when_imported
 from glm_doctor_quant.common.text import DoctorError, Language
 from glm_doctor_quant.common.towers import tower_config
 
@@ -21,8 +22,10 @@ def stages_of(twin: Path) -> list[str]:
     return [name for name in STAGES if name != "image" or takes_images]
 
 
-def main(language: Language, trust_remote_code: bool) -> None:
+def main(language: Language, trust_remote_code: bool, is_path_on_trial: bool) -> None:
     gc.disable()  # collecting takes a fifth of the time that the libraries need to import
+    if not is_path_on_trial:  # the model is not to blame for Chinese in the twin's path
+        when_imported("sentencepiece", load_pieces_from_any_path)
     from . import stages
     from .image_stage import image
     from .tokenizer_stage import tokenize
@@ -55,4 +58,4 @@ def main(language: Language, trust_remote_code: bool) -> None:
 
 
 if __name__ == "__main__":
-    main("zh" if sys.argv[1] == "zh" else "en", "trust" in sys.argv[2:])
+    main("zh" if sys.argv[1] == "zh" else "en", "trust" in sys.argv[2:], "path" in sys.argv[2:])

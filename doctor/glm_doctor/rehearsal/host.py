@@ -14,7 +14,8 @@ from typing import Any, Literal
 from glm_doctor_quant.common.text import DoctorError, Language, Text, verbatim
 
 from ..diagnose import finding
-from ..facts.environment import Interpreter
+from ..facts.environment import Environment, Interpreter
+from ..facts.target import Target
 from ..findings import Finding
 from ..launch.exit_status import explain_exit
 from ..launch.python_path import environment_with_our_code
@@ -39,18 +40,22 @@ class Stage:
     findings: tuple[Finding, ...] = ()
 
 
-def rehearse_model(model: Path, python: Interpreter, trust_remote_code: bool, language: Language) -> list[Stage]:
+def rehearse_model(model: Target, environment: Environment, trust_remote_code: bool, language: Language) -> list[Stage]:
+    python = environment.python
     if [*map(int, python.version.split(".")[:2])] < [3, 9]:
         raise DoctorError(
             f"a rehearsal needs Python 3.9 or later, not {python.version}",
             f"演练需要 Python 3.9 及以上，当前为 {python.version}",
         )
-    with tempfile.TemporaryDirectory(prefix="glm-doctor-") as name:
+    # Where the model's path can stop its tokenizer, the twin gets such a path too.
+    is_path_on_trial = environment.garbles(model.path_as_loaded)
+    flags = [flag for flag, is_set in (("trust", trust_remote_code), ("path", is_path_on_trial)) if is_set]
+    with tempfile.TemporaryDirectory(prefix="glm-doctor-模型-" if is_path_on_trial else "glm-doctor-") as name:
         scratch = Path(name)
-        lay_out_twin(model, scratch / "twin", trust_remote_code)
+        lay_out_twin(Path(model.directory), scratch / "twin", trust_remote_code)
         names = stages_of(scratch / "twin")
         (scratch / "outcomes").touch()
-        status = _run_child(python, scratch, trust_remote_code, language)
+        status = _run_child(python, scratch, [language, *flags])
         if (scratch / "refusal").exists():
             raise DoctorError(*json.loads((scratch / "refusal").read_text()))
         outcomes = (scratch / "outcomes").read_text().splitlines()
@@ -58,7 +63,7 @@ def rehearse_model(model: Path, python: Interpreter, trust_remote_code: bool, la
         return [*stages, *_cut_short(names[len(stages) :], status, (scratch / "log").read_bytes(), language)]
 
 
-def _run_child(python: Interpreter, scratch: Path, trust_remote_code: bool, language: Language) -> int | None:
+def _run_child(python: Interpreter, scratch: Path, arguments: list[str]) -> int | None:
     """The exit status, or None if it hung."""
     environment = environment_with_our_code()
     environment.pop("GLM_DOCTOR_NOTES", None)  # under `run`, the pre-flight would repair what we are to judge
@@ -71,9 +76,7 @@ def _run_child(python: Interpreter, scratch: Path, trust_remote_code: bool, lang
         "TRANSFORMERS_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",  # tensors this small only lose by threads
     }
-    command = [python.executable, "-m", f"{__package__}.child", language]
-    if trust_remote_code:
-        command.append("trust")
+    command = [python.executable, "-m", f"{__package__}.child", *arguments]
     with (scratch / "log").open("wb") as log:
         try:
             return subprocess.run(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from ..editing.source import Edit, calls, constant, defaults, last_name, mentions, methods, nodes, parameters
+from ..editing.source import Edit, Source, calls, constant, defaults, last_name, mentions, methods, nodes, parameters
 from ..folder import Folder
 from ..recognition import Class
 from ..repair import Defect, call, defect, repair_list
@@ -42,6 +42,14 @@ def vocabulary_first(folder: Folder) -> Iterator[Defect]:
             if not all(map(source.has_own_lines, [base_call, *moved])):
                 edits = []
             yield defect("tokenizer-init-order", source, base_call, *edits)
+
+
+@repair("open-any-path", "load the vocabulary from a path with Chinese in it", "让词表能从含中文的路径加载")
+def open_any_path(folder: Folder) -> Iterator[Defect]:
+    for tokenizer in folder.tokenizers:
+        for source in folder.with_imported(tokenizer.source):
+            if load := _load_by_path(source):
+                yield defect("sentencepiece-path-not-ascii", source, load, call("tokenizer.open_any_path"))
 
 
 @repair("accept-padding-side", "let _pad take padding_side", "让 _pad 接受 padding_side 参数")
@@ -209,6 +217,22 @@ def tokenizer_on_old_transformers(folder: Folder) -> Iterator[Defect]:
         if not tokenizer.method("apply_chat_template"):
             wire = call("backports.supply_chat_template", tokenizer.name)
             yield defect(id, tokenizer.source, place, wire, form="relies-on-chat-template")
+
+
+def _load_by_path(source: Source) -> ast.Call | None:
+    """The first call that gives sentencepiece a file's name, and not its bytes."""
+    constructions = calls(source.tree, "SentencePieceProcessor")
+    stores = (node for node in nodes(source.tree, ast.Assign) if node.value in constructions)
+    processors = {last_name(target) for store in stores for target in store.targets} | {"SentencePieceProcessor"}
+    loads = [
+        use
+        for use in calls(source.tree, "Load", "load", "LoadFromFile", "load_from_file")
+        if isinstance(use.func, ast.Attribute) and last_name(use.func.value) in processors
+    ]
+    for use in (*constructions, *loads):
+        if use.args or any(argument.arg in ("model_file", "filename") for argument in use.keywords):
+            return use
+    return None
 
 
 def _fixed_tokens(tokenizer: Class) -> dict[str, ast.FunctionDef]:

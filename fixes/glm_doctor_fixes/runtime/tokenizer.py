@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import itertools
 import json
 from pathlib import Path
@@ -10,11 +11,19 @@ from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizerFast
 
+from glm_doctor_quant.any_path import load_pieces_from_any_path
+
 from .patching import Function, after_init, wrap
 from .saving import after_saving
 from .special_tokens import follow_assignments
 
 SAMPLE = "Hello world, 你好。 The 12 unlikely tokenizers\nagree."
+
+
+def open_any_path() -> None:
+    """On Windows, sentencepiece cannot open a path with Chinese in it."""
+    # With an import statement, transformers would demand the package of every model that has this file.
+    load_pieces_from_any_path(importlib.import_module("sentencepiece"))
 
 
 def accept_padding_side(tokenizer_class: type) -> None:

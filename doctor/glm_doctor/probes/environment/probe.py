@@ -49,7 +49,16 @@ def probe_environment(python: Interpreter, targets: Sequence[Target] = ()) -> En
         else _for_targets(python, targets, installation, installed),
         probe_amd_gpus(),
         _features_used() if python.is_running else None,
+        _code_page(),
     )
+
+
+def _code_page() -> int | None:
+    if sys.platform == "win32":
+        from ctypes import windll
+
+        return windll.kernel32.GetACP()
+    return None
 
 
 def _is_available(packages: Mapping[str, str], importer: str, library: str) -> bool:

@@ -2,10 +2,44 @@
 
 from glm_doctor_quant.common.text import Text
 
+from ...facts.environment import Environment
+from ...facts.target import Target
+from ...findings import Severity
 from .. import needs
 from ..signature import Clue, clues, signature_list
 
 SIGNATURES, define = signature_list(in_code="warning", code_needs=needs.TOKENIZER_CODE)
+
+
+def _path_is_garbled(environment: Environment, target: Target) -> Severity:
+    if environment.garbles(target.path_as_loaded):
+        return "error"
+    return "warning" if environment.garbles(target.directory) else "info"  # which fails only by its full path
+
+
+define(
+    "sentencepiece-path-not-ascii",
+    Text(
+        "On Windows, the tokenizer does not load from a path with Chinese in it",
+        "在 Windows 上，分词器无法从含中文的路径加载",
+    ),
+    Text(
+        "There, sentencepiece opens only paths that are all ASCII, and says that the file is missing. A Chinese user name puts the download caches in such a path.",
+        "Windows 上的 sentencepiece 只能打开纯 ASCII 的路径，否则会报告文件不存在。用户名是中文时，下载缓存也位于这样的路径中。",
+    ),
+    Text(
+        "Start the script with `glm-doctor run`. Or move the model to a path such as `D:\\models`; for a downloaded model, set HF_HOME or MODELSCOPE_CACHE to one.",
+        "用 `glm-doctor run` 启动脚本。或者把模型移到 `D:\\models` 这样的路径；对于自动下载的模型，把 HF_HOME 或 MODELSCOPE_CACHE 设为这样的路径。",
+    ),
+    Text("Downloading tokenizer.model again.", "重新下载 tokenizer.model。"),
+    log=clues(
+        'Not found: "{path}": No such file or directory',
+        'Not found: "{path}": Illegal byte sequence',
+        when=lambda gaps: not gaps["path"].isascii() and not gaps["path"].startswith("/"),
+    ),
+    in_code=_path_is_garbled,
+    repairs=("open-any-path",),
+)
 
 define(
     "tokenizer-init-order",

@@ -19,6 +19,7 @@ from ..files.reader import Checkpoint
 from ..files.weight import held, small
 from ..files.writer import write_other_files
 from ..running.streamed import CPU, Streamed
+from ..running.tokens import load_tokenizer
 from .versions import Version
 
 GPU_BYTES = 3 << 29  # for a tile, a batch's activations, and two models' logits
@@ -54,14 +55,10 @@ class Sandbox(ExitStack):
 
     def tokenizer(self, version: Version) -> Any:
         """None if the model has no vocabulary."""
-        import transformers
-
         if not any(name in VOCABULARY_FILES or name.endswith(".tiktoken") for name in version.floats.files):
             return None
         with refusing(version.floats.folder):
-            return transformers.AutoTokenizer.from_pretrained(
-                str(self._code(version)), trust_remote_code=self.trust_remote_code, local_files_only=True
-            )
+            return load_tokenizer(self._code(version), self.trust_remote_code)
 
     def _code(self, version: Version) -> Path:
         """A folder with all but the weights, repaired. Versions that differ only in their weights share one."""

@@ -17,7 +17,7 @@ from ...packing import dequantize_weight
 from ..files.reader import Checkpoint, joined, read_file
 from ..files.weight import Weight, from_packed
 from ..files.writer import Progress, write_files, write_other_files
-from ..running.tokens import divergences, marks_round_a_text
+from ..running.tokens import divergences, load_tokenizer, marks_round_a_text
 from .blockwise import Blockwise
 from .gptq import Inputs, gptq
 from .model import conv1d_weights
@@ -57,11 +57,9 @@ def calibrate(
     floats: Checkpoint, target: Checkpoint, text: str, scratch: Path, trust_remote_code: bool, progress: Progress
 ) -> Calibrated:
     """Give `target`, the quantized `floats`, better codes. `scratch` is a new folder for the work."""
-    import transformers
-
     scratch.mkdir()
     write_other_files(floats, scratch)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(str(scratch), trust_remote_code=trust_remote_code)
+    tokenizer = load_tokenizer(scratch, trust_remote_code)
     longest = (floats.config.get(name) for name in ALL_SIZES.positions)
     used = _windows(tokenizer, text, min([WINDOW, *filter(None, longest)]))
     held_out = used[HELD_OUT]

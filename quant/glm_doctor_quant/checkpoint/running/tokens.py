@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ...any_path import load_pieces_from_any_path
+from ...import_hook import when_imported
+
 ROWS_AT_ONCE = 64  # of logits, each as long as the vocabulary
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    import transformers
+
+    when_imported("sentencepiece", load_pieces_from_any_path)  # our scratch folders may have Chinese in their paths
+    return transformers.AutoTokenizer.from_pretrained(
+        str(folder), trust_remote_code=trust_remote_code, local_files_only=True
+    )
 
 
 def marks_round_a_text(tokenizer: Any) -> tuple[list[int], list[int]]:
