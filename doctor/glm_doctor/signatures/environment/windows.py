@@ -16,6 +16,13 @@ IMPORT_FIRST = Text(
     "Import torch before PyQt, pandas and other compiled libraries, which can bring an older C++ runtime.",
     "请在 PyQt、pandas 等编译型库之前导入 torch：它们可能带有较旧的 C++ 运行库。",
 )
+WITHOUT_DEEPSPEED = Text(
+    "On one GPU, take deepspeed out of the requirements.", "单卡时请把 deepspeed 从依赖清单中去掉。"
+)
+SET_FIRST = Text(
+    "Set the variable on a line of its own: `set CUDA_VISIBLE_DEVICES=0` in cmd, or `$env:CUDA_VISIBLE_DEVICES=0` in PowerShell.",
+    "请单独用一行设置变量：cmd 中用 `set CUDA_VISIBLE_DEVICES=0`，PowerShell 中用 `$env:CUDA_VISIBLE_DEVICES=0`。",
+)
 
 define(
     "torch-dll-not-loaded",
@@ -134,5 +141,110 @@ define(
     log=clues(
         "An attempt has been made to start a new process before the",
         "current process has finished its bootstrapping phase",
+    ),
+)
+
+define(
+    "file-in-use",
+    Text("Windows will not change a file that is open", "Windows 不允许改动已被打开的文件"),
+    Text(
+        "Another program has it open, such as an editor, a virus scanner or a sync client. Or the script saves a model over the files that it loaded it from.",
+        "有其他程序（如编辑器、杀毒软件或网盘同步）打开了它，或者脚本把模型保存到了加载它的那些文件上。",
+    ),
+    Text(
+        "Save into a new folder that no sync client watches, and close other programs that use it.",
+        "保存到一个不被网盘同步的新目录，并关闭正在使用它的其他程序。",
+    ),
+    Text("Running as administrator.", "以管理员身份运行。"),
+    area="run",
+    log=(
+        Clue("PermissionError: [WinError 32]"),
+        *clues("(os error 1224)", "Os { code: 1224,"),
+        Clue("PermissionError: [WinError 5] {path}tmp-checkpoint-"),
+    ),
+)
+
+define(
+    "path-too-long",
+    Text("A path is longer than Windows allows", "路径长度超过了 Windows 的限制"),
+    Text(
+        "By default a path may have 260 characters, and caches and packages have deep folders.",
+        "默认情况下路径最长 260 个字符，而缓存和软件包的目录层级很深。",
+    ),
+    Text(
+        "Move the environment to a short path, and set HF_HOME to one such as `D:\\hf`. Or turn on LongPathsEnabled in Windows.",
+        "把环境移到较短的路径，并把 HF_HOME 设为 `D:\\hf` 这样的短路径。或者在 Windows 中启用 LongPathsEnabled。",
+    ),
+    log=(
+        Clue("[WinError 206]", unless=("CreateProcess",)),  # which gives it for a long command line
+        Clue("does not have Windows Long Path support enabled"),
+    ),
+)
+
+define(
+    "backslash-in-string",
+    Text("Python reads the backslashes of a path as escapes", "Python 把路径中的反斜杠当成了转义符"),
+    Text(
+        "In a plain string, the `\\U` of `C:\\Users` starts a character's code, and `\\n` and `\\t` are a new line and a tab.",
+        "在普通字符串中，`C:\\Users` 里的 `\\U` 表示字符编码的开头，`\\n` 和 `\\t` 则是换行和制表符。",
+    ),
+    Text('Put `r` before the string, as in `r"C:\\Users\\me"`.', '在字符串前加上 `r`，例如 `r"C:\\Users\\me"`。'),
+    area="code",
+    log=(Clue("SyntaxError: (unicode error) 'unicodeescape' codec can't decode"),),
+)
+
+define(
+    "needs-linux",
+    Text("A library or a command is made for Linux", "某个库或命令只适用于 Linux"),
+    Text(
+        "Windows lacks modules such as `resource` and `fcntl`, and its shells do not take `NAME=VALUE` before a command. vLLM and DeepSpeed are written for Linux.",
+        "Windows 没有 `resource`、`fcntl` 等模块，它的命令行也不支持在命令前写 `NAME=VALUE`。vLLM 和 DeepSpeed 是为 Linux 编写的。",
+    ),
+    Text("Leave that part out, or work in WSL 2.", "去掉这一部分，或改用 WSL 2。"),
+    log=(
+        *(Clue(f"ModuleNotFoundError: No module named '{name}'") for name in ("resource", "fcntl", "pwd", "termios")),
+        Clue("Windows not yet supported for torch.compile"),
+        Clue("Unable to pre-compile async_io", also=("AppData", "python.exe", "Windows"), detail=WITHOUT_DEEPSPEED),
+        *clues(
+            "'CUDA_VISIBLE_DEVICES' is not recognized as an internal or external command",
+            "CUDA_VISIBLE_DEVICES={devices} : The term 'CUDA_VISIBLE_DEVICES",
+            "(CUDA_VISIBLE_DEVICES={devices}:String) [], CommandNotFoundException",
+            detail=SET_FIRST,
+        ),
+        Clue(
+            "'CUDA_VISIBLE_DEVICES' {words}", when=lambda gaps: "不是内部或外部命令" in gaps["words"], detail=SET_FIRST
+        ),
+    ),
+)
+
+define(
+    "compiler-missing",
+    Text("pip has to compile a package, and finds no compiler", "pip 需要编译某个软件包，但找不到编译器"),
+    Text(
+        "The release that was asked for has no wheel for this Python on Windows. Most often it is older than the Python.",
+        "要安装的版本没有适用于当前 Python 的 Windows wheel，通常是因为它比这个 Python 更旧。",
+    ),
+    Text(
+        "Install a later release of that package, or use a Python of its time. Otherwise install Microsoft's C++ Build Tools.",
+        "安装该软件包的更新版本，或使用与它同时期的 Python。否则请安装微软的 C++ Build Tools。",
+    ),
+    log=(Clue("Microsoft Visual C++ 14.0 or greater is required"),),
+)
+
+define(
+    "labels-are-int32",
+    Text("The labels are 32-bit integers, and the loss needs 64", "标签是 32 位整数，而损失函数需要 64 位"),
+    Text(
+        "On Windows, NumPy before 2.0 makes int32 from a list of integers, so a collator that works on Linux fails.",
+        "在 Windows 上，2.0 之前的 NumPy 会把整数列表转成 int32，所以在 Linux 上正常的 collator 会出错。",
+    ),
+    Text(
+        "Add `dtype=np.int64` where the labels become an array, or call `.long()` on them.",
+        "在把标签转成数组的地方加上 `dtype=np.int64`，或对标签调用 `.long()`。",
+    ),
+    area="code",
+    log=(
+        Clue("expected scalar type Long but found Int", also=("cross_entropy", "nll_loss"), alone=True),
+        Clue("\"nll_loss{kernel}\" not implemented for 'Int'"),
     ),
 )
