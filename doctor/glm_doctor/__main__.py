@@ -15,10 +15,10 @@ def run() -> None:
     # Sweeping them would be a fifth of `check`'s time.
     gc.set_threshold(600_000)
     atexit.register(_skip_the_last_sweep)
-    from .cli import main
+    from .cli import main, unexpanded_arguments
 
     try:
-        main(prog_name="glm-doctor")
+        main(unexpanded_arguments(), prog_name="glm-doctor")
     except Exception as error:  # Python's own status, 1, would say that errors were found
         import traceback
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 
 import click
@@ -17,6 +18,12 @@ COMMANDS = ("check", "fix", "undo", "explain", "run", "rehearse", "verify", "mer
 
 def _command(name: str) -> help.Command:
     return getattr(import_module(f".commands.{name}", __package__), name)
+
+
+def unexpanded_arguments() -> list[str] | None:
+    """On Windows, click expands `*`, `~` and variables, unless it is handed the arguments. Those of `run` must stay."""
+    command = next((word for word in sys.argv[1:] if word in COMMANDS), None)
+    return sys.argv[1:] if command == "run" else None
 
 
 class Commands(help.Command, click.Group):

@@ -6,11 +6,23 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 
 def user_path(name: str | Path) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib's raises for `~model`, where there is no such user
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib's raises for `~model`, where there is no such user
+    return _as_on_disk(path)
+
+
+def _as_on_disk(path: Path) -> Path:
+    """Windows finds Train.py as train.py. Writing it under that name would rename it, and break `import Train`."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            alike = [other for other in path.parent.iterdir() if other.name.casefold() == path.name.casefold()]
+            if len(alike) == 1:
+                return alike[0]
+    return path
 
 
 def shell_word(word: str) -> str:
@@ -20,5 +32,12 @@ def shell_word(word: str) -> str:
 
 def shell_command(arguments: Iterable[str]) -> str:
     if os.name == "nt":
-        return " ".join(word if re.fullmatch(r"[\w.:/\\-]+", word) else f'"{word}"' for word in arguments)
+        return " ".join(map(windows_word, arguments))
     return shlex.join(arguments)
+
+
+def windows_word(word: str) -> str:
+    if re.fullmatch(r"[\w.:/\\-]+", word):
+        return word
+    escaped = re.sub(r'(\\*)"', r'\1\1\\"', word)
+    return '"' + re.sub(r"(\\+)\Z", r"\1\1", escaped) + '"'  # one backslash would escape the closing quote

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import json
 import os
@@ -24,17 +25,24 @@ from ..report.markup import Public, code, plain, wrapped
 from ..report.text import report_lines
 from ..report.unread import unread_as_data
 from ..signatures import SIGNATURES
+from .console import allows_colour
 from .help import language_of, option
 
 JSON_FORMAT = 1
 ANY_PATH = click.Path(readable=False)  # for shell completion: what is wrong with a path, we say ourselves
+ESCAPED_QUOTE = Text(
+    "{error}. Leave out the backslash at the end of a quoted path: Windows reads it as part of the quote",
+    "{error}。请去掉带引号的路径末尾的反斜杠：Windows 会把它和引号连在一起解析",
+)
 
 
 def echo(text: str, err: bool = False, **options: Any) -> None:
     """A reader that has left, such as `head`, ends the printing and not the work."""
     try:
         click.echo(text, err=err, **options)
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # Windows gives the second
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if err else sys.stdout).fileno())
 
 
@@ -47,7 +55,7 @@ class Output:
 
     def lines(self, lines: Iterable[str]) -> None:
         if self.format != "json" and (text := self.printable(lines)):
-            echo(text, color=False if os.environ.get("NO_COLOR") else None)
+            echo(text, color=None if allows_colour() else False)
 
     def error(self, message: str) -> None:
         echo(f"glm-doctor: {self.printable([plain(message)])}", err=True)
@@ -187,6 +195,13 @@ def ignore_option(function: Callable[..., Any]) -> Callable[..., Any]:
     )(function)
 
 
+def _with_hint(error: Text, arguments: Iterable[str]) -> Text:
+    """PowerShell completes a folder's name to `'.\\my model\\'`, which reaches us as `.\\my model"`."""
+    if sys.platform == "win32" and any('"' in word and word in error.en for word in arguments):
+        return ESCAPED_QUOTE.format(error=error)
+    return error
+
+
 def speaks(command: Callable[..., int]) -> Callable[..., Any]:
     """Pass the command an `Output`, exit with what it returns, and turn a failure into one message and status 2."""
 
@@ -204,7 +219,7 @@ def speaks(command: Callable[..., int]) -> Callable[..., Any]:
         try:
             sys.exit(command(output, **options))
         except DoctorError as error:
-            message = error.text(output.language)
+            message = _with_hint(error.text, output.arguments)(output.language)
         except OSError as error:
             message = f"{error.filename2 or error.filename}: {error.strerror}" if error.filename else str(error)
         except Exception as error:

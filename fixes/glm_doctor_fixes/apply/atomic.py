@@ -7,8 +7,9 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
@@ -49,7 +50,7 @@ def drafted(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
 def clear_temporary(path: Path) -> Path:
     """Where the next contents of `path` are drafted. A killed run can leave a file there."""
     temporary = path.with_name(f".{path.name}.glm-doctor-tmp")
-    temporary.unlink(missing_ok=True)
+    remove_file(temporary)
     return temporary
 
 
@@ -58,10 +59,29 @@ def temporary_beside(path: Path) -> Iterator[Path]:
     temporary = clear_temporary(path)
     try:
         yield temporary
-        temporary.replace(path)
+        _even_if_read_only(path, partial(temporary.replace, path))
         flush_names(path.parent)
     finally:
-        temporary.unlink(missing_ok=True)
+        remove_file(temporary)
+
+
+def remove_file(path: Path) -> None:
+    _even_if_read_only(path, partial(path.unlink, missing_ok=True))
+
+
+def _even_if_read_only(path: Path, change: Callable[[], object]) -> None:
+    """Windows neither replaces nor deletes what is marked read-only. Elsewhere only its folder decides that."""
+    try:
+        change()
+    except PermissionError:
+        if path.is_symlink() or not path.is_file() or (mode := path.stat().st_mode) & stat.S_IWUSR:
+            raise
+        path.chmod(mode | stat.S_IWUSR)
+        try:
+            change()
+        except OSError:
+            path.chmod(mode)
+            raise
 
 
 def flush_tree(directory: Path) -> None:
@@ -93,8 +113,9 @@ def require_space(directory: Path, size: int, result: Path) -> None:
 
 
 def require_writable(directory: Path) -> None:
-    # Permission bits too, because they do not stop root.
-    if not os.access(directory, os.W_OK) or not directory.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
+    # Permission bits too, because they do not stop root. On Windows they only mark a folder that has its own icon.
+    is_marked = os.name != "nt" and not directory.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
+    if is_marked or not os.access(directory, os.W_OK):
         raise DoctorError(
             f"{directory} is read-only; make it writable, or write a repaired copy with `fix --apply --out DIR`",
             f"{directory} 是只读目录；请先赋予写权限，或用 `fix --apply --out DIR` 生成修复后的副本",

@@ -23,6 +23,7 @@ from .atomic import (
     digest,
     exclusive,
     read_if_present,
+    remove_file,
     replace_file,
     require_writable,
     temporary_beside,
@@ -121,7 +122,8 @@ def fixes(directory: Path, script: str | None = None) -> list[Path]:
     entries = [entry for entry in _entries(directory) if _record_file(entry).is_file()]
     if script is None:
         return entries
-    return [entry for entry in entries if any(f"{file.name}/".startswith(f"{script}/") for file in _read(entry))]
+    # As paths, which Windows compares without regard to case.
+    return [entry for entry in entries if any(Path(file.name).is_relative_to(script) for file in _read(entry))]
 
 
 def latest_fix(directory: Path, script: str | None = None) -> int:
@@ -216,18 +218,23 @@ def _restore(directory: Path, entry: Path) -> list[str]:
         path = directory / record.name
         clear_temporary(path)
         if record.before is None:
-            path.unlink(missing_ok=True)
+            remove_file(path)
         elif read_if_present(path) == originals[record]:
             continue
-        elif record.link and read_if_present(path.parent / record.link) == originals[record]:
-            with temporary_beside(path) as temporary:
-                temporary.symlink_to(record.link)
-        else:
+        elif not _link_again(path, record.link, originals[record]):
             path.parent.mkdir(parents=True, exist_ok=True)
             replace_file(path, originals[record], record.mode)
-    (entry / PENDING).unlink()
+    remove_file(entry / PENDING)
     _remove_unrecorded(directory)
     return [record.name for record in records]
+
+
+def _link_again(path: Path, link: str | None, original: bytes) -> bool:
+    if link and read_if_present(path.parent / link) == original:
+        with suppress(OSError), temporary_beside(path) as temporary:  # on Windows, links take a privilege
+            temporary.symlink_to(link)
+        return path.is_symlink()
+    return False
 
 
 def _roll_back_unfinished(directory: Path) -> None:
@@ -241,11 +248,13 @@ def _remove_unrecorded(directory: Path) -> None:
     """An entry with no record has changed no file yet, or has put them all back."""
     for entry in _entries(directory):
         if not _record_file(entry).is_file():
+            for file in filter(Path.is_file, entry.iterdir()):  # which may be marked read-only
+                remove_file(file)
             shutil.rmtree(entry)
     with suppress(OSError):
         if not _entries(directory):
             clear_temporary(directory / DIRECTORY / IGNORE_FILE)
-            (directory / DIRECTORY / IGNORE_FILE).unlink(missing_ok=True)
+            remove_file(directory / DIRECTORY / IGNORE_FILE)
         (directory / DIRECTORY).rmdir()
 
 
