@@ -19,6 +19,11 @@ STACKS = {
 FOR_OLD_TORCH = ("numpy<2", "setuptools<70", "scipy")
 
 
+def requirements(stack):
+    pins = [f"{name}=={version}" for name, version in zip(LIBRARIES, STACKS[stack])]
+    return [*pins, "sentencepiece", "tiktoken", *(FOR_OLD_TORCH if stack < "2025" else ())]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--stack", choices=STACKS, default="current" if sys.version_info >= (3, 11) else "2023")
@@ -35,20 +40,14 @@ def main():
     if not python.exists():
         venv.create(home, with_pip=True)
     print(f"Installing the {options.stack} stack in {home.name}", flush=True)
-    pins = [f"{name}=={version}" for name, version in zip(LIBRARIES, STACKS[options.stack])]
-    pip(
-        "install",
-        "--no-compile",
-        *pins,
-        "sentencepiece",
-        "tiktoken",
-        *(FOR_OLD_TORCH if options.stack < "2025" else ()),
-    )
+    pip("install", "--no-compile", *requirements(options.stack))
     before = pip("freeze", "--all", "--exclude-editable")
-    pip("install", "--editable", ".[fast]")
+    # On Windows, Python before 3.13 misreads the link to an editable project whose path has Chinese in it.
+    editable = () if os.name == "nt" else ("--editable",)
+    pip("install", *editable, ".[fast]")
     if moved := before - pip("freeze", "--all", "--exclude-editable"):
         sys.exit(f"Installing glm-doctor changed packages of the stack: {sorted(moved)}")
-    pip("install", "--editable", ".[test]")
+    pip("install", *editable, ".[test]")
     # A CUDA build of torch brings its own. Triton's interpreter and compiler need no GPU.
     if options.stack == "current" and sys.platform == "linux":
         pip("install", "--no-compile", "triton==3.9.0")

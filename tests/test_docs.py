@@ -15,6 +15,7 @@ from glm_doctor.cli import COMMANDS
 from support.checkpoints import native_model, save_adapter
 from support.convertible import remote_model
 from support.models import edit_json, lay_out, repair
+from support.systems import CAN_LINK
 from support.using import doctor, load, run_python
 
 PROJECT = Path(__file__).parents[1]
@@ -66,7 +67,7 @@ def commands(page):
 
 
 def run_command(arguments):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run([sys.executable, "-m", "glm_doctor", *arguments], env=environment, capture_output=True)
     only_looks = arguments[0] in ("check", "explain", "fix") and "--apply" not in arguments
     assert done.returncode in ((0, 1) if only_looks else (0,)), (arguments, done.stdout[-2000:], done.stderr[-2000:])
@@ -85,7 +86,8 @@ def desk(tmp_path, monkeypatch):
     (tmp_path / "train.sh").write_text(f"'{sys.executable}' train.py\n")
     (tmp_path / "arguments.json").write_text('{"output_dir": "out", "evaluation_strategy": "no"}')
     (tmp_path / "error.log").write_text("AttributeError: 'ChatGLMTokenizer' object has no attribute 'tokenizer'")
-    (tmp_path / ".venv").symlink_to(sys.prefix)
+    if CAN_LINK:
+        (tmp_path / ".venv").symlink_to(sys.prefix)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -60,7 +60,9 @@ def doctor_with(row, home):
 
     def run(*arguments, status=(0,)):
         command = [sys.executable, "-m", "glm_doctor", *map(str, arguments)]
-        done = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, encoding="utf-8")
+        done = subprocess.run(
+            command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True, errors="replace"
+        )
         assert done.returncode in status, done.stdout + done.stderr
         return done.stdout
 

@@ -16,13 +16,17 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYT
 
 
 def run(*command, cwd=None, status=0):
-    done = subprocess.run([*map(str, command)], cwd=cwd, env=ENVIRONMENT, capture_output=True, encoding="utf-8")
+    done = subprocess.run(
+        [*map(str, command)], cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, errors="replace"
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
+    if not shutil.which("git"):
+        pytest.skip("no git")
     copy = tmp_path_factory.mktemp("repository")
     for name in ("doctor", "fixes", "quant", "pyproject.toml", "README.md", ".gitignore"):
         (shutil.copytree if (PROJECT / name).is_dir() else shutil.copy)(PROJECT / name, copy / name)

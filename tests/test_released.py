@@ -54,6 +54,8 @@ for folder in names:
 def stored(tmp_path_factory, model_folder):
     """A folder of all that the release wrote, with the logits that each model had under it."""
     release, home = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
+    if not shutil.which("git"):
+        pytest.skip("no git")
     command = ["git", "archive", "--format=zip", RELEASE, *PACKAGES]
     archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
     if archive.returncode and not os.environ.get("CI"):

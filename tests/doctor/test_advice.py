@@ -1,16 +1,17 @@
 """Advice names `fix` only where `fix` repairs that very case."""
 
 import re
-import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
+from glm_doctor.shell import shell_word
 from glm_doctor.signatures import SIGNATURES
 from glm_doctor_quant.common.text import Text
 from support.models import NAMES, edit, edit_json, lay_out, repair, snapshot
+from support.systems import typed_words
 from support.using import doctor, doctor_json
 
 COMMAND = re.compile(r"`(glm-doctor fix[^`]*)`")
@@ -113,7 +114,7 @@ def test_each_fix_command_in_a_report_removes_its_findings(tmp_path, monkeypatch
     for number, (command, findings) in enumerate(commands.items()):
         targets = fresh(str(number))
         before = snapshot(Path())
-        done = doctor_json(*shlex.split(command)[1:])
+        done = doctor_json(*typed_words(command)[1:])
         assert snapshot(Path()) != before, command
         copies = {fix["target"]: fix["out"] for fix in done["fixes"] if fix["out"]}
         after = doctor_json("check", *(copies.get(str(target), target) for target in targets))["findings"]
@@ -128,7 +129,7 @@ def test_a_command_has_only_the_flags_that_it_needs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = lay_out("glm2", Path("model"))
     assert [*advised(folder)] == ["glm-doctor fix model --apply"]
-    python = shlex.quote(sys.executable)
+    python = shell_word(sys.executable)
     assert [*advised(folder, "--python", sys.executable)] == [f"glm-doctor fix model --apply --python {python}"]
     assert advised(repair(folder)) == {}
 

@@ -116,7 +116,6 @@ def test_a_script_in_the_cache_is_not_edited(model, tmp_path, monkeypatch):
     assert (result.exit_code, "download cache" in result.output, snapshot(tmp_path)) == (2, True, before)
 
 
-@posix_only
 def test_a_reader_that_leaves_does_not_stop_the_work(model, tmp_path):
     second, (reading, writing) = lay_out("glm2", tmp_path / "second"), os.pipe()
     os.close(reading)

@@ -12,6 +12,7 @@ import pytest
 from glm_doctor.packages import records
 from support.models import lay_out, snapshot
 from support.sites import TORCH, build_wheel, install, isolated_venv
+from support.systems import CAN_LINK
 from support.using import doctor
 
 FIX = ("fix", "--apply", "--packages")
@@ -22,7 +23,8 @@ def env(tmp_path, monkeypatch, request):
     env, wheels = isolated_venv(tmp_path, monkeypatch), tmp_path / "wheels"
     if getattr(request, "param", "pip") == "pip":
         pip = find_spec("pip") or pytest.skip("no pip")
-        (env.site / "pip").symlink_to(Path(pip.origin).parent)
+        link = os.symlink if CAN_LINK else shutil.copytree
+        link(Path(pip.origin).parent, env.site / "pip")
     elif not shutil.which("uv"):
         pytest.skip("no uv")
     install(env.site, "numpy", "2.2.6")
@@ -51,7 +53,6 @@ def test_apply_and_undo(env):
     assert doctor("undo").exit_code == 2
 
 
-@pytest.mark.skipif(os.name == "nt", reason="a POSIX shell")
 def test_the_printed_command_works_in_a_shell(env, tmp_path):
     install(env.site, "transformers", "4.38.2", requires=["helper>=0.12.0"])
     (command,) = json.loads(env.doctor("fix", "--format", "json").stdout)["packages"]["commands"]

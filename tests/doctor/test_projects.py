@@ -9,11 +9,13 @@ from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.probes.target import tree
 from glm_doctor.probes.target.probe import NoModelError, probe_targets
+from glm_doctor.shell import shell_word
 from glm_doctor_fixes.project import parts
 from support.machines import machine
 from support.models import lay_out, snapshot
 from support.projects import write
 from support.stand_ins import lay_out_libraries
+from support.systems import CAN_LINK, WINDOWS, needs_links, not_on_windows
 from support.using import doctor, doctor_json
 
 # Its repair is the same on every stack.
@@ -82,15 +84,16 @@ def test_one_undo_takes_back_scripts_code_and_carried_models(project):
         {"a.py": LOADS("'../glm'")},
         {"a.py": "import os\n" + LOADS("os.environ.get('MODEL', '../glm')")},
         {"src/a.py": LOADS("x"), "scripts/go.sh": "M=../glm\npython src/a.py --model_name_or_path $M"},
-        {"a.py": LOADS("x"), "conf/a.yaml": "model_name_or_path: link"},
+        pytest.param({"a.py": LOADS("x"), "conf/a.yaml": "model_name_or_path: link"}, marks=needs_links),
     ],
 )
 def test_a_model_outside_is_examined_and_never_edited(project, files):
     model = lay_out("glm2", project.parent / "glm")
-    (project / "link").symlink_to(model)
+    if CAN_LINK:
+        (project / "link").symlink_to(model)
     write(project, files)
     before = snapshot(model)
-    assert f"run `glm-doctor fix {model} --apply`" in doctor("fix", "--apply").output
+    assert f"run `glm-doctor fix {shell_word(str(model))} --apply`" in doctor("fix", "--apply").output
     assert snapshot(model) == before
 
 
@@ -99,6 +102,7 @@ def test_a_damaged_model_does_not_end_the_check(examine):
     assert {"whole-loop-autocast", "script-unreadable"} <= examine(files).keys()
 
 
+@not_on_windows("named pipes in folders")
 def test_links_and_their_loops(project):
     write(project, {"job/a.py": FAULTY})
     write(project.parent, {"far/b.py": FAULTY})
@@ -110,10 +114,13 @@ def test_links_and_their_loops(project):
     assert [item["name"] for item in done["unread"]] == ["far/"]
 
 
-@pytest.mark.parametrize("name", ["../outside.py", "link/a.py", ".git/hooks/a.py", "/a.py", "job//a.py"])
+@pytest.mark.parametrize(
+    "name", ["../outside.py", pytest.param("link/a.py", marks=needs_links), ".git/hooks/a.py", "/a.py", "job//a.py"]
+)
 def test_a_journal_reaches_nothing_outside_the_project(project, name):
     write(project, {"job/a.py": FAULTY})
-    (project / "link").symlink_to(project.parent)
+    if CAN_LINK:
+        (project / "link").symlink_to(project.parent)
     doctor("fix", "--apply")
     record = project / ".glm-doctor/0001/applied.json"
     record.write_text(record.read_text().replace('"job/a.py"', json.dumps(name)))
@@ -141,7 +148,7 @@ def test_data_is_left_early_and_named(project, monkeypatch):
 
 def test_a_home_folder_is_not_one_project(project, monkeypatch):
     write(project, {"a.py": FAULTY, "other/b.py": FAULTY})
-    monkeypatch.setenv("HOME", str(project))
+    monkeypatch.setenv("USERPROFILE" if WINDOWS else "HOME", str(project))
     done = doctor_json("fix", "--apply")
     assert [file["name"] for file in done["fixes"][0]["files"]] == ["a.py"]
     assert [item["name"] for item in done["unread"]] == ["other/"]

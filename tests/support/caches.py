@@ -2,6 +2,8 @@
 
 import hashlib
 
+from .systems import CAN_LINK
+
 COMMIT = "a" * 40
 
 
@@ -12,6 +14,9 @@ def cache_on_hub(folder, home, model_id):
         directory.mkdir(parents=True)
     (repository / "refs/main").write_text(COMMIT)
     for path in folder.iterdir():
+        if not CAN_LINK:  # the client then keeps plain files
+            (snapshot / path.name).write_bytes(path.read_bytes())
+            continue
         blob = hashlib.sha1(path.read_bytes()).hexdigest()
         (repository / "blobs" / blob).write_bytes(path.read_bytes())
         (snapshot / path.name).symlink_to(f"../../blobs/{blob}")

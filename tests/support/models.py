@@ -8,6 +8,7 @@ import zlib
 from functools import cache
 from pathlib import Path
 
+import pytest
 import sentencepiece
 import tokenizers
 import torch
@@ -393,7 +394,12 @@ def _sentencepiece_model():
         io.BytesIO(),
         ["the quick brown fox jumps over the lazy dog", "pack my box with five dozen liquor jugs"],
     )
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(text), model_writer=model, vocab_size=60, model_type="bpe", minloglevel=2
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        # On Windows the trainer cannot read its own tables by a path with Chinese in it.
+        if (tables := Path(sentencepiece.__file__).with_name("package_data")).exists():
+            patch.chdir(tables)
+            sentencepiece.SetDataDir(".")
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(text), model_writer=model, vocab_size=60, model_type="bpe", minloglevel=2
+        )
     return model.getvalue()

@@ -46,7 +46,7 @@ def finished(command, **options):
     paths = filter(None, (os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])))
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **options.pop("env", {})}
     return subprocess.run(
-        [*map(str, command)], capture_output=True, encoding="utf-8", env=environment, timeout=240, **options
+        [*map(str, command)], capture_output=True, text=True, errors="replace", env=environment, timeout=240, **options
     )
 
 

@@ -108,6 +108,6 @@ def run_python(code, *arguments):
     """Run `code` in a new process, for what changes a process for good. It can import `support`."""
     start = f"import sys; from pathlib import Path; sys.path.append({str(Path(__file__).parents[1])!r})\n"
     command = [sys.executable, "-c", start + textwrap.dedent(code), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8")
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-4000:]
     return done
