@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Union
 
 from glm_doctor_fixes import SETTINGS_FILES, plan_repairs
-from glm_doctor_fixes.apply import new_folder, require_new
+from glm_doctor_fixes.apply import new_files, new_folder, require_new
 from glm_doctor_quant.common.text import DoctorError, Text
 
 from .probes.target.caches import find_cached
-from .shell import user_path
+from .shell import shell_command, shell_word, user_path
 
 if TYPE_CHECKING:
     from glm_doctor_quant.checkpoint.writing import Checkpoint
@@ -23,9 +23,17 @@ if TYPE_CHECKING:
 PathOrId = Union[str, Path]
 StageProgress = Callable[[Text, int, int], object]  # the stage, and how much of how much is done
 
-FORMS = ("native",)
-NEEDED_LIBRARIES = ("torch", "numpy", "sentencepiece", "tiktoken", "transformers", "accelerate")
+FORMS = (
+    "native",
+    "gguf",
+)
+NEEDED_LIBRARIES = ("torch", "numpy", "sentencepiece", "tiktoken", "transformers", "accelerate", "gguf", "jinja2")
+PACKAGES = {name: name for name in NEEDED_LIBRARIES} | {"google": "protobuf", "google.protobuf": "protobuf"}
 WRITING, CALIBRATING = Text("Writing", "写入"), Text("Calibrating", "校准")
+HOW_TO_SERVE = Text(
+    "Serve it with `llama-server -m {file}`, or with `ollama create NAME -f {modelfile}` and `ollama run NAME`.",
+    "部署方法：`llama-server -m {file}`，或者先 `ollama create NAME -f {modelfile}` 再 `ollama run NAME`。",
+)
 
 
 @dataclass(frozen=True)
@@ -109,10 +117,14 @@ def convert(
     if to not in FORMS:
         choices = ", ".join(FORMS)
         raise DoctorError(f"--to must be one of {choices}, not {to!r}", f"--to 只能是 {choices}，不能是 {to!r}")
+    if base and to != "native":
+        raise DoctorError("--base goes only with --to native", "--base 只能与 --to native 一起使用")
     if bits is None and (group_size is not None or calibration is not None):
         raise DoctorError(
             "--group-size and --calibration need --bits", "--group-size 和 --calibration 需要与 --bits 一起使用"
         )
+    if to == "gguf":
+        return _to_gguf(model, out, bits, group_size, dtype, calibration, trust_remote_code, progress)
     out, (folder, *bases) = _places(out, model, *filter(None, [base]))
     with needing_libraries():
         from glm_doctor_quant.checkpoint import writing
@@ -131,6 +143,59 @@ def convert(
             return _write(native, out, writing.write_model, progress)
         target = writing.quantize_checkpoint(native, bits, group_size).noting(writing.NEEDS_IMPORT)
         return _write(target, out, writing.write_model, progress, _calibration(native, calibration, trust_remote_code))
+
+
+def _to_gguf(
+    model: PathOrId,
+    out: PathOrId,
+    bits: int | None,
+    group_size: int | None,
+    dtype: str | None,
+    text_file: PathOrId | None,
+    trust_remote_code: bool,
+    progress: StageProgress,
+) -> Written:
+    out, (folder,) = _places(out, model)
+    modelfile = _place_for_a_modelfile(out)
+    with needing_libraries():
+        from glm_doctor_quant.checkpoint import to_gguf, writing
+
+        if writing.is_adapter(folder):
+            merging = shell_command(["glm-doctor", "merge", "BASE", str(folder), "--out", "MERGED"])
+            raise DoctorError(
+                f"{folder} holds an adapter. Merge it into its model with `{merging}`, then convert the result",
+                f"{folder} 是适配器。请先用 `{merging}` 合并到模型中，再转换合并结果",
+            )
+        source = writing.read_alone(folder) if text_file is None else writing.read_floats(folder)
+        source = writing.with_its_code(source, find_cached)
+        plan = to_gguf.stored_as(to_gguf.describe(source), bits, group_size, dtype)
+        text, notes = to_gguf.modelfile(plan.vocabulary, out.name)
+        written = Written(out, to_gguf.file_bytes(plan))
+        calibration = _calibration(source, text_file, trust_remote_code)
+        with new_files(out, written.bytes * (2 if calibration else 1)) as draft:
+            if bits:  # the slow work, now that nothing is left to refuse
+                target = to_gguf.with_codes(source, bits, group_size)
+                if calibration:
+                    target, written = _calibrated(target, written, calibration, draft, progress)
+                plan = to_gguf.stored_as(to_gguf.describe(target, plan.vocabulary), bits, group_size, dtype)
+            notes += to_gguf.write_gguf(plan, draft / out.name, out.stem, partial(progress, WRITING))
+            (draft / modelfile.name).write_bytes(text.encode())
+    serving = HOW_TO_SERVE.format(file=shell_word(str(out)), modelfile=shell_word(str(modelfile)))
+    usual = plan.usual_matrix
+    notes = [*source.notes, *plan.notes, *notes, serving]
+    return replace(written, bytes=out.stat().st_size, bits=usual.bits, group_size=usual.group_size, notes=tuple(notes))
+
+
+def _place_for_a_modelfile(out: Path) -> Path:
+    if out.suffix.lower() != ".gguf" or not out.name.isprintable():  # a Modelfile has no escapes
+        raise DoctorError(
+            f"--out must be a printable name that ends in .gguf, not {out.name!r}",
+            f"--out 必须是以 .gguf 结尾、不含控制字符的文件名，不能是 {out.name!r}",
+        )
+    usual = out.with_name("Modelfile")
+    place = out.with_suffix(".Modelfile") if os.path.lexists(usual) else usual
+    require_new(place, [])
+    return place
 
 
 def _find(name: str) -> Path | None:
@@ -159,13 +224,13 @@ def needing_libraries() -> Iterator[None]:
 
         yield
     except ModuleNotFoundError as error:
-        if error.name not in NEEDED_LIBRARIES:
+        if not (name := PACKAGES.get(str(error.name))):
             raise
         raise DoctorError(
-            f"this needs {error.name}, which is not installed beside glm-doctor. Install glm-doctor in the environment "
-            f"that runs your models, or add it here: pip install {error.name} (pipx inject glm-doctor {error.name})",
-            f"此操作需要 {error.name}，但 glm-doctor 所在环境中没有安装。请把 glm-doctor 装到运行模型的环境中，"
-            f"或在此环境中安装：pip install {error.name}（pipx inject glm-doctor {error.name}）",
+            f"this needs {name}, which is not installed beside glm-doctor. Install glm-doctor in the environment "
+            f"that runs your models, or add it here: pip install {name} (pipx inject glm-doctor {name})",
+            f"此操作需要 {name}，但 glm-doctor 所在环境中没有安装。请把 glm-doctor 装到运行模型的环境中，"
+            f"或在此环境中安装：pip install {name}（pipx inject glm-doctor {name}）",
         ) from None
 
 
@@ -199,16 +264,22 @@ def _write(
     progress: StageProgress,
     calibration: Calibration | None = None,
 ) -> Written:
-    from glm_doctor_quant.checkpoint import writing
-
     written = Written(out, model.size, model.bits, notes=model.notes, group_size=model.group_size)
     set_aside = sum(weight.bytes for weight in model.weights.values() if weight.bits) if calibration else 0
     with new_folder(out, model.size + set_aside) as draft:
         if calibration:
-            # transformers 4 caches code by the folder's name, so that must be unique.
-            scratch = draft.with_name(f"calibration_{draft.parent.name}")
-            floats, text, trust_remote_code = calibration
-            found = writing.calibrate(floats, model, text, scratch, trust_remote_code, partial(progress, CALIBRATING))
-            model, written = found.model, replace(written, kl=found.kl, held_out_tokens=found.held_out_tokens)
+            model, written = _calibrated(model, written, calibration, draft, progress)
         write(model, draft, partial(progress, WRITING))
     return written
+
+
+def _calibrated(
+    model: Checkpoint, written: Written, calibration: Calibration, draft: Path, progress: StageProgress
+) -> tuple[Checkpoint, Written]:
+    from glm_doctor_quant.checkpoint import writing
+
+    # transformers 4 caches code by the folder's name, so that must be unique.
+    scratch = draft.with_name(f"calibration_{draft.parent.name}")
+    floats, text, trust_remote_code = calibration
+    found = writing.calibrate(floats, model, text, scratch, trust_remote_code, partial(progress, CALIBRATING))
+    return found.model, replace(written, kl=found.kl, held_out_tokens=found.held_out_tokens)

@@ -1,4 +1,4 @@
-"""Write a folder that appears under its name only when it is complete."""
+"""Write a folder, or files, that appear under their names only when they are complete."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ from .atomic import flush_names, flush_tree, require_space
 
 def require_new(out: Path, inputs: Iterable[Path], may_be_empty: bool = False) -> None:
     if out.is_symlink() or (out.exists() and not (may_be_empty and out.is_dir() and not any(out.iterdir()))):
+        if out.is_file():
+            raise DoctorError(
+                f"{out} exists already; choose another name with --out", f"{out} 已存在，请用 --out 另选名称"
+            )
         raise DoctorError(f"{out} exists already; name a new folder with --out", f"{out} 已存在，请用 --out 指定新目录")
     for source in inputs:
         if out.resolve().is_relative_to(source.resolve()):
@@ -29,6 +33,31 @@ def require_new(out: Path, inputs: Iterable[Path], may_be_empty: bool = False) -
 def new_folder(out: Path, size: int = 0, may_be_empty: bool = False) -> Iterator[Path]:
     """Yield an empty folder that becomes `out`. Whatever is put beside it is thrown away."""
     out = out.resolve()
+    with _draft(out, size, may_be_empty) as draft:
+        yield draft
+        flush_tree(draft)
+        require_new(out, [], may_be_empty)
+        if out.exists():
+            out.rmdir()
+        draft.rename(out)
+
+
+@contextmanager
+def new_files(out: Path, size: int) -> Iterator[Path]:
+    """Yield an empty folder. Its file with the name of `out` becomes `out`, and its other files go beside that."""
+    out = out.resolve()
+    with _draft(out, size, False) as draft:
+        yield draft
+        flush_tree(draft)
+        files = sorted(draft.iterdir(), key=lambda path: path.name != out.name)  # the others may refer to `out`
+        for file in files:
+            require_new(out.with_name(file.name), [])
+        for file in files:
+            file.rename(out.with_name(file.name))
+
+
+@contextmanager
+def _draft(out: Path, size: int, may_be_empty: bool) -> Iterator[Path]:
     try:
         with _workshop(out) as workshop:
             require_new(out, [], may_be_empty)
@@ -36,11 +65,6 @@ def new_folder(out: Path, size: int = 0, may_be_empty: bool = False) -> Iterator
             draft = Path(tempfile.mkdtemp(dir=workshop), "draft")
             draft.mkdir()
             yield draft
-            flush_tree(draft)
-            require_new(out, [], may_be_empty)
-            if out.exists():
-                out.rmdir()
-            draft.rename(out)
             flush_names(out.parent)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

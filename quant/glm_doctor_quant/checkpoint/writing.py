@@ -50,7 +50,7 @@ def merged(
 
 
 def read_floats(folder: Path) -> Checkpoint:
-    model = _read_alone(folder)
+    model = read_alone(folder)
     if model.bits:
         raise DoctorError(
             f"{folder} is already quantized to {model.bits} bits; start from its float checkpoint",
@@ -60,7 +60,7 @@ def read_floats(folder: Path) -> Checkpoint:
 
 
 def converted(folder: Path, dtype: str | None) -> Checkpoint:
-    return native_model(_read_alone(folder), dtype)
+    return native_model(read_alone(folder), dtype)
 
 
 def is_adapter(folder: Path) -> bool:
@@ -113,7 +113,7 @@ def _has_our_layers(helper: Path | bytes) -> bool:
     return b"def use_own_layers" in (helper.read_bytes() if isinstance(helper, Path) else helper)
 
 
-def _read_alone(folder: Path) -> Checkpoint:
+def read_alone(folder: Path) -> Checkpoint:
     """transformers loads an adapter that lies beside a model's weights, and the output would lack it."""
     has_adapter = (folder / ADAPTER_CONFIG).is_file() and weight_files(folder, ADAPTER_FILES)
     if has_adapter and weight_files(folder, MODEL_FILES):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from threading import Event
 
@@ -21,6 +22,7 @@ from .weight import Weight, require_finite, tile_threads
 SHARD_BYTES = 2_000_000_000  # transformers 4 holds a whole shard while it loads
 
 Progress = Callable[[int, int], object]  # done, of how many
+Job = Callable[[Event], int]  # writes until it is done or the event is set, and returns its bytes
 
 
 def write_model(model: Checkpoint, folder: Path, progress: Progress) -> None:
@@ -66,28 +68,32 @@ def write_files(files: Mapping[Path, Mapping[str, Weight]], progress: Progress) 
         headers[path], offsets = safetensors_header(layout)
         path.touch()
         tasks += [(path, offsets, name, weight) for name, weight in weights.items()]
-    done, total = 0, sum(weight.bytes for *_, weight in tasks)
-    progress(done, total)
-    with closing(_in_parallel(tasks)) as sizes:
-        for size in sizes:
-            progress(done := done + size, total)
+    # Neighbouring tasks go to different files, because writes to one file wait for each other.
+    tasks.sort(key=lambda task: task[1][task[2]])
+    in_parallel([partial(_write, *task) for task in tasks], sum(weight.bytes for *_, weight in tasks), progress)
     for path, header in headers.items():  # last, so that no unfinished file can be loaded
         with path.open("r+b") as file:
             file.write(header)
 
 
-def _in_parallel(tasks: list[tuple[Path, dict[str, int], str, Weight]]) -> Generator[int, None, None]:
-    """A weight a thread. Neighbouring tasks go to different files, because writes to one file wait for each other."""
+def in_parallel(jobs: Sequence[Job], total: int, progress: Progress) -> None:
+    """A weight a thread."""
+    progress(done := 0, total)
+    with closing(_sizes_written(jobs)) as sizes:
+        for size in sizes:
+            progress(done := done + size, total)
+
+
+def _sizes_written(jobs: Sequence[Job]) -> Generator[int, None, None]:
     stop = Event()
-    tasks = sorted(tasks, key=lambda task: task[1][task[2]])
     with tile_threads() as pool:
         try:
-            yield from pool.map(lambda task: _write(stop, *task), tasks)
+            yield from pool.map(lambda job: job(stop), jobs)
         finally:
             stop.set()
 
 
-def _write(stop: Event, path: Path, offsets: dict[str, int], name: str, weight: Weight) -> int:
+def _write(path: Path, offsets: dict[str, int], name: str, weight: Weight, stop: Event) -> int:
     layout = weight.layout(name)
     with path.open("r+b") as file:
         for rows in weight.tiles():

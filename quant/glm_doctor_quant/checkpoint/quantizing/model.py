@@ -44,9 +44,13 @@ def chosen_group_size(model: Checkpoint, bits: int, asked: int | None) -> int:
     return asked
 
 
-def require_quantizable(model: Checkpoint, bits: int) -> None:
+def require_bits(bits: int) -> None:
     if bits not in (4, 8):
         raise DoctorError(f"bits must be 4 or 8, not {bits!r}", f"位数只能是 4 或 8，不能是 {bits!r}")
+
+
+def require_quantizable(model: Checkpoint, bits: int) -> None:
+    require_bits(bits)
     if not (names := block_linears(model.weights)):
         raise DoctorError(
             f"{model.folder} has no layers that glm-doctor can quantize; it knows models like GLM, Llama and GPT-2",
@@ -99,12 +103,16 @@ def quantize_checkpoint(
     return replace(model, weights=weights, config=with_quantization(model.config, bits, group_size, layers, floats))
 
 
-def with_dtype(model: Checkpoint, dtype: str | None) -> Checkpoint:
-    if dtype is None:
-        return model
+def require_a_dtype(dtype: str) -> None:
     if dtype not in FLOAT_DTYPES:
         choices = ", ".join(FLOAT_DTYPES)
         raise DoctorError(f"dtype must be one of {choices}, not {dtype!r}", f"dtype 只能是 {choices}，不能是 {dtype!r}")
+
+
+def with_dtype(model: Checkpoint, dtype: str | None) -> Checkpoint:
+    if dtype is None:
+        return model
+    require_a_dtype(dtype)
     weights = {
         name: replace(weight, dtype=dtype) if weight.is_float else weight for name, weight in model.weights.items()
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,11 +23,21 @@ class Description:
     vocabulary: Vocabulary
     notes: tuple[Text, ...]
 
+    @property
+    def usual_matrix(self) -> Weight:
+        """One that is stored as most of the blocks' matrices are."""
+        matrices = [weight for name, weight in self.tensors.items() if name.startswith("blk.") and weight.shape[1:]]
+        forms = Counter(weight.bits or weight.dtype for weight in matrices)
+        return max(matrices, key=lambda weight: forms[weight.bits or weight.dtype])
 
-def describe(model: Checkpoint) -> Description:
-    """Raises DoctorError for a model that llama.cpp cannot run with the same numbers."""
+
+def describe(model: Checkpoint, vocabulary: Vocabulary | None = None) -> Description:
+    """Raises DoctorError for a model that llama.cpp cannot run with the same numbers.
+
+    Its `vocabulary` is read unless it is given.
+    """
     design = read_design(model)
     settings = settings_of(design)
     tensors = tensors_of(model.weights, design, settings)
-    vocabulary = read_vocabulary(model, design.count("vocab_size"))
+    vocabulary = vocabulary or read_vocabulary(model, design.count("vocab_size"))
     return Description(design.architecture.name, settings, tensors, vocabulary, (*design.notes, *vocabulary.notes))

@@ -19,6 +19,7 @@ from ..files.reader import Checkpoint
 from ..files.settings import read_settings
 from .pieces import NEVER_MERGED, Pieces, from_json, from_sentencepiece
 
+SAMPLING: dict[str, type] = {"temperature": float, "top_k": int, "top_p": float, "repetition_penalty": float}
 NO_TEMPLATE = Text(
     "It has no chat template, so use it to complete text. llama.cpp's chat would use a format that it never saw.",
     "它没有对话模板，请只用于续写文本。llama.cpp 的对话功能会使用它没见过的格式。",
@@ -37,7 +38,7 @@ class Vocabulary:
     adds_bos: bool
     stops: list[int]  # the tokenizer's own end first
     template: str
-    generation: dict[str, Any]  # as in generation_config.json
+    sampling: dict[str, float]  # by the names in generation_config.json
     notes: tuple[Text, ...]
 
 
@@ -89,9 +90,20 @@ def _vocabulary(model: Checkpoint, rows: int) -> Vocabulary:
         adds_bos=len(start) == 1,
         stops=stops,  # type: ignore[arg-type]
         template=template,
-        generation=generation,
+        sampling=_sampling(generation),
         notes=(*pieces.notes, *([] if template else [NO_TEMPLATE])),
     )
+
+
+def _sampling(generation: Mapping[str, Any]) -> dict[str, float]:
+    """transformers ignores the other settings of a model that does not sample."""
+    kinds = SAMPLING if generation.get("do_sample") else {"repetition_penalty": float}
+    given = {name: generation.get(name) for name in kinds}
+    return {
+        name: kinds[name](value)
+        for name, value in given.items()
+        if isinstance(value, (int, float)) and 0 <= value < 1e9
+    }
 
 
 def _listed(settings: Mapping[str, Any]) -> list[Any]:
