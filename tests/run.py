@@ -48,6 +48,8 @@ def main():
     if moved := before - pip("freeze", "--all", "--exclude-editable"):
         sys.exit(f"Installing glm-doctor changed packages of the stack: {sorted(moved)}")
     pip("install", *editable, ".[test]")
+    if options.stack == "current":  # the makers' own reader and writer of that format. It needs a recent torch
+        pip("install", "--no-compile", *requirements("current"), "compressed-tensors==0.21.0")
     # A CUDA build of torch brings its own. Triton's interpreter and compiler need no GPU.
     if options.stack == "current" and sys.platform == "linux":
         pip("install", "--no-compile", "triton==3.9.0")

@@ -161,13 +161,15 @@ def test_commands(desk, page):
 
 
 def test_merge_and_deploy(desk):
-    *writing, converting = commands("docs/deploy.md")
-    for arguments in writing:
-        run_command(arguments)
+    converting = [arguments for arguments in commands("docs/deploy.md") if arguments[0] == "convert"]
+    for arguments in commands("docs/deploy.md"):
+        if arguments not in converting:
+            run_command(arguments)
     run_python("\n".join(blocks("docs/deploy.md", "python")))
     shutil.rmtree("merged")
     remote_model(desk / "merged")  # `convert` needs every tensor of the real architecture
-    run_command(converting)
+    for arguments in converting:
+        run_command(arguments)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ OTHER_WORDS = set(
     arguments-beside-model broken-code hub-code large-arguments no-target real-weights shell-script unknown-code
     opencv-python scikit-learn large-file more-models no-model too-large
     no-base no-library several-models weights-absent weights-damaged weights-format
-    mlx-lm llama-server compressed-tensors auto-gptq
+    mlx-lm llama-server compressed-tensors auto-gptq llm-awq mixed-precision
+    pack-quantized int-quantized float-quantized naive-quantized nvfp4-pack-quantized mxfp4-pack-quantized mxfp8-quantized
     """.split()  # noqa: SIM905
 )
 RELEASES = [*(f"4.{minor}" for minor in range(26, 58)), *(f"5.{minor}" for minor in range(40))]

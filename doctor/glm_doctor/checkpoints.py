@@ -23,10 +23,7 @@ if TYPE_CHECKING:
 PathOrId = Union[str, Path]
 StageProgress = Callable[[Text, int, int], object]  # the stage, and how much of how much is done
 
-FORMS = (
-    "native",
-    "gguf",
-)
+FORMS = ("native", "gguf", "compressed-tensors")
 NEEDED_LIBRARIES = ("torch", "numpy", "sentencepiece", "tiktoken", "transformers", "accelerate", "gguf", "jinja2")
 PACKAGES = {name: name for name in NEEDED_LIBRARIES} | {"google": "protobuf", "google.protobuf": "protobuf"}
 WRITING, CALIBRATING = Text("Writing", "写入"), Text("Calibrating", "校准")
@@ -94,7 +91,7 @@ def quantize(
     with needing_libraries():
         from glm_doctor_quant.checkpoint import writing
 
-        floats = writing.read_floats(folder)
+        floats = writing.read_floats(folder, keep_codes=calibration is None)
         calibrating = _calibration(floats, calibration, trust_remote_code)
         target = repaired(writing.quantize_checkpoint(floats, bits, group_size))
         return _write(target, out, writing.write_model, progress, calibrating)
@@ -119,6 +116,8 @@ def convert(
         raise DoctorError(f"--to must be one of {choices}, not {to!r}", f"--to 只能是 {choices}，不能是 {to!r}")
     if base and to != "native":
         raise DoctorError("--base goes only with --to native", "--base 只能与 --to native 一起使用")
+    if to == "compressed-tensors":
+        return _to_compressed_tensors(model, out, bits, group_size, dtype, calibration, trust_remote_code, progress)
     if bits is None and (group_size is not None or calibration is not None):
         raise DoctorError(
             "--group-size and --calibration need --bits", "--group-size 和 --calibration 需要与 --bits 一起使用"
@@ -196,6 +195,27 @@ def _place_for_a_modelfile(out: Path) -> Path:
     place = out.with_suffix(".Modelfile") if os.path.lexists(usual) else usual
     require_new(place, [])
     return place
+
+
+def _to_compressed_tensors(
+    model: PathOrId,
+    out: PathOrId,
+    bits: int | None,
+    group_size: int | None,
+    dtype: str | None,
+    calibration: PathOrId | None,
+    trust_remote_code: bool,
+    progress: StageProgress,
+) -> Written:
+    out, (folder,) = _places(out, model)
+    with needing_libraries():
+        from glm_doctor_quant.checkpoint import writing
+
+        source = writing.read_servable(folder, dtype, to_calibrate=calibration is not None)
+        files = repaired(replace(source, weights={}))  # no code of ours will load the weights
+        calibrating = _calibration(source, calibration, trust_remote_code)
+        target = writing.compressed(replace(files, weights=source.weights), bits, group_size)
+        return _write(target, out, writing.write_compressed, progress, calibrating)
 
 
 def _find(name: str) -> Path | None:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from glm_doctor.probes.live.images import padded_batch, with_image
 from glm_doctor_fixes.folder import Folder, read_files
 from glm_doctor_fixes.plan import open_defects
-from glm_doctor_quant.checkpoint.quantizing.model import IN_A_TEXT_BLOCK
+from glm_doctor_quant.checkpoint.files.tensors import IN_A_TEXT_BLOCK
 from glm_doctor_quant.common.towers import Tower, tower_of
 from support.models import edit, edit_json, lay_out, repair
 from support.using import (

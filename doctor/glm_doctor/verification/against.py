@@ -57,6 +57,10 @@ LIKE_A_TUNE = Text(
     "权重的差异像是微调造成的。不加 --adapter 就无法区分合并是否正确，只能看出有无损害。"
     "如果你没有微调过它，那么这不是它的原模型。",
 )
+MOVED_SCALES = Text(
+    "AWQ or SmoothQuant moved scales between the tensors, so only the outputs can be compared",
+    "AWQ 或 SmoothQuant 在张量之间转移了缩放系数，因此只能比较输出",
+)
 NOT_COMPARABLE = Text("a fine-tune rightly differs from its base", "微调模型本来就与基座不同")
 SCALED = Text("{tensor} is {slope:.3g} times the original's", "{tensor} 是原模型的 {slope:.3g} 倍")
 UNRELATED = Text(
@@ -99,6 +103,12 @@ def judge_tokenizers(new: Chat, old: Chat, verdicts: Verdicts) -> None:
             is_proof = what is A_TEXT and max(ours, default=0) < len(old.tokenizer)
             verdicts.judge(TOKENIZER_DIFFERS, [Sighting(error_if(is_proof), evidence)])
             return
+
+
+def has_moved_scales(comparison: Comparison) -> bool:
+    """AWQ and SmoothQuant divide a norm's weights by what they multiply the next layer's with."""
+    norms = (one for one in comparison.differences if not one.is_matrix and one.tensor.endswith("weight"))
+    return any(_has_moved(one, MARGIN) for one in norms)
 
 
 def judge_tensors(comparison: Comparison, has_adapter: bool, verdicts: Verdicts) -> bool:

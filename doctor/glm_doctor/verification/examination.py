@@ -16,7 +16,7 @@ from glm_doctor_quant.common.text import DoctorError, Text
 from ..checkpoints import StageProgress, repaired
 from ..probes.target.model_folder import ModelFolder
 from ..probes.target.original_tokenizer import Tokenizer
-from ..signatures.model.measured import FP16_OVERFLOW, MISSING, OUTPUTS_DIFFER, WEIGHTS_DIFFER
+from ..signatures.model.measured import FP16_OVERFLOW, MISSING, OUTPUTS_DIFFER, WEIGHTS_DIFFER, WRONG_MERGE
 from ..signatures.signature import Sighting, listed
 from . import against, alone
 from .chat import Chat, Sample
@@ -138,6 +138,13 @@ class Examination:
         comparison = measuring.compare_weights(
             self.own, original, versions["copy"], versions.get("base", original), partial(self.progress, COMPARING)
         )
+        origins = filter(None, (self.own.floats.origin, original.floats.origin))
+        if any(origin.has_moved_scales for origin in origins) and against.has_moved_scales(comparison):
+            verdicts.skip(WEIGHTS_DIFFER, against.MOVED_SCALES)
+            if has_adapter:
+                verdicts.skip(WRONG_MERGE, against.MOVED_SCALES)
+            verdicts.judge(OUTPUTS_DIFFER, against.differences_in_outputs(runs, verdicts))
+            return
         is_tuned = against.judge_tensors(comparison, has_adapter, verdicts)
         sightings = against.differences_in_outputs(runs, verdicts)
         # A fine-tune can be smaller than the rounding of each weight, and still show in the outputs.

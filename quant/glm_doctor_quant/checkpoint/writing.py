@@ -15,6 +15,7 @@ from ..common.families import NATIVE_TYPES, families_by_code
 from ..common.text import DoctorError, Text
 from .adapter.reader import read_adapter
 from .converting.adapter import native_adapter
+from .converting.compressed import compressed, servable, write_compressed
 from .converting.model import native_model
 from .files.quantized_config import reads_quantization_bit
 from .files.reader import Checkpoint, read_model
@@ -37,6 +38,12 @@ CODE_ON_THE_HUB = Text(
     "Warning: the model's code is on the Hub, not in its folder, so it is not repaired.",
     "警告：模型代码在 Hub 上而不在其目录中，因此未被修复。",
 )
+MOVED_SCALES = Text(
+    "Warning: AWQ or SmoothQuant has rescaled the layers' inputs, so the result is right only if the adapter was "
+    "trained on this quantized model. If it was trained on the float model, merge it into that.",
+    "警告：AWQ 或 SmoothQuant 缩放了各层的输入，因此只有在这个量化模型上训练的适配器才能得到正确结果。"
+    "如果适配器是在浮点模型上训练的，请合并到浮点模型。",
+)
 BASE_NOT_RECORDED = Text(
     "Load it onto the converted model with `PeftModel.from_pretrained(model, ...)`, or record that model with --base.",
     "请用 `PeftModel.from_pretrained(model, ...)` 把它加载到转换后的模型上，或用 --base 记录该模型。",
@@ -46,12 +53,17 @@ BASE_NOT_RECORDED = Text(
 def merged(
     base: Path, adapter: Path, bits: int | None, group_size: int | None, dtype: str | None
 ) -> tuple[Checkpoint, Survival | None]:
-    return merged_model(read_model(base), read_adapter(adapter), bits, group_size, dtype)
+    """Without `bits`, a base from another tool gives floats, which hold the fine-tune and load anywhere."""
+    model, changes = read_model(base, keep_codes=bool(bits)), read_adapter(adapter)
+    if model.origin and model.origin.has_moved_scales:
+        model = model.noting(MOVED_SCALES)
+    return merged_model(model, changes, bits, group_size, dtype)
 
 
-def read_floats(folder: Path) -> Checkpoint:
-    model = read_alone(folder)
-    if model.bits:
+def read_floats(folder: Path, keep_codes: bool = False) -> Checkpoint:
+    """A model to quantize. Only another tool's may be quantized already, since it is often all that is published."""
+    model = read_alone(folder, keep_codes)
+    if model.bits and not model.origin:
         raise DoctorError(
             f"{folder} is already quantized to {model.bits} bits; start from its float checkpoint",
             f"{folder} 已经量化为 {model.bits} 位；请从浮点模型开始",
@@ -60,7 +72,12 @@ def read_floats(folder: Path) -> Checkpoint:
 
 
 def converted(folder: Path, dtype: str | None) -> Checkpoint:
-    return native_model(read_alone(folder), dtype)
+    return native_model(read_alone(folder, keep_codes=False), dtype)
+
+
+def read_servable(folder: Path, dtype: str | None, to_calibrate: bool) -> Checkpoint:
+    """For `compressed`."""
+    return servable(read_floats(folder) if to_calibrate else read_alone(folder), dtype)
 
 
 def is_adapter(folder: Path) -> bool:
@@ -113,7 +130,7 @@ def _has_our_layers(helper: Path | bytes) -> bool:
     return b"def use_own_layers" in (helper.read_bytes() if isinstance(helper, Path) else helper)
 
 
-def read_alone(folder: Path) -> Checkpoint:
+def read_alone(folder: Path, keep_codes: bool = True) -> Checkpoint:
     """transformers loads an adapter that lies beside a model's weights, and the output would lack it."""
     has_adapter = (folder / ADAPTER_CONFIG).is_file() and weight_files(folder, ADAPTER_FILES)
     if has_adapter and weight_files(folder, MODEL_FILES):
@@ -123,4 +140,4 @@ def read_alone(folder: Path) -> Checkpoint:
             f"{folder} 中同时有模型和适配器，继续操作会丢失适配器。请先用 `glm-doctor merge` 合并；"
             "如果适配器已经合并，请把它的两个文件移出该目录",
         )
-    return read_model(folder)
+    return read_model(folder, keep_codes)

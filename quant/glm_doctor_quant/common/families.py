@@ -449,6 +449,12 @@ NATIVE_TYPES = of_all(lambda family: [family.native_type])
 BLOCK_LINEARS = of_all(lambda family: family.layers.linears)
 TRANSPOSED = of_all(lambda family: family.layers.transposed)
 LORA_TARGETS = of_all(lambda family: family.layers.lora)
+# vLLM makes one layer of those in each set that a module has.
+FUSED_IN_VLLM = (
+    (*Layers().attention, "b_proj", "f_a_proj", "g_a_proj"),
+    Layers().mlp_in,
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
 EMBEDDINGS = of_all(lambda family: family.layers.embeddings)
 HEADS = of_all(lambda family: [family.layers.head])
 TASK_HEADS = of_all(lambda family: family.layers.task_heads)

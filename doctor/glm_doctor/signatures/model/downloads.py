@@ -73,8 +73,8 @@ define(
         "每种量化格式都需要各自的库，有些还需要较新的显卡。",
     ),
     Text(
-        "To merge an adapter, or to quantize in another way, download the float model.",
-        "如果要合并适配器或改用其他量化方式，请下载浮点模型。",
+        "`glm-doctor merge`, `quantize`, `convert` and `verify` read FP8, compressed-tensors, GPTQ, AWQ and bitsandbytes. For any other form, download the float model.",
+        "`glm-doctor merge`、`quantize`、`convert` 和 `verify` 能读取 FP8、compressed-tensors、GPTQ、AWQ 和 bitsandbytes。其他格式请下载浮点模型。",
     ),
     Text(
         "Deleting `quantization_config`: the codes would be loaded as weights.",

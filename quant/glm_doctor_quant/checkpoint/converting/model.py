@@ -66,13 +66,13 @@ def split_rows(weight: Weight, modules: list[str], query_rows: int) -> dict[str,
     return {module: some_rows(weight, *part) for module, part in zip(modules, parts)}
 
 
-def native_model(model: Checkpoint, dtype: str | None) -> Checkpoint:
+def native_model(model: Checkpoint, dtype: str | None, keep_codes: bool = False) -> Checkpoint:
     config = native_config(model)
     query_rows = config["num_attention_heads"] * config["head_dim"]
     weights: dict[str, Weight] = {}
     for name, weight in model.weights.items():
         module, _, part = name.rpartition(".")
-        if weight.bits:  # a code times a scale has more digits than fp16
+        if weight.bits and not keep_codes:  # a code times a scale has more digits than fp16
             weight = replace(in_floats(weight), dtype="float32")
         if modules := native_modules(module):
             weights |= {f"{new}.{part}": rows for new, rows in split_rows(weight, modules, query_rows).items()}
@@ -90,7 +90,7 @@ def native_model(model: Checkpoint, dtype: str | None) -> Checkpoint:
     files["generation_config.json"] = json_bytes({k: v for k, v in generation.items() if k[0] != "_"} | ids)
     config |= ids | {"torch_dtype": weights["model.embed_tokens.weight"].dtype}
     native = replace(model, config=config, weights=weights, files=files)
-    if model.bits and not dtype:
+    if model.bits and not (dtype or keep_codes):
         native = native.noting(DEQUANTIZED.format(bits=model.bits))
     if has_scaled_positions(config):
         native = native.noting(NEEDS_LATER)

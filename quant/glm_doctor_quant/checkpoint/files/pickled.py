@@ -8,6 +8,7 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from .tensors import ITEM_BYTES, STORED_DTYPES, DamagedError, TensorInfo, counts, span
@@ -41,7 +42,17 @@ def pickled_tensors(file: IO[bytes], size: int) -> dict[str, TensorInfo]:
         raise _cut_off()
     if isinstance(state, _Inert) and not state:
         raise ValueError("not a dictionary of tensors")
-    return {str(name): _located(view, extents) for name, view in state.items() if isinstance(view, _View)}
+    views = (found for name, value in state.items() for found in _views(str(name), value))
+    return {name: _located(view, extents) for name, view in views}
+
+
+def _views(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, _View]]:
+    """bitsandbytes once kept a layer's scales in nested lists. Each tensor there is named by its place."""
+    if isinstance(value, _View):
+        yield name, value
+    elif isinstance(value, (list, tuple)) and ".quant_state" in name and depth < 3:
+        for place, item in enumerate(value[:8]):
+            yield from _views(f"{name}.{place}", item, depth + 1)
 
 
 def _cut_off() -> DamagedError:

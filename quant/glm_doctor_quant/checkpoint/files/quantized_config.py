@@ -36,14 +36,8 @@ def layer_pattern(name: str) -> str:
 def quantized_bits(config: dict[str, Any], folder: Path) -> int:
     require_known_format(config.get("quantization_format", 1), OWN_CODE_FORMAT)
     bits = config.get("quantization_bit") or 0
-    settings = config.get("quantization_config")
-    if settings:
-        method = settings.get("quant_method", "bitsandbytes") if isinstance(settings, dict) else settings
-        if method != METHOD:
-            raise DoctorError(
-                f"{folder} is quantized by {method}, which is not ChatGLM's format; use the float model",
-                f"{folder} 由 {method} 量化，不是 ChatGLM 的格式；请使用浮点模型",
-            )
+    if is_ours(config):
+        settings = config["quantization_config"]
         require_known_format(settings.get("format"))
         bits = settings.get("bits")
     if bits not in (0, 4, 8):

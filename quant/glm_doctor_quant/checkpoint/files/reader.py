@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ...common.text import DoctorError, Text
+from .foreign.decoding import SIDE_FILES, Origin, decoded, own_weights_files
+from .foreign.numbers import FLOAT8, look_up
 from .headers import data_offset, read_header
 from .quantized_config import quantized_bits
 from .settings import json_bytes, read_settings
@@ -33,6 +35,7 @@ class Checkpoint:
     weights: dict[str, Weight]
     files: dict[str, Path | bytes]  # all the rest: tokenizer, code, licences
     notes: tuple[Text, ...] = ()  # what the user should know of how it was made
+    origin: Origin | None = None  # if it was decoded from another tool's files
 
     @property
     def bits(self) -> int:
@@ -60,10 +63,14 @@ class Checkpoint:
         return file if isinstance(file, bytes) else file.read_bytes()
 
 
-def read_model(folder: Path) -> Checkpoint:
+def read_model(folder: Path, keep_codes: bool = True) -> Checkpoint:
+    """Another tool's layers come as floats; or, with `keep_codes`, in our format where that holds them exactly."""
     if not (config := read_config(folder)):
         if (folder / ADAPTER_CONFIG).is_file():
-            raise DoctorError(f"{folder} holds an adapter, not a model", f"{folder} 是适配器，不是模型")
+            raise DoctorError(
+                f"{folder} holds an adapter, not a model; `glm-doctor merge` makes a model of it",
+                f"{folder} 是适配器，不是模型；可以用 `glm-doctor merge` 把它合并成模型",
+            )
         raise DoctorError(
             f"{folder} has no config.json, so it is not a model", f"{folder} 中没有 config.json，不是模型目录"
         )
@@ -75,9 +82,12 @@ def read_model(folder: Path) -> Checkpoint:
                 f"{path} is a link to a missing file; download it again", f"{path} 链接到的文件不存在，请重新下载"
             )
     bits = quantized_bits(config, folder)
-    weights = _join_scales(read_weights(folder, MODEL_FILES), bits, folder)
     config.pop("transformers_weights", None)
-    return Checkpoint(folder, config, weights, other_files(folder))
+    tensors, files = read_weights(folder, (*MODEL_FILES, *own_weights_files(folder))), other_files(folder)
+    if foreign := decoded(folder, config, tensors, keep_codes):
+        files = {name: file for name, file in files.items() if name not in SIDE_FILES}
+        return Checkpoint(folder, foreign.config, foreign.weights, files, foreign.notes, foreign.origin)
+    return Checkpoint(folder, config, _join_scales(tensors, bits, folder), files)
 
 
 def other_files(folder: Path) -> dict[str, Path | bytes]:
@@ -119,6 +129,9 @@ def read_file(path: Path) -> dict[str, Weight]:
 
 
 def _on_disk(path: Path, name: str, info: TensorInfo) -> Weight:
+    if info.dtype in FLOAT8:
+        codes = _on_disk(path, name, info._replace(dtype="uint8"))
+        return Weight(info.dtype, info.shape, lambda rows: look_up(FLOAT8[info.dtype], codes.read(rows)))
     if info.dtype not in ITEM_BYTES or not hasattr(torch, info.dtype):
         raise DoctorError(
             f"{path}: {name} is {info.dtype}, which cannot be read here", f"{path}：无法读取 {name} 的类型 {info.dtype}"

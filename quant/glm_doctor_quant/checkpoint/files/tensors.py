@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from ...common.families import BLOCK_LINEARS, FAMILIES, of_all
 from ...common.text import DoctorError
 
 STORED_DTYPES = (  # torch's name, bytes, in safetensors, in a pickle
@@ -37,6 +38,9 @@ STORED_DTYPES = (  # torch's name, bytes, in safetensors, in a pickle
     *((f"quint{form}", 1, None, f"QUInt{form}Storage") for form in ("8", "4x2", "2x4")),
 )
 LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # the number of a block, or of an expert, in a tensor's name
+ANY_BLOCKS = "|".join(of_all(lambda family: [family.layers.blocks], FAMILIES))
+# Only the path to the block tells: CogVLM's text blocks have layers for image tokens, named `vision_*`.
+IN_A_TEXT_BLOCK = re.compile(rf"(?:(?:(?!vision|visual|image|audio).)*\.)?(?:{ANY_BLOCKS})\.\d+\.")
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 ITEM_BYTES = {name: size for name, size, _, _ in STORED_DTYPES}
 
@@ -51,6 +55,12 @@ class TensorInfo(NamedTuple):
 
 class DamagedError(DoctorError):
     """A weights file cannot be read. The message gives the cause, and leaves naming the file to the caller."""
+
+
+def is_block_linear(name: str) -> bool:
+    """Whether a matrix of this name is one that we quantize."""
+    module, _, part = name.rpartition(".")
+    return part == "weight" and module.rpartition(".")[2] in BLOCK_LINEARS and bool(IN_A_TEXT_BLOCK.match(name))
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

@@ -35,7 +35,9 @@ class Version:
 
 
 def read_version(folder: Path) -> Version:
-    model = read_model(folder)
+    model = read_model(folder, keep_codes=False)
+    if model.origin:
+        return Version(model, dict(model.origin.precision))
     bits = {name: weight.bits for name, weight in model.weights.items() if weight.bits}
     version = Version(replace(model, config=without_quantization(model.config)), bits)
     weights = dict(model.weights)

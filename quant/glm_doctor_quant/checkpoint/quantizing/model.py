@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from ...common.families import BLOCK_LINEARS, FAMILIES, of_all
 from ...common.text import DoctorError
-from ..adapter.base_model import leaf_of, transposed_weights
+from ..adapter.base_model import transposed_weights
 from ..files.quantized_config import with_quantization
 from ..files.reader import Checkpoint
-from ..files.tensors import FLOAT_DTYPES
+from ..files.tensors import FLOAT_DTYPES, is_block_linear
 from ..files.weight import Weight, in_floats, quantized, transposed
 from .usage import Usage, estimate_usage
 
-ANY_BLOCKS = "|".join(of_all(lambda family: [family.layers.blocks], FAMILIES))
-# Only the path to the block tells: CogVLM's text blocks have layers for image tokens, named `vision_*`.
-IN_A_TEXT_BLOCK = re.compile(rf"(?:(?:(?!vision|visual|image|audio).)*\.)?(?:{ANY_BLOCKS})\.\d+\.")
 DEFAULT_GROUP_SIZE = {4: 32, 8: 0}  # int8 is close enough with one scale a row
 
 
 def block_linears(weights: Mapping[str, Weight]) -> list[str]:
-    matrices = (name for name, weight in weights.items() if len(weight.shape) == 2)
-    return [name for name in matrices if leaf_of(name) in BLOCK_LINEARS and IN_A_TEXT_BLOCK.match(name)]
+    return [name for name, weight in weights.items() if len(weight.shape) == 2 and is_block_linear(name)]
 
 
 def conv1d_weights(weights: Mapping[str, Weight]) -> set[str]:
