@@ -11,6 +11,7 @@ from torch import nn
 
 from glm_doctor_quant import QuantizedLinear, dequantize_weight
 from glm_doctor_quant.kernels import OLDEST_TRITON, v1
+from glm_doctor_quant.packing import scale_shape
 
 triton = pytest.importorskip("triton", OLDEST_TRITON)
 from glm_doctor_quant.kernels import gpu  # noqa: E402
@@ -19,7 +20,9 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETING else "cuda"
 # The interpreter has no bf16 arithmetic.
 DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETING else [torch.bfloat16])
-SHAPES = [(70, 1090)] + ([] if INTERPRETING else [(4608, 4096), (4096, 13696), (27392, 4096), (5001, 3002)])
+SHAPES = [(70, 1090, 0), (70, 1120, 32), (40, 384, 128)]  # rows, columns and the group size
+if not INTERPRETING:
+    SHAPES += [(4608, 4096, 0), (4096, 13696, 0), (4096, 13696, 32), (27392, 4096, 32), (5001, 3002, 0)]
 runs_kernels = pytest.mark.skipif(not (INTERPRETING or torch.cuda.is_available()), reason="needs a GPU")
 
 
@@ -47,12 +50,12 @@ def test_in_the_interpreter():
 @runs_kernels
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "columns"), SHAPES)
-def test_decode_prefill_and_backward(rows, columns, dtype, bits):
+@pytest.mark.parametrize(("rows", "columns", "size"), SHAPES)
+def test_decode_prefill_and_backward(rows, columns, size, dtype, bits):
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no bf16")
     packed = torch.randint(-128, 128, (rows, columns * bits // 8), dtype=torch.int8, device=DEVICE)
-    scales = (torch.randn(rows) / 200).to(DEVICE, dtype)
+    scales = (torch.randn(scale_shape(rows, columns, size)) / 200).to(DEVICE, dtype)
     weight = dequantize_weight(packed, scales.double(), bits)
     for tokens, backward in itertools.product((2, 9, 70, 257), (False, True)):
         x = torch.randn(rows if backward else columns, tokens).to(DEVICE, dtype).T
@@ -81,15 +84,15 @@ def test_a_kernel_that_fails_steps_aside(monkeypatch, caplog, launch, reason):
 
 @pytest.mark.skipif(INTERPRETING, reason="compiles")
 @pytest.mark.parametrize(
-    ("capability", "dtype", "bits", "shared_memory"),
+    ("capability", "dtype", "bits", "size", "shared_memory"),
     [
-        ((7, 5), torch.float16, 4, 64 << 10),
-        ((7, 5), torch.float32, 8, 64 << 10),
-        ((8, 0), torch.bfloat16, 4, 99 << 10),  # sm_86's, the least of that generation
-        ((9, 0), torch.float16, 8, 227 << 10),
+        ((7, 5), torch.float16, 4, 32, 64 << 10),
+        ((7, 5), torch.float32, 8, 0, 64 << 10),
+        ((8, 0), torch.bfloat16, 4, 32, 99 << 10),  # sm_86's, the least of that generation
+        ((9, 0), torch.float16, 4, 0, 227 << 10),
     ],
 )
-def test_every_launch_compiles(monkeypatch, capability, dtype, bits, shared_memory):
+def test_every_launch_compiles(monkeypatch, capability, dtype, bits, size, shared_memory):
     pytest.importorskip("triton", "3.3")  # earlier compilers take other arguments
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
@@ -105,10 +108,13 @@ def test_every_launch_compiles(monkeypatch, capability, dtype, bits, shared_memo
 
     monkeypatch.setattr(gpu, "launch", compile_instead)
     monkeypatch.setattr(gpu, "_capability", lambda _: capability)
-    packed, scales = torch.zeros(256, 256 * bits // 8, dtype=torch.int8), torch.zeros(256, dtype=dtype)
+    packed, scales = (
+        torch.zeros(256, 256 * bits // 8, dtype=torch.int8),
+        torch.zeros(scale_shape(256, 256, size), dtype=dtype),
+    )
     for tokens, backward in itertools.product((2, 16, 64, 512), (False, True)):
         x = torch.zeros(tokens, 256, dtype=dtype)
-        gpu.multiplier(x, dtype, bits, 0, backward)(x, packed, scales)
+        gpu.multiplier(x, dtype, bits, size, backward)(x, packed, scales)
     assert {name for name, *_ in built} == {"decode", "unpack"} | ({"matmul"} if capability >= (8, 0) else set())
     for (name, *_), kernel in built.items():
         assert kernel.asm["cubin"]

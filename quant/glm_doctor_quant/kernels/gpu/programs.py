@@ -1,4 +1,4 @@
-"""The Triton programs. `width` is a row's bytes, and all sums are fp32."""
+"""The Triton programs. `width` is a row's bytes, GROUP is the group size or 0, and all sums are fp32."""
 
 # Triton reads these functions' source, and takes annotations for its own.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
@@ -31,7 +31,35 @@ def _codes(
 
 
 @triton.jit
-def decode(x, packed, scales, y, rows, width, BITS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _scaled(codes, scales, row, first_column, rows, groups, stride, GROUP: tl.constexpr):
+    """`codes` from that column on, each times its own scale. A row has `groups` scales, `stride` before the next's."""
+    if GROUP:
+        ROWS: tl.constexpr = codes.shape[0]
+        COLUMNS: tl.constexpr = codes.shape[1]
+        RUN: tl.constexpr = GROUP if GROUP < COLUMNS else COLUMNS  # both are powers of two
+        group = first_column // GROUP + tl.arange(0, COLUMNS // RUN)
+        inside = (row[:, None] < rows) & (group[None, :] < groups)
+        scale = tl.load(scales + row[:, None].to(tl.int64) * stride + group[None, :], inside, 0.0).to(tl.float32)
+        weights = tl.reshape(tl.reshape(codes, (ROWS, COLUMNS // RUN, RUN)) * scale[:, :, None], (ROWS, COLUMNS))
+    else:
+        weights = codes * tl.load(scales + row, row < rows, 0.0).to(tl.float32)[:, None]
+    return weights
+
+
+@triton.jit
+def decode(
+    x,
+    packed,
+    scales,
+    y,
+    rows,
+    width,
+    groups,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     """One token by a few rows. A row block's tokens run next to each other, and so share its bytes in the cache."""
     token, row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     columns = width * (8 // BITS)
@@ -41,8 +69,13 @@ def decode(x, packed, scales, y, rows, width, BITS: tl.constexpr, ROWS: tl.const
     for first in range(0, columns, COLUMNS):
         column = first + tl.arange(0, COLUMNS)
         values = tl.load(x + token * columns + column[None, :], column[None, :] < columns, 0.0).to(tl.float32)
-        sums += _codes(packed, row, first, rows, width, width, BITS, COLUMNS, run) * values
-    result = tl.sum(sums, 1) * tl.load(scales + row, row < rows, 0.0).to(tl.float32)
+        weights = _codes(packed, row, first, rows, width, width, BITS, COLUMNS, run)
+        if GROUP:
+            weights = _scaled(weights, scales, row, first, rows, groups, groups, GROUP)
+        sums += weights * values
+    result = tl.sum(sums, 1)
+    if not GROUP:  # one scale a row is applied once, to the sum
+        result *= tl.load(scales + row, row < rows, 0.0).to(tl.float32)
     tl.store(y + token * rows + row, result.to(y.dtype.element_ty), row < rows)
 
 
@@ -55,7 +88,9 @@ def matmul(
     tokens,
     rows,
     width,
+    groups,
     BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -74,25 +109,41 @@ def matmul(
         inside = (token[:, None] < tokens) & (input[None, :] < inputs)
         values = tl.load(x + token[:, None] * inputs + input[None, :], inside, 0.0)
         if BACKWARD:
-            scale = tl.load(scales + input, input < rows, 0.0).to(tl.float32)
-            weights = _codes(packed, input, first_output, rows, width, width, BITS, OUTPUTS, OUTPUTS) * scale[:, None]
+            weights = _codes(packed, input, first_output, rows, width, width, BITS, OUTPUTS, OUTPUTS)
+            weights = _scaled(weights, scales, input, first_output, rows, groups, groups, GROUP)
         else:
-            weights = tl.trans(_codes(packed, output, first, rows, width, width, BITS, INPUTS, INPUTS))
+            weights = _codes(packed, output, first, rows, width, width, BITS, INPUTS, INPUTS)
+            if GROUP:
+                weights = _scaled(weights, scales, output, first, rows, groups, groups, GROUP)
+            weights = tl.trans(weights)
         sums = tl.dot(values, weights.to(values.dtype), sums)
-    if not BACKWARD:
+    if not BACKWARD and not GROUP:
         sums *= tl.load(scales + output, output < rows, 0.0).to(tl.float32)[None, :]
     inside = (token[:, None] < tokens) & (output[None, :] < outputs)
     tl.store(y + token[:, None] * outputs + output[None, :], sums.to(y.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def unpack(packed, scales, weights, rows, width, stride, BITS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def unpack(
+    packed,
+    scales,
+    weights,
+    rows,
+    width,
+    stride,
+    groups,
+    scale_stride,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     """A tile of bytes to float weights."""
     row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
     column, columns = first + tl.arange(0, COLUMNS), width * (8 // BITS)
-    scale = tl.load(scales + row, row < rows, 0.0).to(tl.float32)
     run: tl.constexpr = 128 // weights.dtype.element_ty.primitive_bitwidth
-    values = _codes(packed, row, first, rows, width, stride, BITS, COLUMNS, run) * scale[:, None]
+    values = _codes(packed, row, first, rows, width, stride, BITS, COLUMNS, run)
+    values = _scaled(values, scales, row, first, rows, groups, scale_stride, GROUP)
     inside = (row[:, None] < rows) & (column[None, :] < columns)
     tl.store(
         weights + row[:, None].to(tl.int64) * columns + column[None, :], values.to(weights.dtype.element_ty), inside
