@@ -71,7 +71,7 @@ def test_case_2_the_merge_script(model_folder, tmp_path, monkeypatch):
         runpy.run_path(str(script))
         return logits(load(tmp_path / out), prompt(folder))
 
-    if installed("peft", "<0.22"):  # which merges offloaded layers, and then the repaired `quantize` reads them
+    if installed("peft", "<0.21"):  # which merges offloaded layers, and then the repaired `quantize` reads them
         message = "We need an `offload_dir`" if installed("peft", "<0.8") else None
         with pytest.raises((ValueError, KeyError), match=message):
             run("case2_before")

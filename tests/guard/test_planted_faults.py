@@ -202,7 +202,10 @@ def experts():
 def test_experts_that_lora_passes_over():
     everything = [name for name, module in experts().named_modules() if type(module) is nn.Linear and "layers" in name]
     fused = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    assert found(add_lora(experts(), target_modules=everything)) == {"moe-experts-not-adapted": "warning"}
+    model = add_lora(experts(), target_modules=everything)
+    reaches_them = any(".experts.lora_A" in name for name, _ in model.named_parameters())  # as peft 0.21 does
+    assert found(model) == ({} if reaches_them else {"moe-experts-not-adapted": "warning"})
+    assert not reaches_them or installed("peft", "<0.22")
     assert found(add_lora(experts(), target_modules=everything, target_parameters=fused), batch=batch()) == {}
 
 

@@ -153,7 +153,8 @@ class Installed:
         if outline.is_lazy:
             if outline.gathers_exports and self._is_exported_below(found.folders[0], name):
                 return True
-            return None if name.endswith("Fast") else False  # transformers 5 answers these with the plain class
+            # transformers 5 answers these with the plain class or module.
+            return None if name.endswith(("Fast", "_fast")) else False
         starred = [self._has_name(other, name, seen | {module}) for other in outline.stars if other not in seen]
         if True in starred:
             return True
