@@ -121,6 +121,13 @@ class Document:
         gap = " " if indent is None else f"\n{indent}"
         return Edit(start, start, f"{json.dumps(key)}: {json.dumps(value, ensure_ascii=False)},{gap}")
 
+    def assign(self, key: str, value: Any) -> Edit:
+        """A key of the top level, for JSON that has at least one."""
+        table = self.tables[0]
+        if key in table:
+            return self.replace(table[key], value)
+        return self.insert_before(next(iter(table.values())), key, value)
+
     def remove(self, entry: Entry) -> Edit:
         start, end = entry.key_span[0], entry.value_span[1]
         if comma := re.compile(r"\s*,\s*").match(self.text, end):

@@ -38,9 +38,6 @@ def _with_value(document: Document, keys: tuple[str, ...], value: Any) -> bytes:
     key, *inner = keys
     if inner:
         value = (document.settings.get(key) or {}) | {inner[0]: value}
-    table = document.tables[0]
-    if not table:
+    if not document.tables[0]:
         return json.dumps({key: value}, indent=2, ensure_ascii=False).encode()
-    if key in table:
-        return document.edited([document.replace(table[key], value)])
-    return document.edited([document.insert_before(next(iter(table.values())), key, value)])
+    return document.edited([document.assign(key, value)])

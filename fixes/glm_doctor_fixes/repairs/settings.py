@@ -180,10 +180,7 @@ def _reference(file: str, cls: str) -> str:
 def set_setting(
     id: str, document: Document, key: str, value: Any, severity: Severity, advice: Text | None = None
 ) -> Defect:
-    table = document.tables[0]
-    if key in table:
-        return setting_defect(
-            id, document, table[key], document.replace(table[key], value), severity=severity, advice=advice
-        )
-    edit = document.insert_before(next(iter(table.values())), key, value)
+    edit = document.assign(key, value)
+    if entry := document.tables[0].get(key):
+        return setting_defect(id, document, entry, edit, severity=severity, advice=advice)
     return Defect(id, document.name, 1, f'"{key}": ?', edits=(edit,), severity=severity, advice=advice)
