@@ -1,6 +1,7 @@
 """`convert --to compressed-tensors` keeps our codes, and the format's own readers get our numbers from them."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import transformers
 
 from glm_doctor.checkpoints import convert, merge, quantize
 from glm_doctor_quant.checkpoint.files.reader import read_model
+from glm_doctor_quant.checkpoint.files.weight import quantized
+from glm_doctor_quant.checkpoint.writing import compressed, write_compressed
 from glm_doctor_quant.common.text import DoctorError
 from support.checkpoints import IDS, native_model, save_adapter
 from support.convertible import remote_model
@@ -72,6 +75,18 @@ def test_chatglm_becomes_the_native_glm(tmp_path, bits):
     assert_close(keys.whole(), fused[32:48], 1e-6 if bits else 0.15)
     convert(tmp_path / "base", tmp_path / "native", bits=None if bits else 4)
     assert_close(theirs(tmp_path / "out"), logits(loaded(tmp_path / "native"), IDS), 5e-3)
+
+
+def test_an_int8_head_keeps_its_codes(tmp_path):
+    model = native_model("llama", tmp_path / "base", **WIDE)
+    floats = read_model(tmp_path / "base")
+    head = quantized("lm_head.weight", floats.weights["lm_head.weight"], 8, 0)
+    (tmp_path / "out").mkdir()
+    target = compressed(replace(floats, weights=floats.weights | {"lm_head.weight": head}), 4, None)
+    write_compressed(target, tmp_path / "out", lambda done, total: None)
+    assert state_of(tmp_path / "out")["lm_head.weight_packed"].shape == (64, 16)
+    model.load_state_dict({name: weight.whole() for name, weight in target.weights.items()})
+    assert_close(theirs(tmp_path / "out"), logits(model, IDS), 1e-5)
 
 
 def test_baichuan_keeps_its_code(tmp_path):

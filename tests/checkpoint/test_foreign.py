@@ -197,12 +197,9 @@ def test_fp8_is_as_transformers_loads_it(tmp_path):
     ours = {name: weight.whole() for name, weight in read_model(folder).weights.items()}
     theirs = logits(plain(folder), IDS)
     save_state(folder, ours)
-    (folder / "config.json").write_text(json.dumps(read_model_config(folder)))
+    config = {name: value for name, value in config_of(folder).items() if name != "quantization_config"}
+    (folder / "config.json").write_text(json.dumps(config))
     assert_close(logits(plain(folder), IDS), theirs, 1e-5)
-
-
-def read_model_config(folder):
-    return {name: value for name, value in config_of(folder).items() if name != "quantization_config"}
 
 
 @pytest.mark.parametrize("form", ["fp8 in blocks", "gptq", "awq"])
@@ -215,6 +212,13 @@ def test_merge_gives_a_float_model_with_the_fine_tune(original, base, tmp_path, 
     assert not written.bits and not (tmp_path / "out/recipe.yaml").exists()
     notes = " ".join(note.en for note in written.notes)
     assert "14 layers were decoded" in notes and ("Warning" in notes) == (form == "awq")
+
+
+def test_an_adapter_that_was_trained_on_the_awq_model_gets_no_warning(original, base, tmp_path):
+    quantize_with(base, awq())
+    save_adapter(plain(original), tmp_path / "adapter")
+    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(base))
+    assert not any("Warning" in note.en for note in merge(base, tmp_path / "adapter", tmp_path / "out").notes)
 
 
 def test_codes_that_are_ours_are_not_rounded_again(original, base, tmp_path):
