@@ -59,15 +59,16 @@ def estimate_fit(environment: Environment, target: Target, workload: Workload | 
     free = sorted((gpu.free_bytes for gpu in cards if gpu.free_bytes is not None), reverse=True)
     workload = workload or Workload()
     workload = replace(workload, gpus=workload.gpus or max(len(free), 1))
+    needs = _needs(environment, target, size, replace(workload, gpus=1))
     return Fit(
         target.name,
-        size.bits,
-        _needs(environment, target, size, replace(workload, gpus=1)),
+        needs[0].bits if target.quantization else size.bits,
+        needs,
         max(free, default=None),
         environment.memory.available_bytes if environment.memory else None,
         workload,
         size.tower.tokens if size.tower else 0,
-        can_be_quantized=size.bits > 8,
+        can_be_quantized=size.bits > 8 or _can_be_halved(target, size),
         split_needs=_needs(environment, target, size, workload) if workload.gpus > 1 else (),
         split_free=min(free[: workload.gpus], default=None),
     )
@@ -81,11 +82,21 @@ def is_widened(environment: Environment, quantization: Quantization) -> bool:
     return environment.is_cpu_only or any(capability < first_card for capability in environment.capabilities)
 
 
+def _can_be_halved(target: Target, size: Size) -> bool:
+    """Whether it is another tool's 8-bit form, from which `quantize` makes int4."""
+    method = METHODS.get(target.quantization.method) if target.quantization else None
+    return method is not None and method.is_read and size.bits == 8
+
+
 def _needs(environment: Environment, target: Target, size: Size, workload: Workload) -> tuple[MemoryNeed, ...]:
     if quantization := target.quantization:
         if is_widened(environment, quantization):
-            return (replace(estimate_need(size, 16, workload), merging=None, full_training=None),)
-        return (replace(estimate_need(size, size.bits, workload), precision=quantization.short_name, merging=None),)
+            loaded = replace(estimate_need(size, 16, workload), merging=None, full_training=None)
+        else:
+            loaded = replace(estimate_need(size, size.bits, workload), precision=quantization.short_name, merging=None)
+        if _can_be_halved(target, size):
+            return loaded, replace(estimate_need(size, 4, workload), merging=None)
+        return (loaded,)
     if size.bits <= 8:  # quantizing cannot be undone
         return (estimate_need(size, size.bits, workload),)
     needs = [estimate_need(size, bits, workload) for bits in PRECISIONS]

@@ -64,11 +64,13 @@ def test_the_true_size_and_no_advice_that_would_be_refused(tmp_path, method):
     report, finding = report_on(download(tmp_path, method), nvidia=card(), available=2 * GIB)
     [fit] = fits(report)
     stored = (tmp_path / "model.safetensors").stat().st_size
-    assert [stored < need.inference < stored + 1.2 * GIB for need in fit.needs] == [True]
+    assert stored < fit.as_stored.inference < stored + 1.2 * GIB
+    assert [need.precision for need in fit.needs[1:]] == (["int4"] if method == "fp8" else [])
     assert finding.evidence[0].endswith(f"{8 if method == 'fp8' else 4}-bit), {stored / GIB:.1f} GiB as stored")
     words = " ".join([*(finding.remedy for finding in report.findings), *fit_lines(fit, "en")])
     assert "host-ram-exhausted" in [finding.id for finding in report.findings]
-    assert not any(f"glm-doctor {command}" in words for command in ("quantize", "merge", "convert"))
+    assert ("glm-doctor merge" in words) == (method != "modelopt")
+    assert ("glm-doctor quantize" in words) == (method == "fp8")
 
 
 @pytest.mark.parametrize(

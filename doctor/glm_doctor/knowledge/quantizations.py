@@ -14,6 +14,7 @@ class Method(NamedTuple):
     engines: str  # that serve it
     first_card: tuple[int, int] | None = None  # the compute capability that computes in this form
     cards: str = ""
+    is_read: bool = True  # by `merge`, `quantize`, `convert` and `verify`
 
 
 # By `quant_method` in config.json.
@@ -23,9 +24,9 @@ METHODS = {
     "gptq": Method("GPTQ", {"<5": ("optimum", "gptqmodel|auto-gptq"), ">=5": ("optimum", "gptqmodel")}, "vLLM, SGLang"),
     "awq": Method("AWQ", {"<5": ("autoawq", "accelerate"), ">=5": ("gptqmodel", "accelerate")}, "vLLM, SGLang"),
     "bitsandbytes": Method("bitsandbytes", {"": ("bitsandbytes", "accelerate")}, "vLLM"),
-    "modelopt": Method("NVIDIA ModelOpt", None, "vLLM, SGLang, TensorRT-LLM"),
-    "mlx": Method("MLX", None, "mlx-lm (Apple)"),
-    "gguf": Method("GGUF", None, "llama.cpp, Ollama"),
+    "modelopt": Method("NVIDIA ModelOpt", None, "vLLM, SGLang, TensorRT-LLM", is_read=False),
+    "mlx": Method("MLX", None, "mlx-lm (Apple)", is_read=False),
+    "gguf": Method("GGUF", None, "llama.cpp, Ollama", is_read=False),
 }
 PACKAGES = tuple(
     dict.fromkeys(

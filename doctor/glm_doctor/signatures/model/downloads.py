@@ -22,6 +22,10 @@ LOADED_WITH = Text("transformers loads it with {packages}.", "transformers 加�
 ONLY_SERVED = Text(
     "It is made for {engines}, and not for transformers.", "它是为 {engines} 准备的，而不是 transformers。"
 )
+IS_READ = Text(
+    "`glm-doctor merge`, `quantize`, `convert` and `verify` read it as it is.",
+    "`glm-doctor merge`、`quantize`、`convert` 和 `verify` 可以直接读取它。",
+)
 LACKS = Text("transformers needs {packages} to load it", "transformers 需要 {packages} 才能加载它")
 INSTALL = Text("Run `pip install {packages}`.", "运行 `pip install {packages}`。")
 NEEDS_CARD = Text(
@@ -55,6 +59,8 @@ def _download(environment: Environment, target: Target) -> Iterator[Sighting]:
     choices = [need.split("|") for need in _packages(environment, method)]
     absent = [names[0] for names in choices if not any(map(environment.has, names))]
     yield Sighting("info", evidence, SERVE.format(engines=method.engines))
+    if method.is_read:
+        yield Sighting("info", evidence, IS_READ)
     if absent and environment.has("transformers"):
         yield Sighting("warning", LACKS.format(packages=", ".join(absent)), INSTALL.format(packages=" ".join(absent)))
     else:
@@ -73,8 +79,8 @@ define(
         "每种量化格式都需要各自的库，有些还需要较新的显卡。",
     ),
     Text(
-        "`glm-doctor merge`, `quantize`, `convert` and `verify` read FP8, compressed-tensors, GPTQ, AWQ and bitsandbytes. For any other form, download the float model.",
-        "`glm-doctor merge`、`quantize`、`convert` 和 `verify` 能读取 FP8、compressed-tensors、GPTQ、AWQ 和 bitsandbytes。其他格式请下载浮点模型。",
+        "For the best quality in a merge or in another quantization, start from the float model, if it is published.",
+        "如果浮点模型已经发布，合并或改用其他量化方式时请从它开始，质量最好。",
     ),
     Text(
         "Deleting `quantization_config`: the codes would be loaded as weights.",

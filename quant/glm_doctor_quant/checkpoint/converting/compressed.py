@@ -85,11 +85,12 @@ def servable(model: Checkpoint, dtype: str | None) -> Checkpoint:
 def compressed(model: Checkpoint, bits: int | None, group_size: int | None) -> Checkpoint:
     """For `write_compressed`. Without `bits`, a float model gets int4, and a quantized one stays as it is."""
     weights = dict(model.weights)
-    if bits or group_size is not None or not model.bits:
+    own_bits = max((weight.bits for name, weight in weights.items() if is_block_linear(name)), default=0)
+    if bits or group_size is not None or not own_bits:
         # `merge` leaves a layer in floats where rounding would take the fine-tune away.
-        is_ours = model.bits and not model.origin
+        is_ours = own_bits and not model.origin
         keep = {name for name, weight in weights.items() if is_ours and not weight.bits}
-        new = quantize_checkpoint(model, bits or model.bits or 4, group_size, keep).weights
+        new = quantize_checkpoint(model, bits or own_bits or 4, group_size, keep).weights
         weights |= {name: weight for name, weight in new.items() if is_block_linear(name)}
     for name, weight in weights.items():
         if weight.bits and not is_block_linear(name) and not _is_plain_head(name, model.config):
