@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...matmul import compute_dtype
 from ..tiles import Tiled
+from .backward import backward_product
 from .dot import float_product
 from .integer import integer_product
 from .jit import features, is_arm, processor
@@ -19,9 +20,9 @@ from .quantize import Quantize
 from .search import GROUPS, Search
 from .unpack import Unpack
 
-# How many int8 terms stand for a block of activations. ChatGLM's own format keeps the precision of floats.
-GROUPED_TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-ROW_TERMS = {torch.bfloat16: 2, torch.float16: 3}
+# How many int8 terms stand for a block of activations, where the weights have groups.
+TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+MOST_STREAMED_TERMS = 4
 
 
 def multiplier(
@@ -30,11 +31,13 @@ def multiplier(
     if group_size % BLOCK or not (_can_convert(x.dtype) and _can_convert(scale_dtype)):
         return None
     (tokens, columns), layout = x.shape, Layout(bits, _name(scale_dtype), group_size)
+    if backward and processor().lanes == 8:
+        return _backward_product(layout, x.dtype)
     terms = _terms(x.dtype, layout, columns)
     if backward or tokens > _most_product_tokens(x.dtype, terms):
         return _tiled(layout, compute_dtype(x), backward)
     if terms:
-        return _integer_product(layout, x.dtype, min(tokens, processor().registers // 8), terms)
+        return _integer_product(layout, x.dtype, terms, tokens if tokens * terms <= MOST_STREAMED_TERMS else None)
     tiles = -(-tokens // (8 if processor().registers == 32 else 6))
     return _float_product(layout, x.dtype, -(-tokens // tiles))
 
@@ -60,8 +63,9 @@ def _terms(dtype: torch.dtype, layout: Layout, columns: int) -> int:
     if layout.bits != 4 or lanes < 8 or columns % BLOCK or columns < lanes * BLOCK:
         return 0
     if layout.group_size:
-        return GROUPED_TERMS[dtype]
-    return ROW_TERMS.get(dtype, 0) if lanes == 8 else 0  # AVX-512's floats keep up with memory
+        return TERMS[dtype]
+    # ChatGLM's own format keeps its dtype's full precision. In floats, only AVX-512 keeps up with memory.
+    return 2 if dtype == torch.bfloat16 and lanes == 8 else 0
 
 
 def _most_product_tokens(dtype: torch.dtype, terms: int) -> float:
@@ -70,9 +74,9 @@ def _most_product_tokens(dtype: torch.dtype, terms: int) -> float:
         return 16  # torch's matmul then has a matrix unit
     if is_arm():
         return 24  # Apple's chips have one too
-    if terms == 1:
+    if terms == 1 or (terms == 2 and processor().lanes == 8):
         return math.inf
-    return 64 if dtype == torch.bfloat16 and processor().has_bf16_dot else 128
+    return 64 if terms == 3 or (dtype == torch.bfloat16 and processor().has_bf16_dot) else 128
 
 
 @cache
@@ -81,8 +85,13 @@ def _float_product(layout: Layout, dtype: torch.dtype, tokens: int) -> Product:
 
 
 @cache
-def _integer_product(layout: Layout, dtype: torch.dtype, tokens: int, terms: int) -> Product:
-    return integer_product(processor(), layout, _name(dtype), tokens, terms)
+def _integer_product(layout: Layout, dtype: torch.dtype, terms: int, few_tokens: int | None) -> Product:
+    return integer_product(processor(), layout, _name(dtype), terms, few_tokens)
+
+
+@cache
+def _backward_product(layout: Layout, dtype: torch.dtype) -> Product:
+    return backward_product(processor(), layout, _name(dtype))
 
 
 @cache

@@ -34,7 +34,7 @@ class FloatTiling(Tiling):
         return 1 if self.tokens * (2 if self.in_bf16 else 4) <= 8 else 12
 
     @property
-    def panel_rows(self) -> int:
+    def panel_outputs(self) -> int:
         return self.rows * self.depth
 
     @property
@@ -51,13 +51,13 @@ class FloatTiling(Tiling):
         return self.cpu.lanes * (2 if self.in_bf16 else 1)
 
     @property
-    def step_columns(self) -> int:
+    def step_inputs(self) -> int:
         """A register of each row's bytes."""
         return self.register_bytes * 8 // self.layout.bits
 
     @property
     def planes(self) -> int:
-        return self.step_columns // self.lanes
+        return self.step_inputs // self.lanes
 
     @property
     def step_activation_bytes(self) -> int:
@@ -71,7 +71,7 @@ class FloatTiling(Tiling):
     def columns_of(self, plane: int) -> range:
         if self.layout.bits == 8:
             return range(plane * self.lanes, (plane + 1) * self.lanes)
-        return range(plane ^ 1, self.step_columns, self.planes)  # a byte's low nibble is its odd column
+        return range(plane ^ 1, self.step_inputs, self.planes)  # a byte's low nibble is its odd column
 
 
 def float_product(cpu: Processor, layout: Layout, dtype: str, tokens: int) -> Product:
@@ -83,12 +83,12 @@ def arrange(group: Value, x: Value, arranged: Value, tokens: Value, columns: Val
     steps = tiling.steps(columns)
     with loop(0, group.like(tiling.tokens)) as slot, loop(0, steps) as step:
         token = (group * tiling.tokens + slot).at_most(tokens - 1)
-        first = tiling.first_column(step, columns)
+        first = tiling.first_input(step, columns)
         source = x + (token * columns + first) * size_of(tiling.dtype)
-        values = source.load(STORAGE[tiling.dtype], tiling.step_columns)
+        values = source.load(STORAGE[tiling.dtype], tiling.step_inputs)
         values = values if tiling.in_bf16 else values.widen()
         # The last step overlaps the one before, whose columns must not count twice.
-        overlap = (step * tiling.step_columns - first).convert("trunc", I32)
+        overlap = (step * tiling.step_inputs - first).convert("trunc", I32)
         target = arranged + (group * steps + step) * tiling.step_activation_bytes + slot * tiling.register_bytes
         for plane in range(tiling.planes):
             counted = constant(group, I32, list(tiling.columns_of(plane))).compare("<", overlap)
@@ -111,8 +111,8 @@ def multiply(
     """A group of tokens by `depth` tiles. A tile's rows are far apart, so that each is a stream of its own."""
     size, sums_bytes = tiling.register_bytes, tiling.rows * tiling.tokens * tiling.register_bytes
     layout, width = tiling.layout, columns // (8 // tiling.layout.bits)
-    panels, steps = (rows + (tiling.panel_rows - 1)) // tiling.panel_rows, tiling.steps(columns)
-    blocks = max(1, tiling.step_columns // BLOCK)
+    panels, steps = (rows + (tiling.panel_outputs - 1)) // tiling.panel_outputs, tiling.steps(columns)
+    blocks = max(1, tiling.step_inputs // BLOCK)
     groups = (tokens + (tiling.tokens - 1)) // tiling.tokens
     panel, group = item // groups, item % groups  # so a panel is read from memory once for all the tokens
     streams = [(panel + panels * index) * tiling.depth for index in range(tiling.rows)]
@@ -125,7 +125,7 @@ def multiply(
             for stream in streams:
                 (ahead.get() + stream * width).prefetch(level=2 if tiling.depth > 1 else 1)
             ahead.set(ahead.get() + size)
-            column = tiling.first_column(step, columns)
+            column = tiling.first_input(step, columns)
             sources = [packed + row * width + (column >> (8 // layout.bits - 1)) for row in tile_rows]
             if tiling.depth > 1:
                 for source in sources:
@@ -137,7 +137,7 @@ def multiply(
         for index, parts in enumerate(zip(*chains)):
             total = sums + tile * sums_bytes + index * size
             total.store(sum((part.get() for part in parts), total.load(F32, tiling.cpu.lanes)))
-    with loop(0, item.like(tiling.panel_rows)) as place:
+    with loop(0, item.like(tiling.panel_outputs)) as place:
         row = (streams[0] + place % tiling.rows * panels * tiling.depth + place // tiling.rows).at_most(rows - 1)
         vectors = [(sums + (place * tiling.tokens + slot) * size).load(F32, size // 4) for slot in range(tiling.tokens)]
         totals = [total * (1 / tiling.code_unit) for total in totals_of(vectors)]

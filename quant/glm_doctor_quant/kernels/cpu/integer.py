@@ -47,21 +47,22 @@ Registers = Callable[[int], Value]
 @dataclass(frozen=True)
 class IntegerTiling(Tiling):
     terms: int
+    streamed: bool  # there is only one tile of tokens, so the weights are decoded as they are used
 
     @property
     def rows(self) -> int:
         return 4
 
     @property
-    def panel_rows(self) -> int:
-        return self.rows * (1 if self.tokens == 1 else PANEL_TILES)
+    def panel_outputs(self) -> int:
+        return self.rows * (1 if self.streamed else PANEL_TILES)
 
     @property
     def batch_tokens(self) -> int:
-        return 1 if self.tokens == 1 else BATCH_TERMS // self.terms // self.tokens * self.tokens
+        return self.tokens if self.streamed else BATCH_TERMS // self.terms // self.tokens * self.tokens
 
     @property
-    def step_columns(self) -> int:
+    def step_inputs(self) -> int:
         return BLOCK * self.cpu.lanes
 
     @property
@@ -77,9 +78,11 @@ class IntegerTiling(Tiling):
         return lane % 4 * (self.cpu.lanes // 4) + lane // 4
 
 
-def integer_product(cpu: Processor, layout: Layout, dtype: str, tokens: int, terms: int) -> Product:
-    tiling = IntegerTiling(cpu, layout, dtype, tokens, terms)
-    return Product(tiling, split, multiply_one if tokens == 1 else multiply_many)
+def integer_product(cpu: Processor, layout: Layout, dtype: str, terms: int, few_tokens: int | None) -> Product:
+    """For exactly `few_tokens` tokens, or for any number."""
+    if few_tokens:
+        return Product(IntegerTiling(cpu, layout, dtype, few_tokens, terms, True), split, multiply_few)
+    return Product(IntegerTiling(cpu, layout, dtype, cpu.registers // 8, terms, False), split, multiply_many)
 
 
 def split(tile: Value, x: Value, arranged: Value, tokens: Value, columns: Value, *, tiling: IntegerTiling) -> None:
@@ -88,9 +91,9 @@ def split(tile: Value, x: Value, arranged: Value, tokens: Value, columns: Value,
     order = [plane // 2 * 8 + byte * 2 + plane % 2 for plane in range(PLANES) for byte in range(4)]
     with loop(0, tile.like(tiling.tokens)) as slot, loop(0, steps) as step, loop(0, tile.like(lanes)) as lane:
         token = (tile * tiling.tokens + slot).at_most(tokens - 1)
-        column = tiling.first_column(step, columns) + tiling.block_of(lane) * BLOCK
+        column = tiling.first_input(step, columns) + tiling.block_of(lane) * BLOCK
         values = (x + (token * columns + column) * size_of(tiling.dtype)).load(STORAGE[tiling.dtype], BLOCK).widen()
-        values = values.unless(column.compare("<", step * tiling.step_columns), 0)  # the step before had these
+        values = values.unless(column.compare("<", step * tiling.step_inputs), 0)  # the step before had these
         for term in range(tiling.terms):
             codes, scale = _round_block(values)
             values = codes.convert("sitofp", F32).multiply_add(scale * -1, values)
@@ -109,7 +112,7 @@ def _round_block(values: Value) -> tuple[Value, Value]:
     return (values * inverse).rounded(), largest * (1 / 127)
 
 
-def multiply_one(
+def multiply_few(
     panel: Value,
     arranged: Value,
     packed: Value,
@@ -121,17 +124,19 @@ def multiply_one(
     *,
     tiling: IntegerTiling,
 ) -> None:
-    """One token by a few rows. They are far apart, so that each is a stream of its own."""
+    """One tile. Its rows are far apart, so that each is a stream of its own."""
     panels = (rows + (tiling.rows - 1)) // tiling.rows
     streams = [(panel + panels * index).at_most(rows - 1) for index in range(tiling.rows)]
-    totals = [LoopVariable(constant(panel, F32, [0] * tiling.cpu.lanes)) for _ in streams]
+    zero = constant(panel, F32, [0] * tiling.cpu.lanes)
+    totals = [[LoopVariable(zero) for _ in range(tiling.tokens)] for _ in streams]
     with loop(0, tiling.steps(columns)) as step:
-        for row, total in zip(streams, totals):
+        for row, row_totals in zip(streams, totals):
             registers = _decode(packed, scales, row, columns, step, tiling)
-            _step([registers.__getitem__], arranged + step * tiling.step_activation_bytes, [total], tiling)
-    results = totals_of([total.get() for total in totals])[0].narrow(tiling.dtype)
-    for index, row in enumerate(streams):
-        (y + row * size_of(tiling.dtype)).store(results.lane(index))
+            _step([registers.__getitem__], arranged + step * tiling.step_activation_bytes, row_totals, tiling)
+    for token, token_totals in enumerate(zip(*totals)):
+        results = totals_of([total.get() for total in token_totals])[0].narrow(tiling.dtype)
+        for index, row in enumerate(streams):
+            (y + (rows * token + row) * size_of(tiling.dtype)).store(results.lane(index))
 
 
 def multiply_many(
@@ -147,14 +152,14 @@ def multiply_many(
     tiling: IntegerTiling,
 ) -> None:
     """A batch of tokens by a panel of rows. A run of a tile's rows is decoded once, and the batch streams past it."""
-    size, steps, panel_rows = tiling.register_bytes, tiling.steps(columns), tiling.panel_rows
-    panels = (rows + (panel_rows - 1)) // panel_rows
-    first_token, first_row = item // panels * tiling.batch_tokens, item % panels * panel_rows
+    size, steps, panel_outputs = tiling.register_bytes, tiling.steps(columns), tiling.panel_outputs
+    panels = (rows + (panel_outputs - 1)) // panel_outputs
+    first_token, first_row = item // panels * tiling.batch_tokens, item % panels * panel_outputs
     count = (tokens - first_token).at_most(tiling.batch_tokens)
-    run_steps, row_bytes = RUN_COLUMNS // tiling.step_columns, (PLANES + 1) * size
+    run_steps, row_bytes = RUN_COLUMNS // tiling.step_inputs, (PLANES + 1) * size
     decoded = stack_memory(item, run_steps * tiling.rows * row_bytes)
-    sums = zeroed_memory(item, tiling.batch_tokens * panel_rows * 4)
-    with loop(0, steps, run_steps) as start, loop(0, item.like(panel_rows), tiling.rows) as tile:
+    sums = zeroed_memory(item, tiling.batch_tokens * panel_outputs * 4)
+    with loop(0, steps, run_steps) as start, loop(0, item.like(panel_outputs), tiling.rows) as tile:
         stop = (start + run_steps).at_most(steps)
         with loop(start, stop) as step, loop(0, item.like(tiling.rows)) as index:
             row = (first_row + tile + index).at_most(rows - 1)
@@ -171,13 +176,13 @@ def multiply_many(
                 _step(weights, activations + step * tiling.step_activation_bytes, totals, tiling)
             for slot in range(tiling.tokens):
                 results = totals_of([total.get() for total in totals[slot * tiling.rows :][: tiling.rows]])[0]
-                target = sums + ((token + slot) * panel_rows + tile) * 4
+                target = sums + ((token + slot) * panel_outputs + tile) * 4
                 target.store(target.load(F32, tiling.rows) + results.pick(range(tiling.rows)))
     with loop(0, count) as token:
-        source = sums + token * (panel_rows * 4)
-        source.store(source.load(F32, panel_rows).narrow(tiling.dtype))
+        source = sums + token * (panel_outputs * 4)
+        source.store(source.load(F32, panel_outputs).narrow(tiling.dtype))
         target = y + ((first_token + token) * rows + first_row) * size_of(tiling.dtype)
-        target.copy_from(source, (rows - first_row).at_most(panel_rows) * size_of(tiling.dtype))
+        target.copy_from(source, (rows - first_row).at_most(panel_outputs) * size_of(tiling.dtype))
 
 
 def _in_memory(address: Value, tiling: Tiling) -> Registers:
@@ -187,10 +192,10 @@ def _in_memory(address: Value, tiling: Tiling) -> Registers:
 def _decode(
     packed: Value, scales: Value, row: Value, columns: Value, step: Value, tiling: IntegerTiling
 ) -> list[Value]:
-    lanes, size, first = tiling.cpu.lanes, tiling.register_bytes, tiling.first_column(step, columns)
+    lanes, size, first = tiling.cpu.lanes, tiling.register_bytes, tiling.first_input(step, columns)
     source = packed + row * (columns >> 1) + (first >> 1)
     # Ask for what comes next: more of this stream, or the same step of the next tile.
-    ahead, level = (row.like(2 * PREFETCH_BYTES), 1) if tiling.tokens == 1 else (columns * tiling.rows, 2)
+    ahead, level = (row.like(2 * PREFETCH_BYTES), 1) if tiling.streamed else (columns * tiling.rows, 2)
     for line in range(0, 4 * size, 64):
         (source + (ahead >> 1) + line).prefetch(level)
     if tiling.layout.group_size:

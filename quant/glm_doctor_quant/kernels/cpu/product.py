@@ -18,7 +18,7 @@ PREFETCH_BYTES = 2048
 
 @dataclass(frozen=True)
 class Tiling(ABC):
-    """An item of work is a batch of tokens by a panel of rows. It takes the columns in steps."""
+    """An item of work is a batch of tokens by a panel of outputs. It takes the inputs in steps."""
 
     cpu: Processor
     layout: Layout
@@ -35,41 +35,41 @@ class Tiling(ABC):
 
     @property
     @abstractmethod
-    def panel_rows(self) -> int: ...
+    def panel_outputs(self) -> int: ...
 
     @property
     @abstractmethod
-    def step_columns(self) -> int: ...
+    def step_inputs(self) -> int: ...
 
     @property
     @abstractmethod
     def step_activation_bytes(self) -> int:
         """What a step of a tile's tokens takes, once arranged."""
 
-    def steps(self, columns: Value) -> Value:
-        return (columns + (self.step_columns - 1)) // self.step_columns
+    def steps(self, inputs: Value) -> Value:
+        return (inputs + (self.step_inputs - 1)) // self.step_inputs
 
-    def first_column(self, step: Value, columns: Value) -> Value:
+    def first_input(self, step: Value, inputs: Value) -> Value:
         """The last step overlaps the one before, so as not to pass the end."""
-        return (step * self.step_columns).at_most(columns - self.step_columns)
+        return (step * self.step_inputs).at_most(inputs - self.step_inputs)
 
 
 class Product:
-    def __init__(self, tiling: Tiling, arrange: Body, multiply: Body) -> None:
+    def __init__(self, tiling: Tiling, arrange: Body, multiply: Body, backward: bool = False) -> None:
         self.arrange, self.multiply = Kernel(arrange, tiling=tiling), Kernel(multiply, tiling=tiling)
-        self.sizes = tiling.tokens, tiling.batch_tokens, tiling.panel_rows, tiling.step_columns
-        self.step_bytes = tiling.step_activation_bytes
+        self.sizes = tiling.tokens, tiling.batch_tokens, tiling.panel_outputs, tiling.step_inputs
+        self.step_bytes, self.bits, self.backward = tiling.step_activation_bytes, tiling.layout.bits, backward
 
     def __call__(self, x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-        tile_tokens, batch_tokens, panel_rows, step_columns = self.sizes
-        (tokens, columns), rows = x.shape, packed.shape[0]
-        tiles = -(-tokens // tile_tokens)
-        arranged = x.new_empty(tiles * -(-columns // step_columns) * self.step_bytes, dtype=torch.int8)
-        self.arrange(tiles, 1, x.data_ptr(), arranged.data_ptr(), tokens, columns)
-        y = x.new_empty((tokens, rows))
+        tile_tokens, batch_tokens, panel, step = self.sizes
+        (tokens, inputs), (rows, width) = x.shape, packed.shape
+        outputs, tiles = width * 8 // self.bits if self.backward else rows, -(-tokens // tile_tokens)
+        arranged = x.new_empty(tiles * -(-inputs // step) * self.step_bytes, dtype=torch.int8)
+        self.arrange(tiles, 1, x.data_ptr(), arranged.data_ptr(), tokens, inputs)
+        y = x.new_empty((tokens, outputs))
         addresses = arranged.data_ptr(), packed.data_ptr(), scales.data_ptr(), y.data_ptr()
-        items, grain = -(-tokens // batch_tokens) * -(-rows // panel_rows), GRAIN_WEIGHTS // (columns * panel_rows) + 1
-        self.multiply(items, grain, *addresses, tokens, rows, columns)
+        items, grain = -(-tokens // batch_tokens) * -(-outputs // panel), GRAIN_WEIGHTS // (inputs * panel) + 1
+        self.multiply(items, grain, *addresses, tokens, outputs, inputs)
         return y
 
 

@@ -47,7 +47,7 @@ def unpack(
         source = packed + row * stride
         (source + offsets[0] + stride * ROWS_AHEAD).prefetch()
         for offset in offsets:
-            values = _weights((source + offset).load(I8, step), scale, cpu, bits, dtype)
+            values = decode((source + offset).load(I8, step), scale, cpu, bits, dtype)
             (weights + (row * width + offset) * (size_of(dtype) * 8 // bits)).store(values)
 
     if layout.group_size:
@@ -61,7 +61,8 @@ def unpack(
             convert([offset], scale)
 
 
-def _weights(codes: Value, scale: Value, cpu: Processor, bits: int, dtype: str) -> Value:
+def decode(codes: Value, scale: Value, cpu: Processor, bits: int, dtype: str) -> Value:
+    """Packed bytes as the weights that they stand for."""
     if bits == 8:
         return (codes.convert("sitofp", F32) * scale).narrow(dtype)
     lanes = 2 * codes.count
