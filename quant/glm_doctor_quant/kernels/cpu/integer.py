@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from .layout import BLOCK, Layout
@@ -175,7 +176,7 @@ def multiply_many(
                 weights = [_in_memory(source + index * row_bytes, tiling) for index in range(tiling.rows)]
                 _step(weights, activations + step * tiling.step_activation_bytes, totals, tiling)
             for slot in range(tiling.tokens):
-                results = totals_of([total.get() for total in totals[slot * tiling.rows :][: tiling.rows]])[0]
+                results = totals_of([total.get() for total in totals[slot :: tiling.tokens]])[0]
                 target = sums + ((token + slot) * panel_outputs + tile) * 4
                 target.store(target.load(F32, tiling.rows) + results.pick(range(tiling.rows)))
     with loop(0, count) as token:
@@ -214,28 +215,37 @@ def _decode(
 
 
 def _step(weights: list[Registers], activations: Value, totals: list[LoopVariable], tiling: IntegerTiling) -> None:
-    """Add a step's products to the totals, which are listed by token and then by row."""
+    """Add a step's products to the totals, which are listed by row and then by token."""
     for term in range(tiling.terms):
         places = range(term * tiling.tokens, (term + 1) * tiling.tokens)
         tokens = [_in_memory(activations + place * tiling.term_bytes, tiling) for place in places]
-        pairs = [(row, token) for token in tokens for row in weights]
-        for total, (row, token), sums in zip(totals, pairs, _block_sums(pairs, tiling.cpu)):
-            scaled = sums.convert("sitofp", F32) * token(PLANES).view(F32)
+        sums = (_sums_by_dot if tiling.cpu.has_byte_dot else _sums_by_pairs)(weights, tokens, tiling.cpu.lanes)
+        for total, block_sums, (row, token) in zip(totals, sums, product(weights, tokens)):
+            scaled = block_sums.convert("sitofp", F32) * token(PLANES).view(F32)
             total.set(scaled.multiply_add(row(PLANES).view(F32), total.get()))
 
 
-def _block_sums(pairs: list[tuple[Registers, Registers]], cpu: Processor) -> list[Value]:
+def _sums_by_dot(rows: list[Registers], tokens: list[Registers], lanes: int) -> list[Value]:
     """For each row and token, the sum of the codes' products in each block."""
-    if cpu.has_byte_dot:
-        totals, dot = [token(PLANES + 1) for _, token in pairs], f"llvm.x86.avx512.vpdpbusd.{32 * cpu.lanes}"
-        for plane in range(PLANES):
-            totals = [total.call(dot, row(plane), token(plane)) for total, (row, token) in zip(totals, pairs)]
-        return totals
-    add_bytes, add_shorts = PAIRWISE[cpu.lanes]
-    # Half a block fits 16 bits: 16 * 15 * 127 < 32768.
-    shorts: list[Value] = []
+    pairs, dot = list(product(rows, tokens)), f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+    sums = [token(PLANES + 1) for _, token in pairs]
     for plane in range(PLANES):
-        products = [row(plane).view(I8).call(add_bytes, token(plane).view(I8), result=I16) for row, token in pairs]
-        shorts = [(total + product).pinned() for total, product in zip(shorts, products)] if plane else products
-    totals = [total.call(add_shorts, total.like(1), result=I32) for total in shorts]
-    return [total + token(PLANES + 1) for total, (_, token) in zip(totals, pairs)]
+        sums = [total.call(dot, row(plane), token(plane)) for total, (row, token) in zip(sums, pairs)]
+    return sums
+
+
+def _sums_by_pairs(rows: list[Registers], tokens: list[Registers], lanes: int) -> list[Value]:
+    """The same without VNNI. It adds up each half of a block in 16 bits, which hold 16 * 15 * 127."""
+    add_bytes, add_shorts = PAIRWISE[lanes]
+    halves: list[list[Value]] = [[] for _ in rows]
+    for plane in range(PLANES):
+        activations = [token(plane).view(I8) for token in tokens]
+        for row, row_halves in zip(rows, halves):
+            codes = row(plane).view(I8)
+            products = [codes.call(add_bytes, x, result=I16).pinned() for x in activations]
+            row_halves[:] = [(a + b).pinned() for a, b in zip(row_halves, products)] if plane else products
+    return [
+        half.call(add_shorts, half.like(1), result=I32) + token(PLANES + 1)
+        for row_halves in halves
+        for half, token in zip(row_halves, tokens)
+    ]
