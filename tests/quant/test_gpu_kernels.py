@@ -31,6 +31,7 @@ runs_kernels = pytest.mark.skipif(not (INTERPRETING or torch.cuda.is_available()
 def fresh_start(monkeypatch):
     monkeypatch.setattr(v1, "_failed", set())
     monkeypatch.setattr(v1, "_checked", set())
+    monkeypatch.setattr(v1, "_chosen", {})
     monkeypatch.setattr(v1, "FEWEST_WEIGHTS", 0)
     torch.manual_seed(0)
     if INTERPRETING:

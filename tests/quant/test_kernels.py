@@ -29,13 +29,16 @@ ONE_TERM_ERROR = 7e-3
 
 
 def forget_kernels():
-    for function in (cpu._float_product, cpu._integer_product, cpu._tiled, cpu.quantizer, cpu._search):
-        function.cache_clear()
+    v1._chosen.clear()
+    for function in vars(cpu).values():
+        if getattr(function, "__module__", None) == cpu.__name__ and hasattr(function, "cache_clear"):
+            function.cache_clear()
 
 
 @pytest.fixture(autouse=True)
 def two_threads_and_no_stepping_aside(monkeypatch):
     monkeypatch.setattr(v1, "_failed", set())
+    monkeypatch.setattr(v1, "_chosen", {})
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     torch.manual_seed(0)
@@ -89,26 +92,52 @@ def test_products(each_processor, dtype, bits):
         assert_rounds_like_dense(torch.randn(3, rows).to(dtype), packed, scales, bits, backward=True)
 
 
-def assert_groups_are_right(dtype, bits, group_size, token_counts=(1, 53, 130)):
+@pytest.mark.parametrize(
+    ("processor", "dtype", "bits", "group_size"),
+    [
+        (PROCESSORS["avx2"], torch.bfloat16, 4, 32),
+        (PROCESSORS["avx2"], torch.float16, 4, 96),
+        (PROCESSORS["avx2"], torch.float32, 8, 64),
+        (Processor(8, 16, has_byte_dot=True), torch.bfloat16, 4, 512),
+        (Processor(16, 32), torch.float32, 4, 128),
+        (PROCESSORS["avx512"], torch.bfloat16, 4, 32),
+        (PROCESSORS["arm"], torch.float16, 4, 32),
+    ],
+    ids=str,
+)
+def test_products_in_groups(use_processor, processor, dtype, bits, group_size):
+    use_processor(processor)
     allowed = ONE_TERM_ERROR if (dtype, bits) == (torch.bfloat16, 4) else 0
-    # Narrower than a step of the integer kernels, and then wider than a run with a last step that overlaps.
-    for rows, least in (1031, 129), (67, 4230):
+    # Narrower than a step of the integer kernels. Then wider than a run, with a last step that overlaps.
+    for rows, least, token_counts in (1031, 129, [1]), (67, 4230, [1, 53, 130]):
         columns = -(-least // group_size) * group_size
         packed, scales = weights(rows, columns, bits, dtype, group_size)
         for tokens in token_counts:
             assert_rounds_like_dense(torch.randn(tokens, columns).to(dtype), packed, scales, bits, allowed=allowed)
-        assert_rounds_like_dense(torch.randn(3, rows).to(dtype), packed, scales, bits, backward=True)
+        assert_rounds_like_dense(torch.randn(70, rows).to(dtype), packed, scales, bits, backward=True)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_products_in_groups(each_processor, dtype, bits):
-    assert_groups_are_right(dtype, bits, 32)
+@pytest.mark.parametrize("tokens", [1, 3, 9])
+def test_the_largest_codes_do_not_overflow(use_processor, tokens):
+    use_processor(PROCESSORS["avx2"])
+    packed, scales = torch.full((128, 512), 0x77, dtype=torch.int8), torch.ones(128, 32).bfloat16()
+    packed[::2] = -0x78  # -8 twice
+    for value in 1, -1:
+        y = v1.multiply(torch.full((tokens, 1024), value).bfloat16(), packed, scales, 4, False)
+        assert y.tolist() == [[-8 * 1024 * value, 7 * 1024 * value] * 64] * tokens
 
 
-@pytest.mark.parametrize("group_size", [64, 96, 128, 512])
-def test_larger_groups(each_processor, group_size):
-    assert_groups_are_right(torch.float32, 4, group_size)
+def test_an_outlier_coarsens_only_its_own_block(use_processor):
+    use_processor(PROCESSORS["avx2"])
+    (packed, scales), x = weights(256, 4096, 4, torch.bfloat16, 32), torch.randn(9, 4096)
+    x[:, ::512] *= 250  # about the worst size: its neighbours round to 0, and still count
+    x[1] *= 1e-25
+    x[2] *= 1e25
+    x[3] = 0
+    for token in x.bfloat16().split(1):
+        assert_rounds_like_dense(token, packed, scales, 4, allowed=2 * ONE_TERM_ERROR)
+    x[:, :32], x[:, 0], packed[:, :16] = 1, 1e6, 0
+    assert_rounds_like_dense(x[4:].bfloat16(), packed, scales, 4, allowed=2 * ONE_TERM_ERROR)
 
 
 @pytest.mark.parametrize("tokens", range(2, 10))
@@ -116,10 +145,13 @@ def test_each_size_of_token_group(tokens):
     assert_rounds_like_dense(torch.randn(tokens, 1000).bfloat16(), *weights(301, 1000, 4, torch.float16), 4)
 
 
+@pytest.mark.parametrize(("columns", "group_size"), [(386, 0), (864, 96)])
 @pytest.mark.parametrize("backward", [False, True])
-def test_several_tiles_and_a_short_last_one(monkeypatch, backward):
+def test_several_tiles_and_a_short_last_one(monkeypatch, use_processor, backward, columns, group_size):
+    use_processor(PROCESSORS["arm"])
     monkeypatch.setattr("glm_doctor_quant.kernels.tiles.CPU_TILE_WEIGHTS", 1)
-    assert_rounds_like_dense(torch.randn(70, 386), *weights(386, 386, 4, torch.float32), 4, backward)
+    x = torch.randn(130, 386 if backward else columns)
+    assert_rounds_like_dense(x, *weights(386, columns, 4, torch.float32, group_size), 4, backward)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -131,22 +163,29 @@ def test_outliers_do_not_drown_their_neighbours(each_processor, dtype):
     assert_rounds_like_dense(x.to(dtype), packed, scales, 4)
 
 
+@pytest.mark.parametrize(("columns", "group_size"), [(1000, 0), (992, 32)])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_nan_reaches_its_own_token_only(dtype):
-    x = torch.randn(23, 1000).to(dtype)
-    x[22, 990] = torch.nan
-    y = v1.multiply(x, *weights(200, 1000, 4, dtype), 4, False)
-    assert y[22].isnan().all()
-    assert y[:22].isfinite().all()
+def test_what_is_not_finite_reaches_its_own_token_only(dtype, columns, group_size):
+    x, layer = torch.randn(23, columns).to(dtype), weights(columns, columns, 4, dtype, group_size)
+    x[20, 0], x[21, 750], x[22, 990] = torch.inf, -torch.inf, torch.nan
+    for backward in False, True:
+        y = v1.multiply(x, *layer, 4, backward)
+        assert y[22].isnan().all()
+        assert not y[20:].isfinite().any()
+        assert y[:20].isfinite().all()
 
 
 def test_odd_tensors_are_left_to_torch():
     (packed, scales), x = weights(512, 512, 4, torch.float32), torch.randn(1, 512)
+    assert v1.multiply(x, packed, scales, 4, False) is not None  # which must not vouch for the others
     for odd in (
         (x[:, 2:], packed, scales),
         (x, packed, scales[1:]),
         (x.double(), packed, scales),
         (x[:0], packed, scales),
+        (x, packed.T.contiguous().T, scales),
+        (x, packed, torch.ones(512, 32)),  # groups of 16
+        (x, packed, torch.ones(512, 15)),
     ):
         assert v1.multiply(*odd, 4, False) is None
     layer = QuantizedLinear(512, 512, bias=False)

@@ -25,9 +25,11 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Smaller layers gain nothing that would pay for compiling, and narrower rows do not fill a register.
 FEWEST_WEIGHTS = 1 << 17
 FEWEST_COLUMNS = 128
+MOST_CHOSEN = 1024  # each number of tokens is a case of its own
 
 logger = logging.getLogger("glm_doctor")
 _checked: set[Hashable] = set()
+_chosen: dict[Hashable, Any] = {}
 _failed: set[tuple[torch.device, torch.dtype]] = set()
 
 
@@ -36,8 +38,18 @@ def multiply(x: Tensor, packed: Tensor, scales: Tensor, bits: int, backward: boo
 
     `scales` is `[rows]` or `[rows, groups]`. Releases that know no groups return None for the second.
     """
-    kernel = multiplier(x, packed, scales, bits, backward)
-    return kernel and kernel(x.contiguous(), packed, scales.contiguous())
+    # All that `multiplier` looks at. Its checks take several times as long as this.
+    case = x.shape, x.dtype, x.device, packed.shape, packed.dtype, packed.device, packed.is_contiguous()
+    key = case, scales.shape, scales.dtype, scales.device, bits, backward
+    kernel = _chosen.get(key)
+    if kernel is None:
+        kernel = multiplier(x, packed, scales, bits, backward)
+        if kernel is None:
+            return None
+        if len(_chosen) >= MOST_CHOSEN:
+            _chosen.clear()
+        _chosen[key] = kernel
+    return kernel(x.contiguous(), packed, scales.contiguous())
 
 
 def multiplier(x: Tensor, packed: Tensor, scales: Tensor, bits: int, backward: bool) -> Any:
@@ -112,6 +124,7 @@ def _trusted(tensor: Tensor, shape: Hashable, choose: Callable[[Any], Any], chec
         raise  # no fault of the kernel's
     except Exception as error:
         _failed.add((device, tensor.dtype))
+        _chosen.clear()
         reason = f"{type(error).__name__}: {error}"
         logger.warning(
             "The fast kernels for %s on %s are off, and plain torch runs: %.300r", tensor.dtype, device, reason

@@ -10,7 +10,19 @@ from dataclasses import dataclass
 from .layout import BLOCK, Layout
 from .product import Product, Tiling
 from .unpack import decode
-from .vectors import F32, I8, STORAGE, LoopVariable, Processor, Value, constant, loop, size_of, stack_memory, zeroed_memory
+from .vectors import (
+    F32,
+    I8,
+    STORAGE,
+    LoopVariable,
+    Processor,
+    Value,
+    constant,
+    loop,
+    size_of,
+    stack_memory,
+    zeroed_memory,
+)
 
 STRIP_COLUMNS = 128
 STEP_ROWS = 32

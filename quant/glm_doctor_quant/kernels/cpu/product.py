@@ -66,7 +66,7 @@ class Product:
         outputs, tiles = width * 8 // self.bits if self.backward else rows, -(-tokens // tile_tokens)
         arranged = x.new_empty(tiles * -(-inputs // step) * self.step_bytes, dtype=torch.int8)
         self.arrange(tiles, 1, x.data_ptr(), arranged.data_ptr(), tokens, inputs)
-        y = x.new_empty((tokens, outputs))
+        y = x.new_empty(tokens, outputs)
         addresses = arranged.data_ptr(), packed.data_ptr(), scales.data_ptr(), y.data_ptr()
         items, grain = -(-tokens // batch_tokens) * -(-outputs // panel), GRAIN_WEIGHTS // (inputs * panel) + 1
         self.multiply(items, grain, *addresses, tokens, outputs, inputs)
