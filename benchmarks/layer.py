@@ -1,6 +1,6 @@
 """The quantized layer's speed through `forward`, as ratios to its rivals within one run.
 
-    python benchmarks/layer.py [--bits 4] [--dtype bfloat16] [--shapes chatglm2] [--device cpu] [--no-avx512]
+    python benchmarks/layer.py [--bits 4] [--group-size 32] [--dtype bfloat16] [--shapes chatglm2] [--device cpu]
 
 A time is that of the four linear layers of one block, whose weights are larger than the cache. The contenders take
 turns, and a ratio is the median over those rounds. Above 1, ours is the faster.
@@ -8,6 +8,7 @@ turns, and a ratio is the median over those rounds. Above 1, ours is the faster.
 
 import argparse
 import copy
+import math
 import os
 import statistics
 import subprocess
@@ -27,9 +28,10 @@ SHAPES = {  # (outputs, inputs). The kernels were tuned on the first two
     "chatglm2": [(4608, 4096), (4096, 4096), (27392, 4096), (4096, 13696)],
     "chatglm1": [(12288, 4096), (4096, 4096), (16384, 4096), (4096, 16384)],
     "baichuan13b": [(15360, 5120), (5120, 5120), (13696, 5120), (5120, 13696)],
-    "ragged": [(5001, 3000), (3000, 3000), (20002, 3000), (3000, 10002)],
+    "ragged": [(5001, 3000), (3000, 3000), (20002, 3000), (3000, 10002)],  # for --group-size 0
 }
 BLOCKS = 8  # a short pass is timed so many times in a row, as a model's blocks follow each other
+SHORT_SECONDS = 0.05
 os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would fetch a kernel
 
 
@@ -38,7 +40,9 @@ class Bench:
         self.device, self.dtype = options.device, getattr(torch, options.dtype)
         self.shapes = SHAPES[options.shapes]
         self.floats = [self.linear(*shape) for shape in self.shapes]
-        self.ours = [QuantizedLinear.from_linear(linear, options.bits) for linear in self.floats]
+        self.ours = [
+            QuantizedLinear.from_linear(one, options.bits, group_size=options.group_size) for one in self.floats
+        ]
         # Where torch has no fast matmul for a dtype, the rivals would take minutes. They get fp32 instead.
         self.rival_dtype = compute_dtype(self.floats[0].weight)
         self.dense = [copy.deepcopy(linear).to(self.rival_dtype) for linear in self.floats]
@@ -70,11 +74,12 @@ class Bench:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / repeats
 
-    def compare(self, title, ours, rivals, rounds, repeats=1):
-        runs = {"ours": ours, **rivals}
-        for run in runs.values():
+    def compare(self, title, ours, rivals, rounds, may_be_short=False):
+        runs, repeats = {"ours": ours, **rivals}, {}
+        for name, run in runs.items():
             self.seconds(run, 1)
-        times = [{name: self.seconds(run, repeats) for name, run in runs.items()} for _ in range(rounds)]
+            repeats[name] = BLOCKS if may_be_short and self.seconds(run, 1) < SHORT_SECONDS else 1
+        times = [{name: self.seconds(run, repeats[name]) for name, run in runs.items()} for _ in range(rounds)]
         own = statistics.median(turn["ours"] for turn in times)
         ratios = [
             f"{statistics.median(turn[name] / turn['ours'] for turn in times):.2f}x {name}" for name in list(runs)[1:]
@@ -83,8 +88,10 @@ class Bench:
         return own
 
     def reading(self):
-        """torch's fastest pass over the same bytes."""
-        words = [layer.weight.flatten()[: layer.weight.numel() // 8 * 8].view(torch.int64) for layer in self.ours]
+        """torch's fastest pass over the same bytes, scales included."""
+        tensors = [tensor for layer in self.ours for tensor in (layer.weight, layer.weight_scale)]
+        parts = [tensor.flatten().view(torch.int8) for tensor in tensors]
+        words = [part[: len(part) // 8 * 8].view(torch.int64) for part in parts]
         return lambda: [part.sum() for part in words]
 
     def bitsandbytes(self, training):
@@ -102,13 +109,14 @@ class Bench:
         return layers
 
     def torch_int4(self):
-        """torch's own CPU kernel on the same codes, repacked, with its largest groups."""
+        """torch's own CPU kernel on the same codes, repacked. For one scale a row it gets its largest groups."""
         layers = []
         for layer in self.ours:
             codes = torch._convert_weight_to_int4pack_for_cpu(unpack(layer.weight, 4).int() + 8, 1)
-            group = 256 if layer.in_features % 256 == 0 else 128
-            scales = torch.stack([layer.weight_scale, 0 * layer.weight_scale], 1)
-            scales = scales.expand(layer.in_features // group, -1, -1).contiguous()
+            scales = layer.weight_scale.view(layer.out_features, -1).T.to(self.rival_dtype)
+            group = math.gcd(layer.in_features // len(scales), 256)
+            scales = scales.repeat_interleave(layer.in_features // len(scales) // group, 0)
+            scales = torch.stack([scales, 0 * scales], 2).contiguous()
             layers.append(lambda x, rest=(codes, group, scales): torch._weight_int4pack_mm_for_cpu(x[0], *rest))
         return layers
 
@@ -149,6 +157,7 @@ def without_avx512():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
+    parser.add_argument("--group-size", type=int, default=32, help="0 for one scale a row")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--shapes", choices=SHAPES, default="chatglm2")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
@@ -157,13 +166,16 @@ def main():
     options = parser.parse_args()
     if options.no_avx512 and "NUMBA_CPU_FEATURES" not in os.environ:
         sys.exit(subprocess.run([sys.executable, *sys.argv], env=os.environ | without_avx512()).returncode)
+    if options.chatglm and options.group_size:
+        parser.error("ChatGLM's kernel needs --group-size 0")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
     report(Bench(options), options)
 
 
 def report(bench, options):
-    print(f"{options.shapes}, int{options.bits}, {options.dtype}, rivals in {bench.rival_dtype}")
+    form = f"int{options.bits}, group size {options.group_size}"
+    print(f"{options.shapes}, {form}, {options.dtype}, rivals in {bench.rival_dtype}")
     # These rivals' CPU kernels take only some shapes, and only bf16 at speed.
     regular = options.shapes != "ragged" and not options.no_avx512
     on_cpu, tuned = options.device == "cpu", regular and options.dtype == "bfloat16"
@@ -175,8 +187,9 @@ def report(bench, options):
     def steps(rivals, tokens, train=False):
         return {name: bench.step(layers, tokens, train, bench.rival_dtype) for name, layers in rivals.items()}
 
-    bench.compare("1 token", bench.step(bench.ours, 1), {"reading": bench.reading(), **steps(inferring, 1)}, 11, BLOCKS)
-    bench.compare("8 tokens", bench.step(bench.ours, 8), steps(inferring, 8), 7, BLOCKS)
+    bench.compare("1 token", bench.step(bench.ours, 1), {"reading": bench.reading(), **steps(inferring, 1)}, 11, True)
+    bench.compare("8 tokens", bench.step(bench.ours, 8), steps(inferring, 8), 7, True)
+    bench.compare("512 tokens", bench.step(bench.ours, 512), steps(inferring, 512), 3)
     for tokens, rounds in (64, 5), (512, 3):
         title = f"forward and backward, {tokens} tokens"
         bench.compare(title, bench.step(bench.ours, tokens, True), steps(training, tokens, True), rounds)
@@ -184,7 +197,7 @@ def report(bench, options):
     def quantize():
         return [quantize_weight(linear.weight, options.bits) for linear in bench.floats]
 
-    seconds = bench.compare("quantizing", quantize, {"plain torch": in_plain_torch(quantize)}, 3)
+    seconds = bench.compare("quantizing, one scale a row", quantize, {"plain torch": in_plain_torch(quantize)}, 3)
     print(f"{'':<34}{sum(rows * columns for rows, columns in bench.shapes) / seconds / 1e9:8.1f} G weights/s")
     if options.chatglm:
         theirs = bench.chatglm(options.chatglm)

@@ -1,6 +1,6 @@
 """The backward pass in fp32, a strip of columns at a time. The gradient is never rounded.
 
-Unpacking for torch's matmul sends every weight through memory as a float. Here a step's weights stay in the first cache.
+Unpacking for torch's matmul would send each weight through memory as a float. Here they stay in the first cache.
 """
 
 from __future__ import annotations
