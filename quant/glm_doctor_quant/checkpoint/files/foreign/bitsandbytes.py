@@ -17,6 +17,7 @@ from .layers import Layer, Rows, Shape, Stored, is_size, scaled
 from .numbers import look_up
 
 STATE = ".quant_state.bitsandbytes__"
+LARGEST_BLOCK = 4096
 # Before 0.41 the state was a list, which only a pickle can hold. pickled.py names its tensors by their places.
 LISTED = {
     "absmax": "0",
@@ -41,8 +42,8 @@ def _state(stored: Stored, key: str) -> dict[str, Any]:
     text = stored.take(key, ("uint8",), (None,))
     try:
         state = json.loads(text.whole().numpy().tobytes())
-        sizes = [*state["shape"], state["blocksize"], state.get("nested_blocksize", 1)]
-        is_sound = all(map(is_size, sizes)) and len(sizes) > 2
+        shape, blocks = state["shape"], [state["blocksize"], state.get("nested_blocksize", 1)]
+        is_sound = bool(shape) and all(map(is_size, [*shape, *blocks])) and max(blocks) <= LARGEST_BLOCK
         if "nested_blocksize" in state:
             float(state["nested_offset"])
     except (ValueError, TypeError, KeyError):
