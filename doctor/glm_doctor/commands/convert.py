@@ -28,6 +28,7 @@ from .writing import calibration_option, dtype_option, group_size_option, out_op
     examples=(
         "glm-doctor convert ./chatglm3-6b --out ./chatglm3-native",
         "glm-doctor convert ./lora --out ./lora-native --base ./chatglm3-native",
+        "glm-doctor convert ./merged --to compressed-tensors --out ./for-vllm",
     ),
 )
 @click.argument("model", type=ANY_PATH)
