@@ -206,7 +206,7 @@ def test_each_row_has_a_name_of_its_own_and_lora_targets_among_its_layers():
 NOT_A_FAMILYS = {"dense", "h", "layers", "blocks", "score", "classifier", "shared", "embedding", "embeddings"}
 NOT_A_FAMILYS |= {"tiktoken", "tokenizer.json", "tokenizer.model", "bos_token_id", "</s>", *sum(UNKNOWN.sizes, ())}
 # The table, the code that is copied into models, and the words and log clues of failures.
-MAY_NAME_FAMILIES = ("common/families.py", "common/chat_templates.py", "/runtime/", "/signatures/")
+MAY_NAME_FAMILIES = ("common/families.py", "common/chat_templates.py", "gguf/llama_cpp.py", "/runtime/", "/signatures/")
 MESSAGES = ("Text", "DoctorError", "repair", "refusal", "ValueError")
 KNOWN = {
     *((file, "llama") for file in ("engines.py", "programs.py", "quantizations.py")),  # llama.cpp and Ollama

@@ -40,6 +40,7 @@ OTHER_WORDS = set(
     no-base no-library several-models weights-absent weights-damaged weights-format
     mlx-lm llama-server compressed-tensors auto-gptq llm-awq mixed-precision
     pack-quantized int-quantized float-quantized naive-quantized nvfp4-pack-quantized mxfp4-pack-quantized mxfp8-quantized
+    chatglm-bpe command-r deepseek-r1-qwen glm-dsa gpt-2 llama-bpe llama-v3 phi-2 smaug-bpe
     """.split()  # noqa: SIM905
 )
 RELEASES = [*(f"4.{minor}" for minor in range(26, 58)), *(f"5.{minor}" for minor in range(40))]

@@ -22,13 +22,16 @@ from .progress import progress_of
     Text("Run the real weights, and find faults that raise no error.", "运行真实权重，找出不报错的故障。"),
     Text(
         "It is for a model that prints garbage, never stops, got worse, or did not change. The weights are read a "
-        "little at a time, so a laptop is enough. Nothing is written.",
-        "适用于输出乱码、停不下来、效果变差或毫无变化的模型。权重分批读取，笔记本电脑即可运行。不会写入任何内容。",
+        "little at a time, so a laptop is enough. "
+        "A GGUF file is compared with its original, and not run. Nothing is written.",
+        "适用于输出乱码、停不下来、效果变差或毫无变化的模型。权重分批读取，笔记本电脑即可运行。"
+        "GGUF 文件只与原模型比较，不会被运行。不会写入任何内容。",
     ),
     examples=(
         "glm-doctor verify ./glm-4-9b-chat --trust-remote-code",
         "glm-doctor verify ./base --adapter ./lora --data train.jsonl",
         "glm-doctor verify ./merged --against ./base --adapter ./lora",
+        "glm-doctor verify ./merged.gguf --against ./merged",
     ),
 )
 @click.argument("model", type=ANY_PATH)

@@ -336,8 +336,8 @@ GGUF_TEMPLATE = _cause(
     "GGUF 文件或 Modelfile 中缺少模型的对话模板或停止词。",
 )
 TESTS_SOURCE = Text(
-    "Give it the folder that the GGUF file was made from. If that passes, the fault is in the conversion or the engine.",
-    "请传入生成 GGUF 文件所用的模型目录。如果它没有问题，故障就在转换过程或推理引擎中。",
+    "FOLDER is what the GGUF file was made from. If the file passes, verify that folder alone, and then suspect the engine.",
+    "FOLDER 是生成 GGUF 文件所用的模型目录。如果文件没有问题，请再单独验证该目录，之后才怀疑推理引擎。",
 )
 GGUF_CAUSES = {
     "garbage": (OLD_ENGINE, OLD_GGUF, GGUF_TEMPLATE, BAD_WEIGHTS),
@@ -348,7 +348,7 @@ GGUF_CAUSES = {
 IN_SETUP = {
     "gguf": {
         **{
-            kind: Symptom(SYMPTOMS[kind].message, "glm-doctor verify MODEL", TESTS_SOURCE, causes)
+            kind: Symptom(SYMPTOMS[kind].message, "glm-doctor verify MODEL.gguf --against FOLDER", TESTS_SOURCE, causes)
             for kind, causes in GGUF_CAUSES.items()
         },
         "slow": Symptom(

@@ -93,12 +93,7 @@ def judge_tokenizers(new: Chat, old: Chat, verdicts: Verdicts) -> None:
         cases += [(A_CHAT, new.prompt(messages), old.prompt(messages)) for messages in (CHAT[:1], LONG_CHAT)]
     for what, ours, theirs in cases:
         if ours != theirs:
-            place = common_start(ours, theirs)
-            tokens = (
-                f"{ids[place : place + 1]} {chat.shown(ids[place : place + 1])!r}"
-                for ids, chat in ((ours, new), (theirs, old))
-            )
-            evidence = OTHER_IDS.format(what=what, place=place + 1, new=next(tokens), old=next(tokens))
+            evidence = where_ids_part(what, (ours, new), (theirs, old))
             # New tokens, which a fine-tune may add, also cut a text otherwise.
             is_proof = what is A_TEXT and max(ours, default=0) < len(old.tokenizer)
             verdicts.judge(TOKENIZER_DIFFERS, [Sighting(error_if(is_proof), evidence)])
@@ -108,7 +103,13 @@ def judge_tokenizers(new: Chat, old: Chat, verdicts: Verdicts) -> None:
 def has_moved_scales(comparison: Comparison) -> bool:
     """AWQ and SmoothQuant divide a norm's weights by what they multiply the next layer's with."""
     norms = (one for one in comparison.differences if not one.is_matrix and one.tensor.endswith("weight"))
-    return any(_has_moved(one, MARGIN) for one in norms)
+    return any(has_moved(one, MARGIN) for one in norms)
+
+
+def where_ids_part(what: Text, new: tuple[list[int], Chat], old: tuple[list[int], Chat]) -> Text:
+    place = common_start(new[0], old[0])
+    tokens = (f"{ids[place : place + 1]} {chat.shown(ids[place : place + 1])!r}" for ids, chat in (new, old))
+    return OTHER_IDS.format(what=what, place=place + 1, new=next(tokens), old=next(tokens))
 
 
 def judge_tensors(comparison: Comparison, has_adapter: bool, verdicts: Verdicts) -> bool:
@@ -117,19 +118,29 @@ def judge_tensors(comparison: Comparison, has_adapter: bool, verdicts: Verdicts)
     if not every:
         verdicts.skip(WEIGHTS_DIFFER, NO_PAIRS)
         return False
-    changed = [one for one in every if _has_moved(one, MARGIN)]
+    changed = [one for one in every if has_moved(one, MARGIN)]
     verdicts.note("tensors", COMPARED, compared=len(every), changed=len(changed))
     if comparison.unmatched:
         verdicts.lines.append(UNMATCHED.format(names=some(comparison.unmatched)))
     if has_adapter:
-        if _judge_merge([one for one in every if one.adapted], verdicts):
-            changed = [one for one in changed if not one.adapted or not _is_only_the_adapter(one)]
-        verdicts.judge(WEIGHTS_DIFFER, [Sighting("error", _how(one)) for one in _worst_first(changed)])
+        changed = not_by_a_wrong_merge(every, changed, verdicts)
+        verdicts.judge(WEIGHTS_DIFFER, [Sighting("error", how_it_differs(one)) for one in worst_first(changed)])
         return False
-    tuned = _as_if_tuned(every) & {*changed}
+    tuned = as_if_tuned(every) & {*changed}
     odd = [one for one in changed if one not in tuned]
-    verdicts.judge(WEIGHTS_DIFFER, [Sighting(error_if(_is_foreign(one)), _how(one)) for one in _worst_first(odd)])
+    verdicts.judge(
+        WEIGHTS_DIFFER, [Sighting(error_if(_is_foreign(one)), how_it_differs(one)) for one in worst_first(odd)]
+    )
     return bool(tuned) and not any(map(_is_foreign, odd))
+
+
+def not_by_a_wrong_merge(
+    every: Sequence[Difference], changed: list[Difference], verdicts: Verdicts
+) -> list[Difference]:
+    """Judge the merge, and return the changed tensors that its verdict does not explain."""
+    if _judge_merge([one for one in every if one.adapted], verdicts):
+        return [one for one in changed if not one.adapted or not _is_only_the_adapter(one)]
+    return changed
 
 
 def _judge_merge(adapted: Sequence[Difference], verdicts: Verdicts) -> bool:
@@ -164,11 +175,13 @@ def _is_only_the_adapter(one: Difference) -> bool:
     return rest < (MARGIN * one.cost + 0.01 * one.error) ** 2
 
 
-def _has_moved(one: Difference, margin: float) -> bool:
+def has_moved(one: Difference, margin: float) -> bool:
     if one.error > margin * one.cost + NOISE * one.length:
         return True
     # Even int4's large error hardly shrinks a tensor: by no more than the square of its share.
-    return abs(one.slope - 1) * one.length**2 > 0.05 * one.length**2 + 2 * one.cost**2
+    is_off = abs(one.slope - 1) * one.length**2 > 0.05 * one.length**2 + 2 * one.cost**2
+    # Calibration may clip its largest values, which shrinks it a little more, and does not scale the rest.
+    return is_off and _is_foreign(one)
 
 
 def _is_scaled(one: Difference) -> bool:
@@ -182,11 +195,11 @@ def _is_foreign(one: Difference) -> bool:
     return abs(one.slope - 1) > 0.25 or (one.is_matrix and _is_scaled(one))
 
 
-def _as_if_tuned(every: Sequence[Difference]) -> set[Difference]:
+def as_if_tuned(every: Sequence[Difference]) -> set[Difference]:
     """Training moves the same tensor in several layers, and about as far in each."""
     roles = defaultdict(list)
     for one in every:
-        if _has_moved(one, 1.2) and not _is_foreign(one):
+        if has_moved(one, 1.2) and not _is_foreign(one):
             roles[one.role].append(one)
     if not any(len(alike) > 1 and alike[0].is_matrix for alike in roles.values()):
         return set()
@@ -199,11 +212,11 @@ def _as_if_tuned(every: Sequence[Difference]) -> set[Difference]:
     return tuned
 
 
-def _worst_first(differences: Sequence[Difference]) -> list[Difference]:
+def worst_first(differences: Sequence[Difference]) -> list[Difference]:
     return sorted(differences, key=lambda one: -one.error / (one.length or 1))
 
 
-def _how(one: Difference) -> Text:
+def how_it_differs(one: Difference) -> Text:
     if _is_scaled(one):
         return SCALED.format(tensor=one.tensor, slope=one.slope)
     if one.slope < 0.75:

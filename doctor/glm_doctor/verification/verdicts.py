@@ -29,6 +29,7 @@ class Verdicts:
         """`checked` is what the files show without running anything."""
         self.target, self.checked = target, checked
         self.sightings: dict[str, list[Sighting]] = {}
+        self.signatures: dict[str, Signature] = {}  # as each judge has worded it
         self.skipped: dict[str, Text] = {}
         self.lines: list[Text] = []
         self.measurements: dict[str, Any] = {}
@@ -36,10 +37,15 @@ class Verdicts:
 
     def judge(self, signature: Signature, sightings: Iterable[Sighting]) -> None:
         """With no sightings, the check has passed."""
+        self.signatures[signature.id] = signature
         self.sightings.setdefault(signature.id, []).extend(sightings)
 
     def skip(self, signature: Signature, why: Text) -> None:
         self.skipped[signature.id] = why
+
+    @property
+    def has_errors(self) -> bool:
+        return any(one.severity == "error" for seen in self.sightings.values() for one in seen)
 
     def has_found(self, *signatures: Signature) -> bool:
         ids = {id for id, seen in self.sightings.items() if seen} | {found.id for found in self.checked}
@@ -61,7 +67,7 @@ class Verdicts:
             seen = sorted(seen, key=lambda sighting: SEVERITIES.index(sighting.severity))
             if len(seen) > MOST_EVIDENCE + 1:
                 seen[MOST_EVIDENCE:] = [Sighting("info", MORE.format(count=len(seen) - MOST_EVIDENCE))]
-            new = finding(SIGNATURES[id], seen, language, "confirmed", self.target)
+            new = finding(self.signatures[id], seen, language, "confirmed", self.target)
             if old := next((found for found in findings if found.id == id), None):
                 findings[findings.index(old)] = confirmed(old, worst([old.severity, new.severity]), new.evidence)
             else:

@@ -89,8 +89,12 @@ def _zeroed(name: str, weight: Weight) -> list[Damage]:
     for start, stop in _stretches(weight):
         rows = start // width, (stop - 1) // width
         first, last = (weight.read(slice(row, row + 1)).flatten() != 0 for row in rows)
-        before, after = first[: start % width][-EDGE:], last[(stop - 1) % width + 1 :][:EDGE]
-        if any(len(edge) >= EDGE // 4 and edge.float().mean() > 0.5 for edge in (before, after)):
+        before, after = first[: start % width], last[(stop - 1) % width + 1 :]
+        # A quantized row beside an empty one may well end in a few zeros of its own.
+        edges = (
+            edge for edge, part in ((before[-EDGE:], before), (after[:EDGE], after)) if len(part) <= width - EDGE // 4
+        )
+        if any(len(edge) >= EDGE // 4 and edge.float().mean() > 0.5 for edge in edges):
             found.append(Damage(name, "cut", *rows))
         elif stop - start >= max(2, SHARE_OF_ROWS * weight.rows) * width:
             found.append(Damage(name, "empty_rows", *rows))

@@ -109,12 +109,12 @@ def _metadata(description: Description, name: str) -> dict[str, Any]:
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **{f"general.sampling.{SAMPLING_KEYS[key]}": value for key, value in sampling.items()},
         **{f"{description.architecture}.{key}": value for key, value in description.settings.items()},
-        **{f"tokenizer.ggml.{key}": value for key, value in _tokenizer(description.vocabulary).items()},
+        **{f"tokenizer.ggml.{key}": value for key, value in tokenizer_settings(description.vocabulary).items()},
         "tokenizer.chat_template": description.vocabulary.template,
     }
 
 
-def _tokenizer(vocabulary: Vocabulary) -> dict[str, Any]:
+def tokenizer_settings(vocabulary: Vocabulary) -> dict[str, Any]:
     return {
         "model": SENTENCEPIECE_KIND if vocabulary.scores else BYTE_LEVEL_KIND,
         "pre": vocabulary.splitter,

@@ -1,0 +1,1 @@
+"""`verify` for a GGUF file. It is not run: all that llama.cpp would read of it is held against its original."""
