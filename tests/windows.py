@@ -157,7 +157,8 @@ def python(*arguments, cwd):
     command = ["wine", r"C:\Python\python.exe", *arguments]
     variables = WINE | {name: value for name, value in os.environ.items() if name.startswith("GLM_DOCTOR_TEST_")}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    process = subprocess.Popen(command, cwd=cwd, env=variables, encoding="gbk", errors="replace", **pipes)
+    options = {"cwd": cwd, "env": variables, "encoding": "gbk", "errors": "replace", "preexec_fn": os.setpgrp}
+    process = subprocess.Popen(command, **pipes, **options)
     process.stdin.close()
 
     def show():
@@ -166,7 +167,11 @@ def python(*arguments, cwd):
 
     shower = threading.Thread(target=show, daemon=True)  # a stray child may hold the pipe open for ever
     shower.start()
-    status = process.wait()
+    try:
+        status = process.wait()
+    finally:
+        with suppress(ProcessLookupError):  # Wine goes on for as long as another run needs it
+            os.killpg(process.pid, signal.SIGKILL)
     shower.join(timeout=5)
     if status:
         sys.exit(status)
