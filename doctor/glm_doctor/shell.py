@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 
 
 def user_path(name: str | Path) -> Path:
@@ -23,6 +23,12 @@ def _as_on_disk(path: Path) -> Path:
             if len(alike) == 1:
                 return alike[0]
     return path
+
+
+def joined(folder: str, inside: str) -> str:
+    """Windows takes either slash, so the whole path gets the one that the user typed."""
+    path = PurePath(folder, inside)
+    return str(path) if "\\" in folder else path.as_posix()
 
 
 def shell_word(word: str) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from glm_doctor_quant.common.text import Language, Text
 
 from ..findings import SEVERITIES, Finding, Report
+from ..shell import joined
 from .answer import Step, is_whole
 from .areas import ENVIRONMENT
 from .unread import BETWEEN_PARTS
@@ -105,7 +106,7 @@ def _home(found: Finding, report: Report) -> str | None:
     file = matches[0]["file"].removeprefix(target.place_in_project)
     if target.script or target.kind == "gguf":
         return target.name if file == posixpath.basename(target.name.replace("\\", "/")) else file
-    return posixpath.join(target.name, file).removeprefix("./")
+    return joined(target.name, file)
 
 
 def _places(found: Finding) -> Iterator[Text]:

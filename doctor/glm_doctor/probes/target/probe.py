@@ -30,7 +30,7 @@ from ...facts.target import Target, TargetKind
 from ...facts.unread import Unread
 from ...facts.weights import Weights
 from ...knowledge.libraries import COMPANIONS, LIBRARIES
-from ...shell import user_path
+from ...shell import joined, user_path
 from .adapter import probe_adapter, weights_beside_adapter
 from .caches import MODEL_ID, find_cached, is_in_a_cache
 from .code import with_code
@@ -123,7 +123,7 @@ def _probe_found_model(project: Target, path: Path) -> Target:
 def _name_from(project: Target, model: Path) -> str:
     """As the user would type it."""
     root = Path(project.directory).resolve()
-    return str(Path(project.name, model.relative_to(root)) if model.is_relative_to(root) else model)
+    return joined(project.name, str(model.relative_to(root))) if model.is_relative_to(root) else str(model)
 
 
 def _repairs(target: Target) -> tuple[list[Defect], Mapping[str, str]]:
