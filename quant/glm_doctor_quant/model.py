@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .fast import take_shortcuts
 from .linear import QuantizedLinear
 from .offload import load_offloaded, offload_owners, pass_hook_on
 from .packing import fitting_group_size, group_size_of, packed_width
@@ -64,6 +65,7 @@ def quantize_model(
     config: Any = getattr(model, "config", None)
     if names and hasattr(config, "to_dict"):
         config.quantization_bit = bits
+        take_shortcuts(model)
         if group_size:
             config.quantization_group_size, config.quantization_format = group_size, GROUPED_FORMAT
     return model

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from glm_doctor_quant.fast import shortcuts_for
+
 from .generation import inherit_generation
 
 # Their arguments change from release to release, and their results do not.
@@ -62,8 +64,10 @@ def stream_generate(
     settings, input_ids, model_kwargs = prepared["settings"], prepared["input_ids"], prepared["model_kwargs"]
     end_ids = input_ids.new_tensor([] if settings.eos_token_id is None else settings.eos_token_id).flatten()
     finished = torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
+    shortcuts = shortcuts_for(self, kwargs)
     while not finished.all():
-        outputs = self(**self.prepare_inputs_for_generation(input_ids, **model_kwargs), return_dict=True)
+        with shortcuts:
+            outputs = self(**self.prepare_inputs_for_generation(input_ids, **model_kwargs), return_dict=True)
         scores = outputs.logits[:, -1].to(input_ids.device)
         for process in (*prepared["_get_logits_processor"], *prepared.get("_get_logits_warper", ())):
             scores = process(input_ids, scores)

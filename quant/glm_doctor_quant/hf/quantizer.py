@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..checkpoint.adapter.names import essence_of
 from ..checkpoint.files.quantized_config import METHOD, layer_pattern, require_known_format
+from ..fast import take_shortcuts
 from ..import_hook import when_imported
 
 
@@ -74,6 +75,8 @@ class Quantizer(HfQuantizer):
             raise ValueError(f"the checkpoint has quantized layers that this model lacks: {sorted(unused)}")
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        if cast(Config, self.quantization_config).group_size:  # what earlier releases wrote keeps its numbers
+            take_shortcuts(model)
         return model
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:

@@ -103,6 +103,12 @@ def _is_memory(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.stride(-1) == 1
 
 
+def cpu_kernels(x: Tensor) -> Any:
+    """The package `cpu`, if its kernels can run on this tensor, or None."""
+    is_usable = x.is_cpu and x.dtype in DTYPES and (x.device, x.dtype) not in _failed
+    return _backend("cpu") if is_usable else None
+
+
 def _is_worthwhile(tensor: Tensor, rows: int, columns: int) -> bool:
     return tensor.dtype in DTYPES and columns >= FEWEST_COLUMNS and rows * columns >= FEWEST_WEIGHTS
 

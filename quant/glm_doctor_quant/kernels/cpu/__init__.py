@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...matmul import compute_dtype
 from ..tiles import Tiled
+from .attention import Attention, Heads
 from .backward import backward_product
 from .dot import float_product
 from .integer import integer_product
@@ -17,6 +18,7 @@ from .jit import features, is_arm, processor
 from .layout import BLOCK, Layout
 from .product import Product
 from .quantize import Quantize
+from .rowwise import Gate, Norm
 from .search import GROUPS, Search
 from .unpack import Unpack
 
@@ -55,6 +57,28 @@ def searcher(dtype: torch.dtype, group_size: int, columns: int) -> Search | None
 @cache
 def _search(dtype: torch.dtype, group_size: int) -> Search:
     return Search(processor(), _name(dtype), group_size)
+
+
+@cache
+def normalizer(dtype: torch.dtype, weight_dtype: torch.dtype, columns: int) -> Norm | None:
+    lanes = processor().lanes
+    fits = _can_convert(dtype) and _can_convert(weight_dtype) and not columns % lanes
+    return Norm(lanes, _name(dtype), _name(weight_dtype)) if fits else None
+
+
+@cache
+def gater(dtype: torch.dtype, columns: int) -> Gate | None:
+    lanes = processor().lanes
+    return Gate(lanes, _name(dtype)) if _can_convert(dtype) and not columns % lanes else None
+
+
+@cache
+def attender(
+    dtype: torch.dtype, count: int, groups: int, size: int, turned: int, tokens_first: bool
+) -> Attention | None:
+    lanes = processor().lanes
+    fits = _can_convert(dtype) and not (count % groups or size % (2 * lanes)) and 0 < turned <= size
+    return Attention(Heads(lanes, _name(dtype), count, groups, size, turned, tokens_first)) if fits else None
 
 
 def _terms(dtype: torch.dtype, layout: Layout, columns: int) -> int:

@@ -1,0 +1,1 @@
+"""Quicker ways to run a quantized model's modules while it generates on a CPU."""
