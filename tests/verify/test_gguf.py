@@ -26,7 +26,7 @@ SPECIAL = ["<|user|>", "<|assistant|>", "<|system|>", "<|done|>", "<|finis|>"]
 OUT, OTHER_OUT, QUERY, TABLE = (
     f"{name}.weight" for name in ("blk.1.attn_output", "blk.0.attn_output", "blk.1.attn_q", "token_embd")
 )
-SIZES = {"vocab_size": 704, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "max_position_embeddings": 4096}
+SIZES = {"vocab_size": 704, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_key_value_heads": 4, "max_position_embeddings": 4096}
 
 
 def named(state, architecture):
@@ -46,9 +46,9 @@ def llama_tensors(model):
     return {name: in_pairs(one) if re.search(r"attn_[qk]\.", name) else one for name, one in tensors.items() if name}
 
 
-def sizes_of(architecture, hidden, inner, context, epsilon):
+def sizes_of(architecture, hidden, inner, context, epsilon, key_heads):
     sizes = {"block_count": 2, "embedding_length": hidden, "feed_forward_length": inner, "context_length": context}
-    sizes |= {"attention.head_count": 4, "attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": epsilon}
+    sizes |= {"attention.head_count": 4, "attention.head_count_kv": key_heads, "attention.layer_norm_rms_epsilon": epsilon}
     return {"general.architecture": architecture} | {f"{architecture}.{name}": size for name, size in sizes.items()}
 
 
@@ -68,7 +68,7 @@ def llama(tmp_path_factory):
         "token_type": [3] * 5 + [1] * 695 + [5] * 4,
         "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["merges"]],
     }
-    stated = sizes_of("llama", 64, 96, 4096, 1e-6) | {T + key: value for key, value in vocabulary.items()}
+    stated = sizes_of("llama", 64, 96, 4096, 1e-6, 4) | {T + key: value for key, value in vocabulary.items()}
     return SimpleNamespace(
         folder=folder, settings=stated | {TEMPLATE_KEY: TEMPLATE}, tensors=llama_tensors(model), fast=fast
     )
@@ -105,7 +105,7 @@ def glm(tmp_path_factory):
         "token_type": [2, 3, 3] + [6] * 256 + [1] * 341 + [3] * 9 + [5] * 31,
         "scores": [*map(model.get_score, range(600))] + [0.0] * 40,
     }
-    stated = sizes_of("chatglm", 32, 24, 8192, 1e-3) | {T + key: value for key, value in vocabulary.items()}
+    stated = sizes_of("chatglm", 32, 24, 8192, 1e-3, 2) | {T + key: value for key, value in vocabulary.items()}
     stated |= {"chatglm.rope.dimension_count": 4, "chatglm.rope.freq_base": 500000.0}
     stated[TEMPLATE_KEY] = (
         "[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>\n {{ m.content }}{% endfor %}<|assistant|>"
@@ -165,6 +165,13 @@ def test_our_own_conversion_passes(llama, tmp_path, bits):
     assert faults(glm_doctor.convert(llama.folder, tmp_path / "ours.gguf", to="gguf", bits=bits).out, llama) == {}
 
 
+def test_a_vocabulary_may_be_padded_with_zeros(llama, write):
+    tables = {name: np.pad(llama.tensors[name], ((0, 64), (0, 0))) for name in (TABLE, "output.weight")}
+    settings = {T + "tokens": llama.settings[T + "tokens"] + [f"[MORE{id}]" for id in range(64)]}
+    settings[T + "token_type"] = llama.settings[T + "token_type"] + [5] * 64
+    assert faults(write(llama, tables, settings), llama) == {}
+
+
 def test_a_converters_own_choices_are_no_fault(llama, write):
     fused = {f"blk.1.attn_{letter}.weight": None for letter in "qkv"}
     fused["blk.1.attn_qkv.weight"] = np.concatenate([llama.tensors[name] for name in fused])
@@ -203,7 +210,7 @@ def test_a_wrong_tensor_is_named(llama, write, kind, change, id, place):
     ("change", "id", "severity", "place"),
     [
         (lambda s: {"llama.rope.freq_base": 5e5}, CONFIG, "error", "is 500000, and the original has 10000"),
-        (lambda s: {"llama.attention.head_count_kv": None}, CONFIG, "error", "not stated, so llama.cpp takes 4"),
+        (lambda s: {"llama.attention.head_count_kv": 2}, CONFIG, "error", "head_count_kv is 2"),
         (lambda s: {"llama.rope.scale_linear": 2.0}, CONFIG, "error", "rope.scaling.factor"),
         (lambda s: {"llama.context_length": 2048}, CONFIG, "warning", "context_length"),
         (lambda s: {T + "tokens": [*s[T + "tokens"][:-5], "other", *s[T + "tokens"][-4:]]}, TOKENS, "error", "id 699"),
@@ -241,6 +248,7 @@ def test_a_model_with_its_own_code_is_compared_without_running_it(glm, write):
     found = faults(write(glm, settings={f"chatglm.{name}": value for name, value in defaults.items()}), glm)
     assert [*found] == [CONFIG]
     assert all(name in found[CONFIG] for name in defaults)
+    assert "freq_base is not stated, so llama.cpp takes 10000, and the original has 500000" in found[CONFIG]
     swapped = {"blk.1.ffn_up.weight": np.roll(glm.tensors["blk.1.ffn_up.weight"], 24, 0), "blk.0.attn_qkv.bias": None}
     found = faults(write(glm, swapped), glm)
     assert ("blk.1.ffn_up.weight[ffn_gate]" in found[WEIGHTS], found[MISSING]) == (True, "absent: blk.0.attn_qkv.bias")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -111,7 +112,8 @@ def examine_gguf(request: Request, verdicts: Verdicts, progress: StageProgress) 
         watched, tensors, before, gguf.settings_in_use(settings), partial(progress, COMPARING)
     )
     comparison.absent.extend(name for name in absent if name not in comparison.absent)
-    judge_tensors(comparison, _judge_damage(file, inspection, verdicts, progress), request, verdicts)
+    faithful = {one.tensor for one in comparison.differences if not one.strays}
+    judge_tensors(comparison, _judge_damage(file, inspection, verdicts, progress, faithful), request, verdicts)
     if unread:
         raise _refusal(NOT_COMPARED.format(why=UNDECODABLE.format(names=some(unread))))
 
@@ -130,10 +132,11 @@ def _require_a_model(path: Path, file: gguf.GgufFile) -> None:
 
 
 def _judge_damage(
-    file: gguf.GgufFile, inspection: measuring.Inspection, verdicts: Verdicts, progress: StageProgress
+    file: gguf.GgufFile, inspection: measuring.Inspection, verdicts: Verdicts, progress: StageProgress, faithful: Collection[str] = ()
 ) -> set[str]:
-    """The tensors that are not finite."""
+    """Returns the tensors that are not finite. Empty rows in the `faithful` ones are padding, or the original's own."""
     damage = inspection.damage(partial(progress, INSPECTING))
+    damage = [found for found in damage if found.kind != "empty_rows" or found.tensor not in faithful]
     alone.judge_weights(damage, len(file.weights), verdicts)
     return {found.tensor for found in damage if found.kind == "not_finite"}
 

@@ -211,9 +211,8 @@ def _prompt_faults(new: Chat, references: list[Chat], original: Original) -> Ite
         return
     for messages in (*CHATS, WITH_TOOLS):
         able = [chat for chat in references if _can_prompt(chat, messages)]
-        if messages is WITH_TOOLS:  # each format that is in code takes tools in its own way
-            able = [chat for chat in able if templates and chat.has_template]
-        if not able:
+        # A format that is only in code may have no place for a system message, so each converter makes one up.
+        if not able or (messages[0]["role"] == "system" and not templates):
             continue
         is_proof = messages is not WITH_TOOLS and new.tokenizer.chat_template not in templates
         try:
