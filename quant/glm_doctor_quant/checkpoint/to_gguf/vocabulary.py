@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -78,7 +79,7 @@ def _vocabulary(model: Checkpoint, rows: int) -> Vocabulary:
         special["bos"] = start[0]
     tokens, types = zip(*(pieces.tokens.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(rows)))
     if len(set(tokens)) < rows:
-        raise ValueError("two ids have the same token, which llama.cpp refuses")
+        raise ValueError(f"two ids have the token {Counter(tokens).most_common(1)[0][0]!r}, which llama.cpp refuses")
     return Vocabulary(
         tokens=list(tokens),
         types=list(types),
