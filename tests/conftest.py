@@ -18,6 +18,10 @@ pytest.register_assert_rewrite("support")
 USES_GPU = os.environ.get("GLM_DOCTOR_TEST_DEVICE") == "cuda"
 if not USES_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if os.environ.get("GLM_DOCTOR_TEST_DEVICE") == "npu":
+    from support import second_device
+
+    second_device.install()
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,9 @@ STACKS = {
 }
 FOR_OLD_TORCH = ("numpy<2", "setuptools<70", "scipy")
 
+# Only the ranks of tests/guard/test_sharded.py see these. Later releases no longer need one of our repairs.
+DEEPSPEED = ("deepspeed==0.18.9", "einops", "hjson", "msgpack", "py-cpuinfo")
+
 
 def requirements(stack):
     pins = [f"{name}=={version}" for name, version in zip(LIBRARIES, STACKS[stack])]
@@ -53,6 +56,8 @@ def main():
     # A CUDA build of torch brings its own. Triton's interpreter and compiler need no GPU.
     if options.stack == "current" and sys.platform == "linux":
         pip("install", "--no-compile", "triton==3.9.0")
+        if not (home / "deepspeed").exists():
+            pip("install", "--no-deps", "--target", home / "deepspeed", *DEEPSPEED)
     sys.exit(subprocess.run([python, "-m", "pytest", "-n", "auto", *pytest_arguments], cwd=PROJECT).returncode)
 
 

@@ -11,6 +11,7 @@ from .import_hook import when_imported
 from .lora import teach_lora
 from .matmul import quantized_linear
 from .packing import dequantize_weight, group_size_of, packed_width, quantize_weight, scale_shape
+from .partitions import gather_each_dtype_apart, gathered, partition_like
 
 
 class PackedModule(nn.Module):
@@ -93,11 +94,13 @@ class QuantizedLinear(PackedModule):
         if not weight.is_floating_point():
             raise TypeError(f"the weight is already quantized ({weight.dtype})")
         shape = linear.in_features, linear.out_features
-        layer = cls(*shape, bias=False, bits=bits, group_size=group_size, device=weight.device, dtype=weight.dtype)
+        has_bias = linear.bias is not None
+        layer = cls(*shape, has_bias, bits=bits, group_size=group_size, device=weight.device, dtype=weight.dtype)
         if not empty_init:
-            layer.weight, layer.weight_scale = map(_frozen, quantize_weight(weight, bits, group_size=group_size))
-        if linear.bias is not None:
-            layer.bias = _frozen(linear.bias.detach().clone())
+            with gathered(linear.parameters()):
+                layer.weight, layer.weight_scale = map(_frozen, quantize_weight(weight, bits, group_size=group_size))
+                layer.bias = _frozen(linear.bias.detach().clone()) if has_bias else None
+        partition_like(weight, layer.parameters())
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -117,7 +120,9 @@ class QuantizedEmbedding(PackedModule):
         super().__init__(embedding.num_embeddings, embedding.embedding_dim, bits, weight.device, weight.dtype)
         self.num_embeddings, self.embedding_dim = embedding.num_embeddings, embedding.embedding_dim
         if not empty_init:
-            self.weight, self.weight_scale = map(_frozen, quantize_weight(weight, bits))
+            with gathered([weight]):
+                self.weight, self.weight_scale = map(_frozen, quantize_weight(weight, bits))
+        partition_like(weight, self.parameters())
 
     def forward(self, input: Tensor) -> Tensor:
         return dequantize_weight(self.weight[input], self.weight_scale[input], self.bits)
@@ -128,3 +133,4 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
 
 
 when_imported("peft", teach_lora)
+when_imported("deepspeed.runtime.zero.partition_parameters", gather_each_dtype_apart)

@@ -26,6 +26,9 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
         return torch.get_autocast_dtype(device_type) if available and torch.is_autocast_enabled(device_type) else None
     if device_type == "cpu" and torch.is_autocast_cpu_enabled():
         return torch.get_autocast_cpu_dtype()
+    plug_in: Any = getattr(torch, device_type, None)  # such as Ascend's, which keeps the switch itself
+    if hasattr(plug_in, "is_autocast_enabled") and plug_in.is_autocast_enabled():
+        return plug_in.get_autocast_dtype()
     return torch.get_autocast_gpu_dtype() if device_type == "cuda" and torch.is_autocast_enabled() else None
 
 

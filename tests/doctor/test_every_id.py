@@ -38,6 +38,11 @@ LOGS = [
         "A new version of the following files was downloaded from https://huggingface.co/THUDM/chatglm2-6b:\n- configuration_chatglm.py\n. Make sure to double-check they do not contain any added malicious code.",
     ),
     (
+        "norm-head-sharded",
+        "AssertionError: Each distinct composable distributed API can only be applied to a module once. fully_shard has already been applied to the following module:\nNormHead()",
+        "AssertionError: Each distinct composable distributed API can only be applied to a module once. fully_shard has already been applied to the following module:\nLinear(in_features=8)",
+    ),
+    (
         "decode-id-out-of-range",
         "IndexError: piece id is out of range.",
         "IndexError: list index out of range",

@@ -75,7 +75,7 @@ def staged_files(folder, entry):
 def test_each_repair_alone(tmp_path_factory, repair, newline):
     folders = (
         patient(name, tmp_path_factory.mktemp("patient"), newline)
-        for name in (*PATIENTS, "okapi-flash", "okapi-fast", "okapi-llama", "okapi-neox")
+        for name in (*PATIENTS, "baichuan-once", "okapi-flash", "okapi-fast", "okapi-llama", "okapi-neox")
     )
     folder = next(folder for folder in folders if any(repair.find(Folder(read_files(folder)))))
     before = snapshot(folder)

@@ -3,8 +3,6 @@
 import copy
 import json
 import pickle
-import sys
-import types
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ import transformers
 
 from glm_doctor_fixes.runtime.norms import cast_at_boundary
 from glm_doctor_fixes.runtime.tool_calls import read_tool_call
+from glm_doctor_quant import quantize_model
 from support.journeys import NEW, chat_template, saved, step_by_step
 from support.models import SPECIAL, edit, lay_out, reference_logits, repair, weights
 from support.using import (
@@ -26,6 +25,7 @@ from support.using import (
     prompt,
     randomise_lora,
     run_python,
+    train,
 )
 
 
@@ -138,17 +138,42 @@ def test_rows_that_are_not_padding_are_cut(model_folder, name, first):
         assert_close(logits(load(copy), ids), expected)
 
 
-def test_baichuans_own_quantized_layers_are_not_saved(model_folder, monkeypatch, tmp_path):
-    model = load(model_folder("baichuan"))
+def test_baichuan_quantizes_alike_on_a_gpu_and_in_groups(model_folder, monkeypatch):
+    folder = model_folder("baichuan")
+    model, ids = load(folder), prompt(folder)
     with monkeypatch.context() as gpu:
         gpu.setattr(torch.cuda, "is_available", lambda: True)
-        quantizer = types.SimpleNamespace(quantize_online=lambda model, bits: model)
-        gpu.setitem(sys.modules, f"{type(model).__module__.rpartition('.')[0]}.quantizer", quantizer)
-        gpu.setattr(sys.modules[type(model).__module__], "quantize_online", quantizer.quantize_online, raising=False)
-        model.quantize(8)
-    with pytest.raises(ValueError, match="without their scales"):
-        model.save_pretrained(tmp_path / "copy")
-    assert not (tmp_path / "copy").exists()
+        assert model.quantize(0).quantize(4, device=ids.device) is model
+    assert model.layers[0].down_proj.weight_scale.shape == (32, 2)
+    assert load(folder).quantize(8).layers[0].down_proj.weight_scale.shape == (32,)
+    with saved(model) as copy:
+        assert_close(logits(load(copy), ids), logits(model, ids))
+    losses = train(add_lora(model), ids)
+    assert losses[-1] < losses[0]
+
+
+def test_a_baichuan_checkpoint_with_one_scale_a_row_keeps_it(model_folder):
+    folder = model_folder("baichuan")
+    model, ids = quantize_model(load(folder), 4), prompt(folder)
+    with saved(model) as copy:
+        assert_close(logits(load(copy), ids), logits(model, ids))
+
+
+@pytest.mark.parametrize("without", [(), ("mend-norm-head",)])
+def test_an_offloaded_head_stays_normalised(model_folder, tmp_path, without):
+    folder = model_folder("baichuan-once", without)
+    device_map = {"embed_tokens": "cpu", "layers": "cpu", "lm_head": "disk"}
+    model, ids = load(folder, device_map=device_map, offload_folder=tmp_path), prompt(folder)
+    expected = logits(load(folder), ids)
+    assert_close(logits(model, ids), expected)
+    assert torch.allclose(logits(model, ids).cpu(), expected.cpu(), atol=1e-3) == (not without)
+
+
+def test_tied_tables_are_resized_once(model_folder):
+    model = load(model_folder("baichuan"))
+    model.lm_head.weight = model.embed_tokens.weight
+    assert model.resize_token_embeddings(131).weight is model.lm_head.weight
+    assert model.lm_head.weight.shape == (131, 32)
 
 
 @pytest.mark.skipif(installed("transformers", "<5"), reason="earlier releases raise by themselves")

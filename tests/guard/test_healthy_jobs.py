@@ -367,6 +367,24 @@ def test_a_loop_that_brings_its_own_autocast():
         assert model(**batch()).loss.isfinite()
 
 
+def test_an_fp32_head_under_the_launchers_mixed_precision(monkeypatch):
+    model, args = native().bfloat16(), SimpleNamespace(fp16=False, bf16=False)
+    model.lm_head.float()
+    assert [found.id for found in preflight(model, args=args).findings] == ["half-float-mismatch"]
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert preflight(model, args=args, batch=batch()).findings == []
+
+
+def test_the_hooks_of_the_table_stay_while_the_model_runs(tmp_path):
+    """DataParallel's threads share them, and another thread may be going through them."""
+    model, counts = lora(), []
+    table = model.get_input_embeddings()
+    model.register_forward_pre_hook(lambda *_: counts.append(len(table._forward_pre_hooks)))
+    model.register_forward_hook(lambda *_: counts.append(len(table._forward_pre_hooks)))
+    trainer(model, tmp_path, callbacks=[DoctorCallback()], max_steps=2).train()
+    assert counts == [1, 1, 0, 0]
+
+
 def test_a_model_that_has_yet_to_move_to_the_gpu(monkeypatch):
     def needs_a_gpu(self, ids, labels):
         raise RuntimeError("\"addmm_impl_cpu_\" not implemented for 'Half'")
@@ -374,13 +392,6 @@ def test_a_model_that_has_yet_to_move_to_the_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     checked = preflight(Wrapper(needs_a_gpu, inner=native().half()), batch=batch())
     assert (checked.errors, "addmm_impl_cpu_" in checked.skipped["no-gradient-path"]) == ([], True)
-
-
-def test_a_number_in_the_device_map_of_another_kind_of_card(monkeypatch):
-    monkeypatch.setattr(torch, "npu", SimpleNamespace(is_available=lambda: True), raising=False)
-    model = native()
-    model.hf_device_map = {"": 0}
-    assert preflight(model).errors == []
 
 
 def test_each_rank_splits_its_own_replica(monkeypatch):

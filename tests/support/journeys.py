@@ -411,7 +411,7 @@ def merge(folder):
 
 
 def quantize(folder):
-    needs(not is_quantized(folder) and not (DEVICE == "cuda" and code_has(folder, "quantize_online")))
+    needs(not is_quantized(folder))
     ids, model = prompt(folder), load(folder).quantize(8)
     result, exact = logits(model, ids), logits(load(folder), ids)
     assert 0 < (result - exact).norm() / exact.norm() < 0.1

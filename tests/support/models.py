@@ -146,6 +146,19 @@ REVISIONS = {
             "        if presents is not None:\n            assert presents[0]\n",
         ),
     ],
+    "baichuan-once": [  # whose head normalises its weight as Baichuan2's does
+        (
+            "modeling",
+            "        return x @ nn.functional.normalize(self.weight).T\n",
+            "        if self.training:\n"
+            "            self.first_flag = True\n"
+            "            return x @ nn.functional.normalize(self.weight).T\n"
+            "        if self.first_flag:\n"
+            "            self.first_flag, self.weight.data = False, nn.functional.normalize(self.weight)\n"
+            "        return x @ self.weight.T\n",
+        ),
+        ("modeling", "torch.zeros(rows, size))\n", "torch.zeros(rows, size))\n        self.first_flag = True\n"),
+    ],
     "glm2-asserting": [
         (
             "quantization",

@@ -50,11 +50,11 @@ def finished(command, **options):
     )
 
 
-def on_two_ranks(home):
-    """Run `home`/train.py under torchrun, with gloo on loopback."""
+def on_two_ranks(home, under=()):
+    """Run `home`/train.py under torchrun, with gloo on loopback. `under` is a command that starts the launcher."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
     interface = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "HF_MODULES_CACHE": str(home / "modules")}
-    return finished([sys.executable, *launcher, "train.py"], cwd=home, env=interface)
+    return finished([*under, sys.executable, *launcher, "train.py"], cwd=home, env=interface)

@@ -18,8 +18,9 @@ from typing import Any
 
 def devices(torch: Any) -> "list[str]":
     names = ["cpu"]
-    if torch.cuda.is_available():
-        names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    for kind in ("cuda", "npu", "xpu", "mlu", "musa"):
+        if hasattr(torch, kind) and getattr(torch, kind).is_available():
+            names += [f"{kind}:{index}" for index in range(getattr(torch, kind).device_count())]
     if torch.backends.mps.is_available():
         names.append("mps")
     return names

@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 
 from ..facts.training import TrainingRun
 from ..probes.live.lookups import failed_lookup
+from ..probes.live.parts import Parts
 from ..probes.live.samples import table_rows
 from ..probes.live.tuning import saves_empty_adapter
 from ..signatures.live.adapters import STATE_DICT_REPLACED, WEIGHTS_EMPTY
@@ -49,7 +50,7 @@ class DoctorCallback(TrainerCallback):
             self._hooks.callback(self._first_step.close)
             self._check_ids(watcher)
         if args.should_save:
-            watcher.judge(lambda: _will_save_nothing(model))
+            watcher.judge(lambda: _will_save_nothing(watcher.parts))
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         if self._watcher and self._tap.loss is not None:
@@ -110,8 +111,11 @@ def _too_short(steps: int, batches: Mapping[int, list[Tensor]]) -> list[tuple[Si
     return [(TOO_FEW_STEPS, sighting) for sighting in too_few_steps(TrainingRun("Trainer", steps, True, losses))]
 
 
-def _will_save_nothing(model: Any) -> list[tuple[Signature, Sighting]]:
-    return [(WEIGHTS_EMPTY, Sighting("warning", STATE_DICT_REPLACED))] if saves_empty_adapter(model) else []
+def _will_save_nothing(parts: Parts) -> list[tuple[Signature, Sighting]]:
+    """Only one rank asks, and a sharded model's `state_dict` would wait for the others."""
+    if parts.is_sharded or not saves_empty_adapter(parts.model):
+        return []
+    return [(WEIGHTS_EMPTY, Sighting("warning", STATE_DICT_REPLACED))]
 
 
 class _Tap:

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+from glm_doctor_fixes.patches import accelerator
 from glm_doctor_quant.common.text import Text
 
 from ..diagnose import finding
 from ..facts.live import LiveModel, Unknown
 from ..findings import Finding, as_warning
 from ..probes.live.lookups import CheckedLookups, OutOfRangeError
-from ..probes.live.parts import Parts, accelerator
+from ..probes.live.parts import Parts
 from ..probes.live.samples import is_all_masked, probe_samples
 from ..probes.live.step import probe_trial_step
 from ..signatures.live.precision import HALF_FLOAT_MISMATCH, NON_FINITE

@@ -161,8 +161,7 @@ class Updates:
         """Since the last call, of all that was trainable. A sum of the bits shows the least change of one value."""
         sums = {}
         for name, weight in self.parts.parameters.items():
-            # Under ZeRO-3 the model's own tensors are empty.
-            if (weight.requires_grad or name in self.checksums) and not weight.is_meta and not hasattr(weight, "ds_id"):
+            if (weight.requires_grad or name in self.checksums) and not weight.is_meta:
                 values = local_values(weight)
                 if values.numel():
                     bits = values.view(INTEGERS[values.element_size()])

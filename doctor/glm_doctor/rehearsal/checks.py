@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 TOLERANCE = 2e-3  # of the largest value. Right code in fp32 differs by about 1e-6, and wrong code by about 1.
+HALF_TOLERANCE = 5e-2  # where some layers must compute in fp16
 
 
 class NotTestableError(DoctorError):

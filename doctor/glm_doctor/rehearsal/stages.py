@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from contextlib import suppress
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -31,16 +32,18 @@ def load(twin: Twin) -> Text:
         is_same = name in loaded and not loaded[name].is_meta and difference(loaded[name], tensor) < 1e-2
         expect(is_same, f"{name} differs from the saved tensor", f"{name} 与保存的张量不一致", "weights-reinitialised")
     _expect_buffers_as_built(twin, model)
-    model = model.float().to(twin.device)
+    model = twin.placed(model)
     logits = twin.logits(model)
     expect(logits.isfinite().all(), "the logits are not finite", "logits 不是有限值", "non-finite-loss-or-logits")
-    expect_close(
+    twin.expect_close(
         twin.logits(model, twin.ids[:, :-2]),
         logits[:, :-2],
         "later tokens change earlier logits",
         "后面的词元影响了前面的 logits",
     )
-    expect_close(twin.logits(twin.load()), logits, "a second load gives other logits", "再次加载得到的 logits 不同")
+    twin.expect_close(
+        twin.logits(twin.load()), logits, "a second load gives other logits", "再次加载得到的 logits 不同"
+    )
     return Text(
         "{count} tensors equal the saved ones, on {device}", "{count} 个张量与保存的一致，设备为 {device}"
     ).format(count=len(saved), device=twin.device)
@@ -54,11 +57,11 @@ def generate(twin: Twin) -> Text:
     prompt = _for_generate(model, prompt)
     tokens, cached = generated(model, **prompt)
     whole = twin.logits(model, tokens[:, :-1])[:, -NEW_TOKENS:]
-    expect_close(
+    twin.expect_close(
         cached, whole, "cached generation differs from a plain forward pass", "带缓存的生成与直接前向计算不一致"
     )
     uncached = generated(model, **prompt, use_cache=False)[1]
-    expect_close(
+    twin.expect_close(
         uncached,
         whole,
         "generation without a cache differs from a plain forward pass",
@@ -67,7 +70,7 @@ def generate(twin: Twin) -> Text:
     )
     if batch is not None:
         together = generated(model, **_for_generate(model, batch.to(twin.device)))[1][1:]
-        expect_close(
+        twin.expect_close(
             together, cached, "a padded prompt generates otherwise than alone", "填充后的提示与单独生成的结果不同"
         )
     try:
@@ -78,7 +81,7 @@ def generate(twin: Twin) -> Text:
         if has_reorder or "reorder" not in str(error):
             raise
         return Text("cached and uncached agree; the code has no beam search", "有无缓存时结果一致；该代码不支持束搜索")
-    expect_close(
+    twin.expect_close(
         beams[0],
         beams[1],
         "beam search differs with and without a cache",
@@ -146,7 +149,7 @@ def merge(twin: Twin) -> Text:
     expect(difference(expected, base) > TOLERANCE, "an adapter has no effect", "适配器不起作用")
     adapted.save_pretrained(str(folder))
     adapted = import_peft().PeftModel.from_pretrained(twin.load(), str(folder))
-    expect_close(
+    twin.expect_close(
         twin.logits(adapted),
         expected,
         "a reloaded adapter gives other logits",
@@ -158,7 +161,7 @@ def merge(twin: Twin) -> Text:
             "an adapter reloads, but merging into quantized weights rounds",
             "适配器可以重新加载，但合并到量化权重会产生舍入",
         )
-    expect_close(
+    twin.expect_close(
         twin.logits(adapted.merge_and_unload()),
         expected,
         "merged and unmerged logits differ",
@@ -173,7 +176,7 @@ def quantize(twin: Twin) -> Text:
     model = twin.load()
     expected = twin.logits(model)
     has_own = hasattr(model, "quantize")
-    model = model.quantize(4).to(twin.device) if has_own else _with_bitsandbytes(twin)
+    model = twin.placed(model.quantize(4)) if has_own else _with_bitsandbytes(twin)
     is_packed = any(not tensor.is_floating_point() and tensor.dim() == 2 for tensor in model.state_dict().values())
     expect(is_packed, "no weight is packed", "没有任何权重被打包")
     logits = twin.logits(model)
@@ -234,9 +237,13 @@ def _with_bitsandbytes(twin: Twin) -> Any:
     if not find_spec("bitsandbytes"):
         raise NotTestableError("bitsandbytes is not installed", "未安装 bitsandbytes")
     if twin.device != "cuda" and [*map(int, version("bitsandbytes").split(".")[:2])] < [0, 46]:
-        raise NotTestableError("this bitsandbytes needs a GPU", "该版本的 bitsandbytes 需要 GPU")
+        raise NotTestableError("this bitsandbytes needs an NVIDIA GPU", "该版本的 bitsandbytes 需要 NVIDIA GPU")
+    if twin.device not in ("cpu", "cuda") and twin.device not in getattr(
+        import_module("bitsandbytes"), "supported_torch_devices", ()
+    ):
+        raise NotTestableError(f"bitsandbytes does not run on {twin.device}", f"bitsandbytes 不支持 {twin.device}")
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    place = 0 if twin.device == "cuda" else "cpu"
+    place = twin.device if twin.device in ("cpu", "mps") else 0
     model = twin.load_as_saved(quantization_config=settings, device_map={"": place}, torch_dtype=torch.float32)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # that kernel fails on layers as narrow as a twin's

@@ -15,11 +15,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from glm_doctor_fixes.patches import working_device
 from glm_doctor_quant.common.families import HEADS, LORA_TARGETS, auto_class, family_of
 from glm_doctor_quant.common.text import DoctorError
 from glm_doctor_quant.common.towers import tower_config
 
-from .checks import NotTestableError, expect
+from .checks import HALF_TOLERANCE, TOLERANCE, NotTestableError, expect, expect_close
 
 TEXTS = ["the quick brown fox jumps over the lazy dog", "my box"]
 MOST_PARAMETERS = 60_000_000
@@ -33,7 +34,8 @@ class Twin:
         self.folder = folder
         self.trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         self.settings = json.loads((folder / "config.json").read_text())
-        self.device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        self.device = working_device()
+        self.tolerance = TOLERANCE
 
     @property
     def auto(self) -> Any:
@@ -72,7 +74,23 @@ class Twin:
         return self.auto.from_pretrained(str(folder or self.folder), **self.trust, **options)
 
     def load(self, folder: Path | None = None, **options: Any) -> Any:
-        return self.load_as_saved(folder, **options).float().to(self.device).eval()
+        return self.placed(self.load_as_saved(folder, **options))
+
+    def placed(self, model: Any) -> Any:
+        """In fp32, where small faults show. On a card, the model's own quantized layers take only 16 bits."""
+        model = model.float().to(self.device).eval()
+        own_layers = [] if self.device == "cpu" else [*filter(_has_own_kernels, model.modules())]
+        for layer in own_layers:
+            layer.half()
+            layer.register_forward_pre_hook(
+                lambda _, inputs: inputs[0].half() if inputs[0].is_floating_point() else None
+            )
+            layer.register_forward_hook(lambda _, __, output: output.float())
+        self.tolerance = HALF_TOLERANCE if own_layers else TOLERANCE
+        return model
+
+    def expect_close(self, actual: Tensor, expected: Tensor, en: str, zh: str, id: str = "") -> None:
+        expect_close(actual, expected, en, zh, id, self.tolerance)
 
     def logits(self, model: Any, ids: Tensor | None = None) -> Tensor:
         with torch.no_grad():
@@ -164,6 +182,12 @@ def import_peft() -> Any:
     if not find_spec("peft"):
         raise NotTestableError("peft is not installed", "未安装 peft")
     return import_module("peft")
+
+
+def _has_own_kernels(layer: nn.Module) -> bool:
+    """A quantized layer of the model's code. Ours, which can `dequantize`, take any dtype."""
+    is_packed = getattr(getattr(layer, "weight", None), "dtype", None) in (torch.int8, torch.int32)
+    return is_packed and type(layer).__module__.startswith("transformers_modules.") and not hasattr(layer, "dequantize")
 
 
 def _drawn(name: str, weight: Tensor, bits: int, generator: torch.Generator) -> Tensor:

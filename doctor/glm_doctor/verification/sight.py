@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from glm_doctor_fixes.patches import free_memory
 from glm_doctor_quant.common.text import Text
 from glm_doctor_quant.common.towers import tower_of
 
@@ -35,7 +36,7 @@ def judge_sight(streamed: Any, ids: list[int], verdicts: Verdicts) -> None:
     if absent := [name for name, _ in model.named_parameters() if name not in streamed.stored]:
         verdicts.judge(IMAGE_IGNORED, listed("error", absent, "absent, or of another shape", "不存在或形状不同"))
         return
-    has_room = streamed.device.type == "cuda" and torch.cuda.mem_get_info()[0] > ROOMY
+    has_room = free_memory(streamed.device.type) > ROOMY
     if tower.patches > MOST_PATCHES and not has_room:
         verdicts.skip(IMAGE_IGNORED, NEEDS_GPU)
         return

@@ -3,8 +3,10 @@
 This needs torch.
 """
 
+from glm_doctor_quant.devices import accelerator, card_count, free_memory, working_device
 from glm_doctor_quant.matmul import autocast_dtype
 from glm_doctor_quant.offload import offload_owners
+from glm_doctor_quant.partitions import is_partitioned, whole_shape
 
 from ..runtime.norms import cast_at_boundary
 from .autocast_cache import Canary, drop_casts_after_each_step, drops_casts

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from glm_doctor_quant.devices import accelerator
 from glm_doctor_quant.matmul import autocast_dtype
 
 _is_installed = False
@@ -51,7 +52,7 @@ def drops_casts() -> bool:
 
 
 def _autocast_device() -> str | None:
-    return next((device for device in ("cuda", "cpu") if autocast_dtype(device)), None)
+    return next((device for device in (accelerator() or "cpu", "cpu") if autocast_dtype(device)), None)
 
 
 def _seen(weight: torch.Tensor) -> float:

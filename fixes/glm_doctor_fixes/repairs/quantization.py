@@ -42,8 +42,8 @@ def own_quantization(folder: Folder) -> Iterator[Defect]:
                 own = model.method("quantize")
                 if own is None:
                     yield defect(UNUSABLE, source, model.node, call("quantization.use_own_layers", model.name))
-                elif model.family_with("own_bitsandbytes") and calls(own, "quantize_online"):
-                    wire = call("quantization.use_own_layers", model.name, "keep_original_on_gpu=True")
+                elif (family := model.family_with("own_bitsandbytes")) and calls(own, "quantize_online"):
+                    wire = call("quantization.use_own_layers", model.name, f"int4_group_size={family.own_group_size}")
                     yield defect(UNUSABLE, source, own, wire)
                 elif calls(own, "QLinear"):  # the first Baichuan-13B's, which needs CUDA and is never saved
                     yield defect(UNUSABLE, source, own, call("quantization.use_own_layers", model.name))

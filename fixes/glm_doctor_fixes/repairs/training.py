@@ -253,3 +253,16 @@ def resize_embeddings(folder: Folder) -> Iterator[Defect]:
             yield defect(id, code.source, head, *wires)
         for own_head in code.classes("NormHead"):
             yield defect(id, code.source, own_head, resizable)
+
+
+@repair(
+    "mend-norm-head",
+    "let the output layer be sharded or offloaded",
+    "让输出层可以被分片或卸载",
+)
+def mend_norm_head(folder: Folder) -> Iterator[Defect]:
+    for code in folder.model_code:
+        for head in code.classes("NormHead"):
+            if flag := mentions(method(head, "forward"), "first_flag"):
+                wire = call("norm_head.let_head_be_sharded", head.name)
+                yield defect("norm-head-sharded", code.source, flag, wire)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glm_doctor_quant.partitions import gathered, is_partitioned, partition_like, whole_shape
+
 from .patching import Function, wrap
 
 logger = logging.getLogger("glm_doctor")
@@ -31,7 +33,7 @@ def resize_token_embeddings(
 ) -> nn.Embedding:
     """Resize the input and output tables together; each new row is the mean of the old ones."""
     embedding, head = self.get_input_embeddings(), self.get_output_embeddings() or self.base_model.output_layer
-    rows, multiple = len(embedding.weight), pad_to_multiple_of or 1
+    rows, multiple = whole_shape(embedding.weight)[0], pad_to_multiple_of or 1
     wanted = -(-(new_num_tokens or rows) // multiple) * multiple
     if hasattr(self.config, "padded_vocab_size") and 0 < rows - wanted < MOST_PADDING:
         # `resize_token_embeddings(len(tokenizer))` asks for this. peft would then save tables that fit no base model.
@@ -44,14 +46,26 @@ def resize_token_embeddings(
     elif wanted != rows:
         if embedding.weight.is_meta or head.weight.is_meta:
             raise ValueError("Offloaded embeddings cannot be resized. Load the model with no `device_map`.")
-        for table in (embedding.weight, head.weight):
-            mean = table.detach().mean(dim=0, dtype=torch.float32).to(table.dtype)
-            table.data, table.grad = torch.cat([table.data[:wanted], mean.expand(max(wanted - rows, 0), -1)]), None
+        is_tied = head.weight is embedding.weight
+        embedding.weight = _with_rows(embedding.weight, wanted)
+        head.weight = embedding.weight if is_tied else _with_rows(head.weight, wanted)
         embedding.num_embeddings = head.out_features = wanted
         self.config.vocab_size = wanted
         if hasattr(self.config, "padded_vocab_size"):
             self.config.padded_vocab_size = wanted
     return embedding
+
+
+def _with_rows(table: nn.Parameter, rows: int) -> nn.Parameter:
+    with gathered([table]):
+        mean = table.detach().mean(dim=0, dtype=torch.float32).to(table.dtype)
+        values = torch.cat([table.data[:rows], mean.expand(max(rows - len(table), 0), -1)])
+    if not is_partitioned(table):
+        table.data, table.grad = values, None
+        return table
+    resized = nn.Parameter(values, table.requires_grad)  # a partitioned weight keeps its size for good
+    partition_like(table, [resized])
+    return resized
 
 
 def accept_embeddings_alone(body_class: type, sequence_first: bool, cache_axis: int) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from glm_doctor_quant.partitions import gathered
+
 from .patching import Function, after_init, after_loading, wrap
 
 LOADER_NEEDS_POST_INIT = hasattr(PreTrainedModel, "get_expanded_tied_weights_keys")
@@ -63,10 +65,15 @@ def declare_tied_head(model_class: Any) -> None:
         for head, table in model._tied_weights_keys.items():
             output, shared = (model.get_parameter_or_buffer(name) for name in (head, table))
             is_apart = output is not shared and output.device == shared.device and not shared.is_meta
-            if is_apart and torch.equal(output, shared):
+            if is_apart and _are_equal(output, shared):
                 model.get_output_embeddings().weight = shared
 
     after_loading(model_class, tie_equal_copies)
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    with gathered([first, second]):  # under ZeRO-3 any two are equal, being empty
+        return torch.equal(first, second)
 
 
 def parse_torch_dtype(model_class: type) -> None:

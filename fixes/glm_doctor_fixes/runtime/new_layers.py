@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from glm_doctor_quant.import_hook import when_imported
+from glm_doctor_quant.partitions import gathered
 
 from .patching import Function, after_loading, wrap
 
@@ -28,7 +29,8 @@ def initialise_if_new(base_class: type, owner_class: type[Any], part: str = "") 
         }
         for name, layer in model.named_modules():
             if layer in undrawn and f"{name}.weight" in missing_keys:
-                layer.reset_parameters()
+                with gathered(layer.parameters(), to_change=True):
+                    layer.reset_parameters()
 
     after_loading(base_class, initialise)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import inspect
 import logging
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from glm_doctor_quant.linear import QuantizedEmbedding, QuantizedLinear
 from glm_doctor_quant.model import float_linears, quantize_model
 
-from .patching import Function, after_init, wrap
+from .patching import after_init
 from .saving import after_saving
 
 logger = logging.getLogger("glm_doctor")
@@ -30,42 +29,35 @@ def load_cpu_kernel(**kernel_options: Any) -> None:
     """ChatGLM-6B's instructions call this to compile a kernel. These layers need none."""
 
 
-def use_own_layers(model_class: Any, keep_original_on_gpu: bool = False) -> None:
+def use_own_layers(model_class: Any, int4_group_size: int = 0) -> None:
     """Replace or add the method `quantize`, and build the layers of a checkpoint that it wrote.
 
-    `keep_original_on_gpu` is for Baichuan, whose own method makes bitsandbytes layers and works on a GPU.
+    `int4_group_size` is for Baichuan2. Its own method gave NF4, and one scale a row is much coarser than that.
     """
     original = getattr(model_class, "quantize", None)
     # The order of the arguments differs between models, and each one's constructor passes some by position.
     names = list(inspect.signature(original).parameters)[2:] if original else ["empty_init", "device"]
 
     def method(self: Any, bits: int, *args: Any, **kwargs: Any) -> Any:
-        if keep_original_on_gpu and original and torch.cuda.is_available() and importlib.util.find_spec("bitsandbytes"):
-            model = original(self, bits, *args, **kwargs)
-            model.has_unsavable_layers = True
-            return model
-        return _quantize(self, bits, **dict(zip(names, args)), **kwargs)
+        return _quantize(self, bits, int4_group_size if bits == 4 else 0, **dict(zip(names, args)), **kwargs)
 
     def build_layers(model: Any) -> None:
         if not getattr(model, "quantized", False):
-            _quantize(model, getattr(model.config, "quantization_bit", 0), empty_init=True)
+            _quantize(model, getattr(model.config, "quantization_bit", 0), 0, empty_init=True)
 
     model_class.quantize = method
     after_init(model_class, build_layers)
     after_saving(model_class, "config.json", _record_float_layers)
 
-    @wrap(model_class, "save_pretrained")
-    def _(save: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self, "has_unsavable_layers", False):
-            raise ValueError(
-                "Baichuan's own quantize() makes layers that are saved without their scales, so the copy would not be "
-                "this model. To save a quantized model, run `glm-doctor quantize` on its folder."
-            )
-        return save(self, *args, **kwargs)
-
 
 def _quantize(
-    model: Any, bits: int, empty_init: bool = False, device: Any = None, quantize_embeddings: bool = False, **_: Any
+    model: Any,
+    bits: int,
+    group_size: int,
+    empty_init: bool = False,
+    device: Any = None,
+    quantize_embeddings: bool = False,
+    **_: Any,
 ) -> Any:
     if not bits:
         return model
@@ -76,7 +68,8 @@ def _quantize(
         )
         return model
     skip = getattr(model.config, "float_layers", ()) if empty_init else ()
-    group_size = getattr(model.config, "quantization_group_size", 0) if empty_init else 0
+    if empty_init and getattr(model.config, "quantization_bit", None):  # the layers are for a checkpoint
+        group_size = getattr(model.config, "quantization_group_size", 0)
     quantize_model(model, bits, group_size=group_size, empty_init=empty_init, device=device, skip=skip)
     if quantize_embeddings and isinstance(model.get_input_embeddings(), torch.nn.Embedding):
         embedding = QuantizedEmbedding(model.get_input_embeddings(), bits, empty_init=empty_init)

@@ -138,6 +138,7 @@ class Family(NamedTuple):
     twin: Mapping[str, int] = {}  # the most that a rehearsal's twin has of a setting, beyond or instead of the usual
     is_bfloat16: bool = False  # its published weights
     reads_quantization_bit: bool = False  # or else a quantized copy gets a `quantization_config`
+    own_group_size: int = 0  # for a repaired `quantize(4)` whose own was bitsandbytes', so that it stays as close
     native_type: str = ""  # the model of transformers that `convert` turns it into
     native_names: Mapping[str, Strings] = {}  # the native modules that hold each module's rows; `*` is a number
     native_needs: Mapping[str, tuple[bool, bool]] = {}  # of a setting, the native model's one value, and the default
@@ -335,6 +336,7 @@ FAMILIES = (
         ),
         pieces={64000: 64000, 125696: 125696},
         reads_quantization_bit=True,
+        own_group_size=32,
         quirks=("single_word_tokens", "own_bitsandbytes"),
     ),
     _NATIVE_GLM._replace(type_prefix="glm", published=r"glm-4-\d+b(-chat)?(-1m)?-hf"),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glm_doctor_fixes.patches import is_partitioned
 from glm_doctor_quant.common.families import PREFIX_ENCODER
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -85,16 +86,6 @@ class Parts:
         return tuple({".".join(table[: depth + 1]) + "." for table in tables if len(table) > depth + 1})
 
 
-def accelerator() -> str | None:
-    """The kind of device, other than the CPU, that the model can be moved to."""
-    if torch.cuda.device_count():
-        return "cuda"
-    for kind in ("npu", "xpu", "mlu", "musa", "sdaa", "hpu"):  # most exist only once their plug-in is imported
-        if hasattr(torch, kind) and getattr(torch, kind).is_available():
-            return kind
-    return "mps" if torch.backends.mps.is_available() else None
-
-
 def is_packed(weight: Any) -> bool:
     """bitsandbytes can keep its bytes in a tensor of floats."""
     return getattr(weight, "quant_state", None) is not None or not weight.is_floating_point()
@@ -102,5 +93,16 @@ def is_packed(weight: Any) -> bool:
 
 def local_values(weight: Any) -> Tensor:
     """What this process holds of the weight."""
+    if is_partitioned(weight):
+        return _partition(weight)
     values = weight.detach()
     return values.to_local() if hasattr(values, "to_local") else values
+
+
+def _partition(weight: Any) -> Tensor:
+    """ZeRO-3 cuts the flat weight into equal parts, and the last ones end in memory that nothing filled."""
+    part = weight.ds_tensor
+    if part.final_location == "nvme":
+        return part.new_empty(0)
+    before = part.ds_numel * torch.distributed.get_rank(weight.ds_process_group)
+    return part.detach()[: max(weight.ds_numel - before, 0)]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import nn
 
-from glm_doctor_fixes.patches import offload_owners
+from glm_doctor_fixes.patches import accelerator, card_count, offload_owners
 
 from ...facts.live import Job, Placement
-from .parts import Parts, accelerator
+from .parts import Parts
 from .values import WEIGHTS_COME_LATER
 
 
@@ -34,7 +33,7 @@ def probe_placement(parts: Parts, job: Job) -> Placement:
         unknown_map_names=unknown_names,
         unmapped=unmapped,
         absent_devices=tuple(sorted({place for place in device_map.values() if _is_absent(place)})),
-        visible_gpus=torch.cuda.device_count() if device_map else 0,
+        visible_gpus=max((card_count(place.partition(":")[0]) or 0 for place in device_map.values()), default=0),
     )
 
 
@@ -61,4 +60,6 @@ def _map_faults(parts: Parts, model: nn.Module, device_map: dict[str, str]) -> t
 
 
 def _is_absent(place: str) -> bool:
-    return place.startswith("cuda") and int(place.partition(":")[2] or 0) >= torch.cuda.device_count()
+    kind, _, index = place.partition(":")
+    count = card_count(kind)
+    return count is not None and int(index or 0) >= count

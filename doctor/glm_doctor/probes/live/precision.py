@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from glm_doctor_fixes.patches import autocast_dtype
+from glm_doctor_fixes.patches import accelerator, autocast_dtype, is_partitioned, whole_shape
 
 from ...facts.environment import FIRST_WITH, Environment
 from ...facts.live import Precision
-from .parts import FLOATS, Parts, accelerator, is_packed
+from .parts import FLOATS, Parts, is_packed
 
 
 def probe_precision(parts: Parts, environment: Environment, optimizer: Any) -> Precision:
@@ -29,7 +30,7 @@ def probe_precision(parts: Parts, environment: Environment, optimizer: Any) -> P
         trainable_in_bf16=in_bf16,
         those_may_be_idle=parts.spare_a_trained_model(in_fp16 + in_bf16),
         lacks_half_matmul=dtype == torch.float16 and _lacks_half_matmul(parts),
-        in_autocast=any(map(autocast_dtype, ("cpu", "cuda"))) and torch.is_autocast_cache_enabled(),
+        in_autocast=any(map(autocast_dtype, ("cpu", accelerator() or "cpu"))) and torch.is_autocast_cache_enabled(),
         card_without_bf16=_card_without_bf16(environment),
         emulates_bf16="including_emulation" in inspect.signature(torch.cuda.is_bf16_supported).parameters,
     )
@@ -60,7 +61,7 @@ def _activation_dtype(parts: Parts) -> torch.dtype | None:
     sizes: Counter[torch.dtype] = Counter()
     for name, module in parts.modules.items():
         if isinstance(module, (nn.Linear, nn.Embedding)) and not is_packed(module.weight) and not parts.is_added(name):
-            sizes[module.weight.dtype] += module.weight.numel() if by_size else 1
+            sizes[module.weight.dtype] += math.prod(whole_shape(module.weight)) if by_size else 1
     return next((dtype for dtype, _ in sizes.most_common() if dtype in FLOATS), None)
 
 
@@ -80,7 +81,7 @@ def _is_unguarded_norm(module: Any, dtype: torch.dtype | None) -> bool:
         return False
     if type(module).forward is nn.LayerNorm.forward:
         return True
-    if module.weight.dim() != 1 or next(module.buffers(), None) is not None:
+    if is_partitioned(module.weight) or module.weight.dim() != 1 or next(module.buffers(), None) is not None:
         return False
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from glm_doctor_fixes.patches import accelerator
+
 from .parts import Parts, is_packed
 
 
@@ -21,8 +23,9 @@ def random_state_kept() -> Iterator[None]:
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         if numpy := sys.modules.get("numpy"):
             undo.callback(numpy.random.set_state, numpy.random.get_state())
-        if torch.cuda.is_initialized():
-            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        cards = getattr(torch, accelerator() or "cpu", None)
+        if cards and hasattr(cards, "get_rng_state_all") and cards.is_initialized():
+            undo.callback(cards.set_rng_state_all, cards.get_rng_state_all())
         yield
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from glm_doctor_fixes.patches import whole_shape
 from glm_doctor_quant.common.families import PREFIX_ENCODER
 
 from ...facts.live import Tuning
@@ -48,7 +49,10 @@ def fused_experts(parts: Parts) -> Iterator[str]:
     return (
         name
         for name, weight in parts.parameters.items()
-        if "experts." in name and weight.dim() == 3 and weight.is_floating_point() and not parts.is_added(name)
+        if "experts." in name
+        and len(whole_shape(weight)) == 3
+        and weight.is_floating_point()
+        and not parts.is_added(name)
     )
 
 
@@ -64,7 +68,7 @@ def _unfrozen_base(parts: Parts) -> tuple[str, ...]:
     layers = {
         name: weight
         for name, module in parts.modules.items()
-        if isinstance(weight := getattr(module, "weight", None), Tensor) and weight.dim() == 2
+        if isinstance(weight := getattr(module, "weight", None), Tensor) and len(whole_shape(weight)) == 2
         if not parts.is_added(name) and any(part.isdigit() for part in name.split("."))
     }
     return tuple(f"{name}.weight" for name in layers) if all(weight.requires_grad for weight in layers.values()) else ()

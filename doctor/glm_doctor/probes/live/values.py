@@ -19,13 +19,13 @@ LARGEST_PREFIX_VALUE = 1e4  # a new prefix is drawn from N(0, 1)
 WEIGHTS_COME_LATER = unknown(
     "this process gets its weights later, from rank 0 or from a checkpoint", "该进程稍后才会从 rank 0 或检查点获得权重"
 )
-WEIGHTS_ELSEWHERE = unknown("the weights are sharded by ZeRO-3, or not loaded", "权重已被 ZeRO-3 分片，或尚未加载")
+WEIGHTS_ELSEWHERE = unknown("the weights are not loaded", "权重尚未加载")
 
 
 def probe_values(parts: Parts, job: Job) -> Values:
     if job.weights_come_later:
         return WEIGHTS_COME_LATER
-    if not parts.devices or any(hasattr(weight, "ds_id") for weight in parts.parameters.values()):
+    if not parts.devices:
         return WEIGHTS_ELSEWHERE
     prefixes = {
         name: local_values(weight).float().abs()

@@ -73,7 +73,7 @@ def _clashes_with_launcher(model: LiveModel) -> Iterator[Sighting]:
     evidence = verbatim(f"WORLD_SIZE={job.world_size}, LOCAL_RANK={job.local_rank}; device_map: {', '.join(places)}")
     if job.world_size > 1 and len(places) > 1:
         yield Sighting(error_if(job.trains and job.refuses_split_model), evidence)
-    elif job.local_rank > 0 and places == ["cuda:0"] and model.placement.visible_gpus > 1:
+    elif job.local_rank > 0 and len(places) == 1 and places[0].endswith(":0") and model.placement.visible_gpus > 1:
         yield Sighting("warning", evidence)
 
 

@@ -184,6 +184,18 @@ define(
 )
 
 define(
+    "norm-head-sharded",
+    Text("The output layer goes wrong when it is sharded or offloaded", "输出层被分片或卸载后会出错"),
+    Text(
+        "In eval mode, Baichuan2's output layer normalises its weight only on the first call. ZeRO-3, FSDP and offloading fetch the weight afresh for each call, so evaluation and generation then silently use the raw weight. With LoRA under FSDP 2, accelerate also takes the layer for a norm, and shards it twice.",
+        "在 eval 模式下，Baichuan2 的输出层只在第一次调用时归一化权重。而 ZeRO-3、FSDP 和卸载会在每次调用时重新取回权重，因此之后的评估和生成用的都是未归一化的权重，且不会报错。在 FSDP 2 下使用 LoRA 时，accelerate 还会把该层当作归一化层，对它分片两次。",
+    ),
+    wrong_remedy=Text("Lowering the temperature, or training for longer.", "调低 temperature，或延长训练。"),
+    log=(Clue("fully_shard has already been applied to the following module: NormHead"),),
+    repairs=("mend-norm-head",),
+)
+
+define(
     "base-model-unfrozen",
     Text("P-tuning or LoRA can silently train the whole model", "P-tuning 或 LoRA 可能悄悄训练整个模型"),
     Text(

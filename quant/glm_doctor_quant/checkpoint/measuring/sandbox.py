@@ -15,6 +15,7 @@ import torch
 
 from ...common.families import VOCABULARY_FILES
 from ...common.text import DoctorError
+from ...devices import free_memory, working_device
 from ..files.reader import Checkpoint
 from ..files.weight import held, small
 from ..files.writer import write_other_files
@@ -35,8 +36,8 @@ class Sandbox(ExitStack):
         super().__init__()
         self.trust_remote_code, self.repair = trust_remote_code, repair
         self.folders: dict[str, Path] = {}
-        has_room = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > GPU_BYTES
-        self.device = torch.device("cuda") if has_room else CPU
+        kind = working_device()
+        self.device = torch.device(kind) if free_memory(kind) > GPU_BYTES else CPU
         self.home = self.enter_context(tempfile.TemporaryDirectory(prefix="glm_doctor_"))
         self.enter_context(mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", self.home))
         self.enter_context(mock.patch("sys.path", [self.home, *sys.path]))
