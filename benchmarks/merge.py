@@ -18,8 +18,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-RANK, ROUNDS, LAYERS_A_SHARD = 16, 3, 4
+from glm_doctor_fixes.apply.atomic import flush_tree
+
+RANK, LAYERS_A_SHARD = 16, 4
 SIZE, INNER, KEYS, VOCABULARY = 4096, 13696, 256, 65024
 PEFT = """
 import sys, peft, torch, transformers
@@ -98,23 +101,40 @@ def build(home, layers, code):
     print(f"{weights / 1e9:.1f} B parameters", flush=True)
 
 
-def measure(*command):
-    """Seconds and peak GiB. A child starts with its parent's peak, which is why this process imports no torch."""
+class Run(NamedTuple):
+    seconds: float
+    late: float  # of those, spent waiting for the disk after the process ended
+    own_work: float  # CPU seconds in the process's own code
+    systems_work: float  # and in the system's: copying to and from the file cache, and handing out memory
+    peak: float  # GiB
+
+
+def measure(command, source, out):
+    """The run, and what it printed. A child starts with its parent's peak, so this process imports no torch."""
+    for path in source.iterdir():  # the run before may have pushed the input out of the file cache
+        if path.is_file():
+            with path.open("rb") as file:
+                while file.read(1 << 20):
+                    pass
     os.sync()
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         child = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
         _, status, usage = os.wait4(child.pid, 0)
-        os.sync()  # glm-doctor waits for the disk, so the others must too
-        seconds = time.perf_counter() - start
+        ended = time.perf_counter()
         log.seek(0)
         assert status == 0, log.read()
-        return seconds, usage.ru_maxrss / 2**20, log.read()
+        flush_tree(out)  # glm-doctor waits for the disk, so the others must too; but not for other programs' files
+        flushed = time.perf_counter()
+        return Run(
+            flushed - start, flushed - ended, usage.ru_utime, usage.ru_stime, usage.ru_maxrss / 2**20
+        ), log.read()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chatglm", type=Path, metavar="FOLDER")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -125,8 +145,10 @@ def main():
         base, adapter, out = home / "base", home / "adapter", home / "merged"
         ours = [sys.executable, "-m", "glm_doctor", "merge", base, adapter, "--out", out]
         if options.chatglm:
-            print("{2}merge --bits 4: {0:.1f} s, {1:.2f} GiB".format(*measure(*ours, "--bits", 4)), flush=True)
-            print("load and generate: {:.1f} s, {:.2f} GiB".format(*measure(sys.executable, "-c", GENERATE, out)))
+            run, printed = measure([*ours, "--bits", 4], base, out)
+            print(f"{printed}merge --bits 4: {run.seconds:.1f} s, {run.peak:.2f} GiB", flush=True)
+            run, _ = measure([sys.executable, "-c", GENERATE, out], out, out)
+            print(f"load and generate: {run.seconds:.1f} s, {run.peak:.2f} GiB")
             return
         ways = {
             "glm-doctor": ours,
@@ -134,13 +156,17 @@ def main():
             "cp": ["cp", "-r", base, out],
         }
         results = {name: [] for name in ways}
-        for _ in range(ROUNDS):
+        for _ in range(options.rounds):
             for name, command in ways.items():
-                results[name].append(measure(*command)[:2])
+                results[name].append(measure(command, base, out)[0])
                 shutil.rmtree(out)
-    medians = {name: [statistics.median(column) for column in zip(*runs)] for name, runs in results.items()}
-    for name, (seconds, peak) in medians.items():
-        print(f"{name:10} {seconds:5.1f} s  {peak:5.2f} GiB  {medians['peft'][0] / seconds:4.1f}x peft's speed")
+    medians = {name: Run(*map(statistics.median, zip(*runs))) for name, runs in results.items()}
+    for name, run in medians.items():
+        print(
+            f"{name:10} {run.seconds:5.1f} s ({run.late:4.1f} after its end)  {run.peak:5.2f} GiB  "
+            f"CPU {run.own_work:4.1f} s own, {run.systems_work:4.1f} s system  "
+            f"{medians['peft'].seconds / run.seconds:4.1f}x peft's speed"
+        )
 
 
 if __name__ == "__main__":

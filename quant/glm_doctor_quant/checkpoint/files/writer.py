@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import shutil
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from .tensors import ITEM_BYTES
 from .weight import Weight, require_finite, tile_threads
 
 SHARD_BYTES = 2_000_000_000  # transformers 4 holds a whole shard while it loads
+FLUSH_BYTES = 256 << 20
 
 Progress = Callable[[int, int], object]  # done, of how many
 Job = Callable[[Event], int]  # writes until it is done or the event is set, and returns its bytes
@@ -70,18 +72,24 @@ def write_files(files: Mapping[Path, Mapping[str, Weight]], progress: Progress) 
         tasks += [(path, offsets, name, weight) for name, weight in weights.items()]
     # Neighbouring tasks go to different files, because writes to one file wait for each other.
     tasks.sort(key=lambda task: task[1][task[2]])
-    in_parallel([partial(_write, *task) for task in tasks], sum(weight.bytes for *_, weight in tasks), progress)
+    in_parallel([partial(_write, *task) for task in tasks], sum(weight.bytes for *_, weight in tasks), progress, files)
     for path, header in headers.items():  # last, so that no unfinished file can be loaded
         with path.open("r+b") as file:
             file.write(header)
 
 
-def in_parallel(jobs: Sequence[Job], total: int, progress: Progress) -> None:
-    """A weight a thread."""
-    progress(done := 0, total)
+def in_parallel(jobs: Sequence[Job], total: int, progress: Progress, paths: Collection[Path] = ()) -> None:
+    """A weight a thread. The system would let gigabytes wait, so `paths` are flushed while the threads go on."""
+    done = flushed = 0
+    progress(done, total)
     with closing(_sizes_written(jobs)) as sizes:
         for size in sizes:
             progress(done := done + size, total)
+            if done - flushed >= FLUSH_BYTES:
+                flushed = done
+                for path in paths:
+                    with path.open("r+b") as file:  # Windows flushes only what is open for writing
+                        os.fsync(file.fileno())
 
 
 def _sizes_written(jobs: Sequence[Job]) -> Generator[int, None, None]:
