@@ -140,7 +140,10 @@ class _Sketch:
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         weight = self.weights[name]
-        y = torch.cat(list(self.pool.map(lambda rows: weight.read(rows).float() @ x.T, weight.tiles()))).T.contiguous()
+        # Into one tensor: small results that lay between the freed tiles would make the heap as large as the layer.
+        y = x.new_empty(weight.rows, TOKENS)
+        list(self.pool.map(lambda rows: torch.mm(weight.read(rows).float(), x.T, out=y[rows]), weight.tiles()))
+        y = y.T.contiguous()
         bias = self._vector(name.removesuffix("weight") + "bias", weight.rows)
         return y if bias is None else y + bias
 
