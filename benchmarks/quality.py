@@ -1,9 +1,11 @@
 """How close int4 models stay to the float ones: KL in nats a token, on text that calibration has not seen.
 
-    python benchmarks/quality.py [MODEL ...] [--calibration TEXT_FILE] [--text TEXT_FILE]
+    python benchmarks/quality.py [MODEL ...] [--calibration TEXT_FILE] [--text TEXT_FILE ...] [--tokens N] [--quick]
 
-It downloads the models. By default it calibrates on the first half of Python's language reference, and measures on the
-second. Then it merges an adapter into each model, and compares the logits with peft's.
+It downloads the models, and needs bitsandbytes and gguf. Each ratio is to the better of NF4 and Q4_0. By default it
+calibrates on the first half of Python's language reference, and measures on the second and on each `--text`.
+Then it merges adapters into each model, and compares the logits with peft's.
+`--quick` leaves out calibration and the merges.
 """
 
 import argparse
@@ -12,6 +14,8 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import bitsandbytes
+import gguf
 import peft
 import torch
 import transformers
@@ -20,8 +24,8 @@ from huggingface_hub import snapshot_download
 from glm_doctor.checkpoints import merge, quantize
 from glm_doctor_quant import dequantize_weight, quantize_weight
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
-WINDOWS, WINDOW = 6, 512
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+WINDOW = 512
 ADAPTERS = {
     "LoRA": {},
     "rsLoRA, patterns": {"use_rslora": True, "rank_pattern": {"v_proj": 4, "c_fc": 4}, "alpha_pattern": {"c_attn": 4}},
@@ -35,29 +39,55 @@ def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float32).eval()
 
 
-def by_chatglms_formula(model):
+def by_nf4(rows):
+    return bitsandbytes.functional.dequantize_4bit(*bitsandbytes.functional.quantize_4bit(rows, quant_type="nf4"))
+
+
+def by_q4_0(rows):
+    kind = gguf.GGMLQuantizationType.Q4_0
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(rows.numpy(), kind), kind))
+
+
+def by_chatglms_formula(rows):
+    return dequantize_weight(*quantize_weight(rows, 4), 4)
+
+
+def rounded(model, rule):
+    """The same layers as `quantize` takes."""
     for name, layer in model.named_modules():
         if type(layer).__name__ in ("Linear", "Conv1D") and name != "lm_head":
             rows = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
-            rows.copy_(dequantize_weight(*quantize_weight(rows.contiguous(), 4), 4))
+            rows.copy_(rule(rows.detach().contiguous()))
     return model
 
 
-def divergence(exact, model, windows):
-    found = (model(ids[None]).logits[0].log_softmax(-1) for ids in windows)
-    return sum(float((one.exp() * (one - other)).sum(-1).mean()) for one, other in zip(exact, found)) / len(windows)
-
-
-def compare_quantizers(folder, scratch, windows, calibration):
+def compare_quantizers(folder, scratch, texts, calibration):
     model = load(folder)
-    exact = [model(ids[None]).logits[0].log_softmax(-1) for ids in windows]
-    theirs = divergence(exact, by_chatglms_formula(model), windows)
-    print(f"  ChatGLM's formula       KL {theirs:.3f}")
-    for name, text in (("quantize", None), ("quantize --calibration", calibration)):
+    exact = {name: [model(ids[None]).logits[0].log_softmax(-1) for ids in windows] for name, windows in texts.items()}
+
+    def divergences(model):
+        for name, windows in texts.items():
+            found = (model(ids[None]).logits[0].log_softmax(-1) for ids in windows)
+            each = [float((one.exp() * (one - other)).sum(-1).mean()) for one, other in zip(exact[name], found)]
+            yield sum(each) / len(each)
+
+    def show(name, found, note=""):
+        print(f"  {name:24}", *(f"{kl:8.3f} {kl / best:5.2f}x" for kl, best in zip(found, better)), note, flush=True)
+
+    print(f"  {'':24}", *(f"{name:>15}" for name in texts))
+    rules = {"bitsandbytes NF4": by_nf4, "GGUF Q4_0": by_q4_0, "ChatGLM's formula": by_chatglms_formula}
+    theirs = {name: list(divergences(rounded(load(folder), rule))) for name, rule in rules.items()}
+    better = list(map(min, theirs["bitsandbytes NF4"], theirs["GGUF Q4_0"]))
+    for name, found in theirs.items():
+        show(name, found)
+    ours = {"quantize --group-size 0": {"group_size": 0}, "quantize": {}}
+    if calibration:
+        ours["quantize --calibration"] = {"calibration": calibration}
+    for name, options in ours.items():
         start = time.perf_counter()
-        out = quantize(folder, scratch / name, bits=4, calibration=text).out
-        seconds, ours = time.perf_counter() - start, divergence(exact, load(out), windows)
-        print(f"  {name:23} KL {ours:.3f}  {ours / theirs:.2f}x  in {seconds:.1f} s", flush=True)
+        out = quantize(folder, scratch / name, bits=4, **options).out
+        seconds = time.perf_counter() - start
+        show(name, list(divergences(load(out))), f" in {seconds:.1f} s")
 
 
 def compare_merges(folder, scratch, ids):
@@ -84,7 +114,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--calibration", type=Path)
-    parser.add_argument("--text", type=Path)
+    parser.add_argument("--text", type=Path, action="append", default=[])
+    parser.add_argument("--tokens", type=int, default=6 * WINDOW, help="of each text")
+    parser.add_argument("--quick", action="store_true")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -93,18 +125,22 @@ def main():
         dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     )
     first, second = "\n".join(paragraphs[: len(paragraphs) // 2]), "\n".join(paragraphs[len(paragraphs) // 2 :])
+    texts = {"reference": second} | {path.name: path.read_text(encoding="utf-8") for path in options.text}
     for name in options.models:
         print(name)
         folder = snapshot_download(
             name, allow_patterns=["*.json", "*.txt", "model*.safetensors"], ignore_patterns="*/*"
         )
-        text = options.text.read_text(encoding="utf-8") if options.text else second
-        ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(folder)(text)["input_ids"])
-        windows = [part[:WINDOW] for part in ids.chunk(WINDOWS)]
+        tokenizer, windows = transformers.AutoTokenizer.from_pretrained(folder), {}
+        for title, text in texts.items():
+            parts = torch.tensor(tokenizer(text)["input_ids"]).chunk(max(1, options.tokens // WINDOW))
+            windows[title] = [part[:WINDOW] for part in parts]
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "text").write_text(first, encoding="utf-8")
-            compare_quantizers(folder, Path(scratch), windows, options.calibration or Path(scratch, "text"))
-            compare_merges(folder, Path(scratch), windows[0][None, :64])
+            calibration = options.calibration or Path(scratch, "text")
+            compare_quantizers(folder, Path(scratch), windows, None if options.quick else calibration)
+            if not options.quick:
+                compare_merges(folder, Path(scratch), windows["reference"][0][None, :64])
 
 
 if __name__ == "__main__":
