@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from ..files.writer import Progress, write_files, write_other_files
 from ..running.tokens import divergences, load_tokenizer, marks_round_a_text
 from .blockwise import Blockwise
 from .gptq import Inputs, gptq
-from .model import conv1d_weights
+from .observing import Run, Sample, last_layer, matrix_of, observe_last, observe_layers
 
 WINDOW = 512
 MOST_WINDOWS = 36
@@ -66,30 +68,30 @@ def calibrate(
     del used[HELD_OUT]
     runner = Blockwise(scratch, floats.weights, trust_remote_code)
     weights = dict(target.weights)
-    conv1d = conv1d_weights(floats.weights)
+
+    def settle(name: str, layer: Any, inputs: Inputs) -> None:
+        if not inputs.upper.diagonal().isfinite().all():
+            raise DoctorError(
+                f"the model gives NaN or infinity before {name}", f"模型在 {name} 之前产生了 NaN 或无穷大"
+            )
+        matrix, old = matrix_of(layer), weights[name]
+        codes, scales = gptq(matrix, inputs, old.bits, old.group_size, old.torch_dtype)
+        matrix.copy_(dequantize_weight(codes, scales.float(), old.bits))
+        weights[name] = _set_aside(old, codes, scales, scratch / f"{name}.safetensors")
+
     with runner.block(0):
-        states, calls = map(list, zip(*map(runner.enter, used + held_out)))
-    exact = states[len(used) :]
+        samples = [Sample(state, state, calls) for state, calls in map(runner.enter, used + held_out)]
     for index in range(len(runner.blocks)):
         progress(index, len(runner.blocks))
         with runner.block(index):
-            exact = [runner.run(index, *each) for each in zip(exact, calls[len(used) :])]
             layers = {
                 stored: runner.model.get_submodule(name.removesuffix(".weight"))
                 for name, stored in runner.stored.items()
                 if name.startswith(f"{runner.prefix}.{index}.") and weights[stored].bits
             }
-            inputs = _inputs_of(layers, conv1d, runner, index, list(zip(states, calls))[: len(used)])
-            for name, layer in layers.items():
-                matrix = layer.weight.T if name in conv1d else layer.weight
-                old = weights[name]
-                codes, scales = gptq(matrix, inputs.pop(name), old.bits, old.group_size, old.torch_dtype)
-                matrix.copy_(dequantize_weight(codes, scales.float(), old.bits))
-                weights[name] = _set_aside(old, codes, scales, scratch / f"{name}.safetensors")
-            for place, each in enumerate(zip(states, calls)):
-                states[place] = runner.run(index, *each)
+            _calibrate_block(layers, partial(runner.run, index), samples, len(used), settle)
     progress(len(runner.blocks), len(runner.blocks))
-    pairs = zip(held_out, exact, states[len(used) :])
+    pairs = ((ids, sample.exact, sample.state) for ids, sample in zip(held_out, samples[len(used) :]))
     total = sum(sum(divergences(runner.logits(ids, one), runner.logits(ids, other))) for ids, one, other in pairs)
     tokens = sum(map(len, held_out))
     return Calibrated(replace(target, weights=weights), total / tokens, tokens)
@@ -114,24 +116,21 @@ def _windows(tokenizer: Any, text: str, size: int) -> list[Tensor]:
     return [torch.tensor(before + ids[start:middle] + after + ids[middle:end]) for start, middle, end in cuts]
 
 
-def _inputs_of(
-    layers: dict[str, Any], conv1d: set[str], runner: Blockwise, index: int, samples: list[tuple[Any, Any]]
-) -> dict[str, Inputs]:
-    inputs = {name: Inputs(layer.weight.shape[0 if name in conv1d else 1]) for name, layer in layers.items()}
-    hooks = [
-        layer.register_forward_pre_hook(lambda _, args, seen=inputs[name]: seen.add(args[0]))
-        for name, layer in layers.items()
-    ]
-    for state, calls in samples:
-        runner.run(index, state, calls)
-    for hook in hooks:
-        hook.remove()
-    for name, seen in inputs.items():
-        if not seen.upper.diagonal().isfinite().all():
-            raise DoctorError(
-                f"the model gives NaN or infinity before {name}", f"模型在 {name} 之前产生了 NaN 或无穷大"
-            )
-    return inputs
+def _calibrate_block(
+    layers: dict[str, Any], run: Run, samples: list[Sample], used: int, settle: Callable[[str, Any, Inputs], None]
+) -> None:
+    """Quantize its layers by the first `used` samples, and move all the samples on to the next block."""
+    last = last_layer(layers, run, samples[0])
+    others = {name: layer for name, layer in layers.items() if name != last}
+    inputs, results = observe_layers(others, run, samples[:used])
+    results += [run(sample.exact, sample.calls) for sample in samples[used:]]
+    samples[:] = [sample._replace(exact=result) for sample, result in zip(samples, results)]
+    for name, layer in others.items():
+        settle(name, layer, inputs.pop(name))
+    if last:
+        settle(last, layers[last], observe_last(layers[last], run, samples[:used]))
+    for place, sample in enumerate(samples):
+        samples[place] = sample._replace(state=run(sample.state, sample.calls))
 
 
 def _set_aside(like: Weight, codes: Tensor, scales: Tensor, path: Path) -> Weight:

@@ -1,4 +1,7 @@
-"""GPTQ (Frantar et al., 2022) for ChatGLM's format: each column's rounding error is made up for by the later ones."""
+"""GPTQ (Frantar et al., 2022): each column's rounding error is made up for by the later ones.
+
+Scales are fixed beforehand, so the columns can be taken in any order, and the groups stay runs of neighbours.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,10 @@ from torch import Tensor
 
 from ...matmul import dense_multiplier
 from ...packing import exact_in_any_dtype, pack
+from ...search import search_codes
 
 DAMPING = 0.01
+DOUBT = 0.3  # more damping, when there are as many columns as tokens
 ROWS_AT_ONCE = 64
 COLUMNS_AT_ONCE = 128
 STRIP = 256
@@ -16,18 +21,24 @@ SHRINKAGES = [1 - step / 25 for step in range(16)]
 
 
 class Inputs:
-    """The second moments of what a layer is fed."""
+    """The second moments of what a layer is fed, and how that goes with what its output lacks."""
 
     def __init__(self, columns: int) -> None:
         self.upper = torch.zeros(columns, columns)  # they are symmetric, so only half are summed
         self.strips = [slice(start, start + STRIP) for start in range(0, columns, STRIP)]
+        self.tokens = 0
+        self.lacks: Tensor | None = None  # `[outputs, columns]`
 
-    def add(self, values: Tensor) -> None:
+    def add(self, values: Tensor, lack: Tensor | None = None) -> None:
         if not values.numel():
             return
         columns = values.reshape(-1, values.shape[-1]).T.contiguous()
         for strip in self.strips:
             self.upper[strip, strip.start :] += dense_multiplier(columns[strip], False)(columns[strip.start :])
+        self.tokens += columns.shape[1]
+        if lack is not None:
+            product = dense_multiplier(lack.reshape(columns.shape[1], -1).T.contiguous(), False)(columns)
+            self.lacks = product if self.lacks is None else self.lacks.add_(product)
 
     def moments(self) -> Tensor:
         for strip in self.strips:
@@ -39,8 +50,16 @@ def gptq(weight: Tensor, inputs: Inputs, bits: int, group_size: int, dtype: torc
     """Packed codes, and scales in `dtype`."""
     energy = inputs.upper.diagonal().clone()
     order = energy.argsort(descending=True)
-    scales = torch.cat([_best_scales(rows, energy, bits, group_size, dtype) for rows in weight.split(ROWS_AT_ONCE)])
-    spread = _spread(inputs.moments(), order)
+    scarcity = len(order) / max(inputs.tokens, 1)
+    spread = _spread(inputs.moments(), order, DAMPING + DOUBT * scarcity)
+    if inputs.lacks is not None:
+        # The change that best makes up for the earlier layers' errors, by least squares. Few tokens earn less trust.
+        change = (inputs.lacks[:, order] @ spread.T @ spread)[:, order.argsort()]
+        weight, inputs.lacks = change.div_(1 + 2 * scarcity).add_(weight), None
+    if bits == 4 and group_size:
+        scales = search_codes(weight.contiguous(), group_size, energy / _typical(energy) + DAMPING)[1].to(dtype)
+    else:
+        scales = torch.cat([_best_scales(rows, energy, bits, group_size, dtype) for rows in weight.split(ROWS_AT_ONCE)])
     divisors = scales.float().masked_fill(scales == 0, 1).T.contiguous()
     groups = (order // (group_size or len(order))).tolist()
     columns = weight.T[order].contiguous()  # each becomes its codes
@@ -55,6 +74,11 @@ def gptq(weight: Tensor, inputs: Inputs, bits: int, group_size: int, dtype: torc
         columns[end:].addmm_(spread[start:end, end:].T, errors, alpha=-1)
     codes = pack(columns.to(torch.int8)[order.argsort()].T.contiguous(), bits)
     return codes, scales if group_size else scales[:, 0]
+
+
+def _typical(energy: Tensor) -> float:
+    used = energy[energy > 0]
+    return float(used.median()) if len(used) else 1.0  # an expert may have seen no token
 
 
 def _codes(quotients: Tensor, bits: int) -> Tensor:
@@ -75,11 +99,12 @@ def _best_scales(rows: Tensor, energy: Tensor, bits: int, group_size: int, dtype
     return choices.gather(0, torch.stack(errors).argmin(dim=0, keepdim=True))[0, :, :, 0].to(dtype)
 
 
-def _spread(moments: Tensor, order: Tensor) -> Tensor:
+def _spread(moments: Tensor, order: Tensor, share: float) -> Tensor:
     """The upper Cholesky factor of the moments' inverse, which says where each column's error goes."""
     backwards = order.flip(0)
     moments = moments[backwards[:, None], backwards]
-    damping = DAMPING * float(moments.diagonal().mean()) or 1.0  # an expert may have seen no token
+    # Each column by its own size: a mean would be that of the few huge ones, and would drown the rest.
+    damping = share * (moments.diagonal() + _typical(moments.diagonal())) / 2
     moments.diagonal().add_(damping)
     # Factoring in reverse order gives that with one factorisation and one inversion, not three steps.
     lower, failed = torch.linalg.cholesky_ex(moments)
