@@ -1,16 +1,19 @@
 """Bad input and interrupted runs: the inputs stay as they are, and no folder looks finished unless it is."""
 
+import errno
 import json
 import os
 import shutil
 import threading
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from glm_doctor.checkpoints import merge
+from glm_doctor_quant.checkpoint.files import writer
 from glm_doctor_quant.common.text import DoctorError
 from support.checkpoints import edit_json, native_model, save_adapter
 from support.models import lay_out, snapshot
@@ -147,6 +150,15 @@ def test_settings_saved_by_windows_tools_give_the_same_model(job, tmp_path):
 def test_too_little_disk_is_found_first(job, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(50_000))
     assert "MiB free" in refused(tmp_path, "merge", *job[:2], "--out", job[2])
+
+
+def test_a_disk_that_fails_while_shards_are_flushed_leaves_nothing(job, tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(writer, "FLUSH_BYTES", 1)
+    monkeypatch.setattr(writer, "os", SimpleNamespace(fsync=fail))
+    assert "space" in refused(tmp_path, "merge", *job[:2], "--out", job[2])
 
 
 def test_without_torch_the_error_says_what_to_install(job):

@@ -78,7 +78,7 @@ def write_files(files: Mapping[Path, Mapping[str, Weight]], progress: Progress) 
             file.write(header)
 
 
-def in_parallel(jobs: Sequence[Job], total: int, progress: Progress, paths: Collection[Path] = ()) -> None:
+def in_parallel(jobs: Sequence[Job], total: int, progress: Progress, paths: Collection[Path]) -> None:
     """A weight a thread. The system would let gigabytes wait, so `paths` are flushed while the threads go on."""
     done = flushed = 0
     progress(done, total)

@@ -56,7 +56,7 @@ def write_gguf(description: Description, path: Path, name: str, progress: Progre
         jobs.append(partial(_write_tensor, path, _aligned(end), tensor, weight, rounding))
         end = _aligned(end) + _bytes(weight)
     path.write_bytes(b"")
-    in_parallel(jobs, sum(map(_bytes, description.tensors.values())), progress)
+    in_parallel(jobs, sum(map(_bytes, description.tensors.values())), progress, [path])
     with path.open("r+b") as file:
         file.write(header)  # last, so that no unfinished file can be loaded
         file.truncate(_aligned(end))
