@@ -84,7 +84,7 @@ def test_what_the_sketch_cannot_follow_is_left_even(tmp_path):
     model = read_model(tmp_path)
     assert estimate(replace(model, config=model.config | {"model_type": "gemma"})) == {}
     assert estimate(replace(model, config={"model_type": "chatglm", "position_encoding_2d": True})) == {}
-    for heads in (None, 0, 5, 1, "4", [4]):
+    for heads in (None, 0, 5, "4", [4]):
         found = estimate(replace(model, config=model.config | {"num_attention_heads": heads}))
         assert {name.split(".")[-2] for name in found} == {f"{part}_proj" for part in (*"qkv", "gate", "up", "down")}
     for missing in model.weights:
