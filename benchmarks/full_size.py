@@ -21,10 +21,11 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import processes
 from merge import build, measure
 
 PROMPT_TOKENS, NEW_TOKENS, TRAINING_TOKENS = 512, 48, 512
-DOCTOR = sys.executable, "-m", "glm_doctor"
+DOCTOR = "-m", "glm_doctor"
 
 
 def make_floats(options):
@@ -33,22 +34,30 @@ def make_floats(options):
     # llama.cpp's converter knows the tokenizer of both models only by this name.
     changes = {"num_layers": options.layers, "_name_or_path": "THUDM/chatglm3-6b"}
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
-    measure(*DOCTOR, "fix", path.parent, "--apply")  # the converter loads the tokenizer
+    processes.measure(*DOCTOR, "fix", path.parent, "--apply")  # the converter loads the tokenizer
 
 
 def convert_with_llama(options):
-    """Seconds and peak GiB of both steps."""
-    floats = options.work / "f16.gguf"
-    first = measure(sys.executable, options.converter, options.work / "base", "--outtype", "f16", "--outfile", floats)
-    second = measure(options.llama / "llama-quantize", floats, options.work / "q4_0.gguf", "Q4_0", options.threads)
-    floats.unlink()
-    return first[0] + second[0], max(first[1], second[1])
+    """Seconds and peak GiB of both steps. Only the second waits for the disk, as the file between them is not kept."""
+    base, floats = options.work / "base", options.work / "floats"
+    with tempfile.TemporaryDirectory(dir=options.work) as out:
+        floats.mkdir(exist_ok=True)
+        between, target = floats / "f16.gguf", Path(out, "q4_0.gguf")
+        first, _ = measure([sys.executable, options.converter, base, "--outtype=f16", "--outfile", between], base, base)
+        second, _ = measure(
+            [options.llama / "llama-quantize", between, target, "Q4_0", options.threads], floats, Path(out)
+        )
+        target.replace(options.work / target.name)
+    between.unlink()
+    return first.seconds + second.seconds, max(first.peak, second.peak)
 
 
 def convert_with_doctor(options):
+    base = options.work / "base"
     with tempfile.TemporaryDirectory(dir=options.work) as out:
-        target = Path(out, "model.gguf")
-        return measure(*DOCTOR, "convert", options.work / "base", "--to", "gguf", "--bits", 4, "--out", target)[:2]
+        command = [sys.executable, *DOCTOR, "convert", base, "--to=gguf", "--bits=4", "--out", Path(out, "model.gguf")]
+        run, _ = measure(command, base, Path(out))
+    return run.seconds, run.peak
 
 
 def conversion(options):
@@ -175,7 +184,7 @@ def main():
         if "conversion" in options.jobs:
             conversion(options)
         if not (work / "int4").exists():
-            measure(*DOCTOR, "quantize", work / "base", "--bits", 4, "--out", work / "int4")
+            processes.measure(*DOCTOR, "quantize", work / "base", "--bits", 4, "--out", work / "int4")
         if "generation" in options.jobs:
             if not (work / "q4_0.gguf").exists():
                 convert_with_llama(options)
