@@ -18,12 +18,13 @@ from .probes.target.caches import find_cached
 from .shell import shell_command, shell_word, user_path
 
 if TYPE_CHECKING:
+    from glm_doctor_quant.checkpoint.to_gguf import Storage
     from glm_doctor_quant.checkpoint.writing import Checkpoint
 
 PathOrId = Union[str, Path]
 StageProgress = Callable[[Text, int, int], object]  # the stage, and how much of how much is done
 
-FORMS = ("native", "gguf", "compressed-tensors")
+FORMS, MERGED_FORMS = ("native", "gguf", "compressed-tensors"), ("folder", "gguf")  # the default first
 NEEDED_LIBRARIES = ("torch", "numpy", "sentencepiece", "tiktoken", "transformers", "accelerate", "gguf", "jinja2")
 PACKAGES = {name: name for name in NEEDED_LIBRARIES} | {"google": "protobuf", "google.protobuf": "protobuf"}
 WRITING, CALIBRATING = Text("Writing", "写入"), Text("Calibrating", "校准")
@@ -61,18 +62,29 @@ def merge(
     adapter: PathOrId,
     out: PathOrId,
     *,
+    to: str | None = None,
     bits: int | None = None,
     group_size: int | None = None,
     dtype: str | None = None,
     progress: StageProgress = silent,
 ) -> Written:
-    """Write `base` with the LoRA `adapter` in its weights to the new folder `out`."""
+    """Write `base` with the LoRA `adapter` in its weights to `out`, a new folder or GGUF file."""
+    to = _form(to, out, MERGED_FORMS)
     out, (base, adapter) = _places(out, base, adapter)
+    modelfile = _place_for_a_modelfile(out) if to == "gguf" else None
     with needing_libraries():
         from glm_doctor_quant.checkpoint import writing
 
+        if modelfile:
+            from glm_doctor_quant.checkpoint import to_gguf
+
+            storage = to_gguf.Storage(bits, group_size, dtype, keeps_floats=True)
+            to_gguf.read_design(writing.with_its_code(writing.read_model(base), find_cached))  # to refuse it early
         model, survival = writing.merged(base, adapter, bits, group_size, dtype)
-        written = _write(repaired(model), out, writing.write_model, progress)
+        if modelfile:
+            written = _write_gguf(writing.with_its_code(model, find_cached), storage, out, modelfile, progress)
+        else:
+            written = _write(repaired(model), out, writing.write_model, progress)
     return replace(written, survived=survival.share, noise=survival.noise) if survival else written
 
 
@@ -101,7 +113,7 @@ def convert(
     model: PathOrId,
     out: PathOrId,
     *,
-    to: str = "native",
+    to: str | None = None,
     base: PathOrId | None = None,
     bits: int | None = None,
     group_size: int | None = None,
@@ -111,9 +123,7 @@ def convert(
     progress: StageProgress = silent,
 ) -> Written:
     """Write `model`, or a LoRA adapter, in the form `to`. `base` is an adapter's converted model."""
-    if to not in FORMS:
-        choices = ", ".join(FORMS)
-        raise DoctorError(f"--to must be one of {choices}, not {to!r}", f"--to 只能是 {choices}，不能是 {to!r}")
+    to = _form(to, out, FORMS)
     if base and to != "native":
         raise DoctorError("--base goes only with --to native", "--base 只能与 --to native 一起使用")
     if to == "compressed-tensors":
@@ -144,6 +154,16 @@ def convert(
         return _write(target, out, writing.write_model, progress, _calibration(native, calibration, trust_remote_code))
 
 
+def _form(to: str | None, out: PathOrId, forms: tuple[str, ...]) -> str:
+    """Nobody wants a folder whose name ends in .gguf."""
+    if to is None:
+        return "gguf" if Path(out).suffix.lower() == ".gguf" else forms[0]
+    if to not in forms:
+        choices = ", ".join(forms)
+        raise DoctorError(f"--to must be one of {choices}, not {to!r}", f"--to 只能是 {choices}，不能是 {to!r}")
+    return to
+
+
 def _to_gguf(
     model: PathOrId,
     out: PathOrId,
@@ -160,28 +180,42 @@ def _to_gguf(
         from glm_doctor_quant.checkpoint import to_gguf, writing
 
         if writing.is_adapter(folder):
-            merging = shell_command(["glm-doctor", "merge", "BASE", str(folder), "--out", "MERGED"])
+            merging = shell_command(["glm-doctor", "merge", "BASE", str(folder), "--out", str(out)])
             raise DoctorError(
-                f"{folder} holds an adapter. Merge it into its model with `{merging}`, then convert the result",
-                f"{folder} 是适配器。请先用 `{merging}` 合并到模型中，再转换合并结果",
+                f"{folder} holds an adapter. Write it together with its model: `{merging}`",
+                f"{folder} 是适配器。请把它和基座模型一起写出：`{merging}`",
             )
         source = writing.read_alone(folder) if text_file is None else writing.read_floats(folder)
         source = writing.with_its_code(source, find_cached)
-        plan = to_gguf.stored_as(to_gguf.describe(source), bits, group_size, dtype)
-        text, notes = to_gguf.modelfile(plan.vocabulary, out.name)
-        written = Written(out, to_gguf.file_bytes(plan))
+        storage = to_gguf.Storage(bits, group_size, dtype, keeps_floats=bool(source.bits) and not source.origin)
         calibration = _calibration(source, text_file, trust_remote_code)
-        with new_files(out, written.bytes * (2 if calibration else 1)) as draft:
-            if bits:  # the slow work, now that nothing is left to refuse
-                target = to_gguf.with_codes(source, bits, group_size)
-                if calibration:
-                    target, written = _calibrated(target, written, calibration, draft, progress)
-                plan = to_gguf.stored_as(to_gguf.describe(target, plan.vocabulary), bits, group_size, dtype)
-            notes += to_gguf.write_gguf(plan, draft / out.name, out.stem, partial(progress, WRITING))
-            (draft / modelfile.name).write_bytes(text.encode())
+        return _write_gguf(source, storage, out, modelfile, progress, calibration)
+
+
+def _write_gguf(
+    model: Checkpoint,
+    storage: Storage,
+    out: Path,
+    modelfile: Path,
+    progress: StageProgress,
+    calibration: Calibration | None = None,
+) -> Written:
+    from glm_doctor_quant.checkpoint import to_gguf
+
+    plan = to_gguf.stored_as(to_gguf.describe(model), storage)
+    text, notes = to_gguf.modelfile(plan.vocabulary, out.name)
+    written = Written(out, to_gguf.file_bytes(plan))
+    with new_files(out, written.bytes * (2 if calibration else 1)) as draft:
+        if storage.bits:  # the slow work, now that nothing is left to refuse
+            target = to_gguf.with_codes(model, storage)
+            if calibration:
+                target, written = _calibrated(target, written, calibration, draft, progress)
+            plan = to_gguf.stored_as(to_gguf.describe(target, plan.vocabulary), storage)
+        notes += to_gguf.write_gguf(plan, draft / out.name, out.stem, partial(progress, WRITING))
+        (draft / modelfile.name).write_bytes(text.encode())
     serving = HOW_TO_SERVE.format(file=shell_word(str(out)), modelfile=shell_word(str(modelfile)))
     usual = plan.usual_matrix
-    notes = [*source.notes, *plan.notes, *notes, serving]
+    notes = [*model.notes, *plan.notes, *notes, serving]
     return replace(written, bytes=out.stat().st_size, bits=usual.bits, group_size=usual.group_size, notes=tuple(notes))
 
 

@@ -7,16 +7,16 @@ import sys
 import gguf
 import pytest
 import torch
-from support.checkpoints import edit_json, varied_lines
-from support.convertible import remote_model
-from support.interruptions import FINISHED, REFUSED, WRITES, at_step, fill_disk, in_child, kill
-from support.servable import baichuan, change_weights, native
 
-from glm_doctor import convert, quantize
+from glm_doctor import convert, merge, quantize, verify
 from glm_doctor_quant.checkpoint import writing
 from glm_doctor_quant.checkpoint.files import weight as weights
 from glm_doctor_quant.checkpoint.files.reader import read_model
 from glm_doctor_quant.common.text import DoctorError
+from support.checkpoints import edit_json, save_adapter, varied_lines
+from support.convertible import remote_model
+from support.interruptions import FINISHED, REFUSED, WRITES, at_step, fill_disk, in_child, kill
+from support.servable import baichuan, change_weights, native
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
 QUERIES_IN_PAIRS = [head + row + half for head in range(0, 64, 16) for row in range(8) for half in (0, 8)]
@@ -71,7 +71,7 @@ def small_copy(folder, **options):
 
 def test_calibrated_codes_are_those_of_quantize(tmp_path):
     native("llama", tmp_path / "model")
-    (text := tmp_path / "text.txt").write_text("\n".join(varied_lines(60)), encoding="utf-8")
+    (text := tmp_path / "text.txt").write_text("\n".join(varied_lines(60)).replace("\0", ""), encoding="utf-8")
     written = to_gguf(tmp_path / "model", bits=4, calibration=text)
     folder = quantize(tmp_path / "model", tmp_path / "small", calibration=text)
     assert written.kl == pytest.approx(folder.kl)
@@ -79,11 +79,76 @@ def test_calibrated_codes_are_those_of_quantize(tmp_path):
     assert sorted(path.name for path in written.out.parent.iterdir()) == ["Modelfile", "a.gguf"]
 
 
+@pytest.fixture
+def tuned(tmp_path):
+    """A base, and an adapter of its queries."""
+    save_adapter(native("llama", tmp_path / "base"), tmp_path / "lora", target_modules=["q_proj"])
+    return tmp_path / "base", tmp_path / "lora"
+
+
+def errors(file, **options):
+    return [one.id for one in verify(file, **options).findings if one.severity != "info"]
+
+
+@pytest.mark.parametrize("bits", [None, 4, 8])
+def test_merge_writes_what_converting_its_folder_would(tuned, tmp_path, bits):
+    base, lora = tuned
+    direct = merge(base, lora, tmp_path / "direct/a.gguf", bits=bits)
+    folder = merge(base, lora, tmp_path / "merged", bits=bits)
+    assert direct.out.read_bytes() == convert(folder.out, tmp_path / "later/a.gguf", bits=bits).out.read_bytes()
+    assert (direct.bits, direct.survived) == (bits or 0, folder.survived)
+    assert (tmp_path / "direct/Modelfile").read_text().startswith("FROM ./a.gguf\n")
+    assert errors(direct.out, against=base, adapter=lora) == []
+    assert errors(to_gguf(base, bits=bits).out, against=base, adapter=lora) == ["adapter-merged-wrongly"]
+
+
+def test_layers_that_merge_leaves_in_floats_stay_so(tuned, tmp_path):
+    """Rounded again, they would fall back onto the base's codes."""
+    small, lora = quantize(tuned[0], tmp_path / "small").out, tuned[1]
+    folder = merge(small, lora, tmp_path / "merged").out
+    for written in (merge(small, lora, tmp_path / "a.gguf", bits=4), to_gguf(folder, bits=4)):
+        found = tensors(written)
+        kinds = [found[f"{name}.weight"][0] for name in ("blk.0.attn_q", "blk.0.attn_k", "output")]
+        assert kinds == ["F32", "Q4_0", "Q8_0"]
+        assert errors(written.out, against=small, adapter=lora) == []
+
+
+def test_merge_takes_the_tokenizer_beside_the_adapter(tuned, tmp_path):
+    base, lora = tuned
+    vocabulary = json.loads((base / "tokenizer.json").read_bytes())
+    new = vocabulary["added_tokens"][0] | {"id": 609, "content": "<|done|>"}
+    (lora / "tokenizer.json").write_text(json.dumps(vocabulary | {"added_tokens": [*vocabulary["added_tokens"], new]}))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|done|>{% endfor %}"
+    edit_json(
+        shutil.copy(base / "tokenizer_config.json", lora / "tokenizer_config.json"),
+        eos_token="<|done|>",
+        chat_template=template,
+    )
+    out = merge(base, lora, tmp_path / "a.gguf").out
+    fields = gguf.GGUFReader(out).fields
+    assert [fields[f"tokenizer.{key}"].contents() for key in ("chat_template", "ggml.eos_token_id")] == [template, 609]
+    assert 'PARAMETER stop "<|done|>"' in out.with_name("Modelfile").read_text()
+    assert errors(out, against=base, adapter=lora) == []
+    assert "token-ids-changed" in errors(to_gguf(base).out, against=base, adapter=lora)
+
+
+def test_merge_refuses_before_it_reads_the_adapter(model, tmp_path):
+    with pytest.raises(DoctorError, match=r"ends in \.gguf"):
+        merge(model, model, tmp_path / "folder", to="gguf")
+    with pytest.raises(DoctorError, match="multiple of that or 0, not 16"):
+        merge(model, model, tmp_path / "a.gguf", bits=4, group_size=16)
+    edit_json(model / "config.json", model_type="chatglm", position_encoding_2d=True)
+    with pytest.raises(DoctorError, match="ChatGLM-6B has 2-D positions"):
+        merge(model, model, tmp_path / "a.gguf")
+
+
 def test_what_blocks_cannot_hold_is_stored_exactly_or_told(tmp_path):
     state = remote_model(tmp_path / "model", bits=4)  # with fp32 scales, and an MLP 24 wide
     written = to_gguf(tmp_path / "model")
     found = tensors(written)
-    narrow, rounded = (state[f"transformer.encoder.layers.0.mlp.dense_{name}.weight"] for name in ("4h_to_h", "h_to_4h"))
+    narrow, rounded = (
+        state[f"transformer.encoder.layers.0.mlp.dense_{name}.weight"] for name in ("4h_to_h", "h_to_4h")
+    )
     assert found["blk.0.ffn_down.weight"][0] == "F32" and torch.equal(found["blk.0.ffn_down.weight"][1], narrow)
     torch.testing.assert_close(found["blk.0.ffn_up.weight"][1], rounded, rtol=2**-11, atol=0)
     assert "2 tensors, such as blk.0.ffn_down.weight, are stored in floats" in notes(written)
@@ -97,7 +162,9 @@ def test_small_groups_are_stored_exactly(model):
 
 
 def test_bf16_stays_where_fp16_would_overflow(model):
-    change_weights(model, lambda state: {name: (x * (1e6 if name == DOWN else 1)).bfloat16() for name, x in state.items()})
+    change_weights(
+        model, lambda state: {name: (x * (1e6 if name == DOWN else 1)).bfloat16() for name, x in state.items()}
+    )
     own, halves = tensors(to_gguf(model)), tensors(to_gguf(model, "b", dtype="float16"))
     assert [found[f"blk.{n}.ffn_down.weight"][0] for found in (own, halves) for n in (0, 1)] == [*["BF16"] * 3, "F16"]
     assert torch.equal(halves["blk.0.ffn_down.weight"][1], read_model(model).weights[DOWN].whole().float())
@@ -110,7 +177,10 @@ def test_experts_stacked_or_not_and_with_a_draft_block(tmp_path, kind):
     floats, codes = tensors(to_gguf(tmp_path / "model")), tensors(to_gguf(tmp_path / "model", "b", bits=8))
     draft = {f"model.layers.2.{name}.weight": torch.ones(2, 2) for name in ("eh_proj", "self_attn.o_proj")}
     change_weights(tmp_path / "model", lambda _: state | draft)
-    for wanted, written in [(floats, to_gguf(tmp_path / "model", "c")), (codes, to_gguf(tmp_path / "model", "d", bits=8))]:
+    for wanted, written in [
+        (floats, to_gguf(tmp_path / "model", "c")),
+        (codes, to_gguf(tmp_path / "model", "d", bits=8)),
+    ]:
         torch.testing.assert_close(*({name: x for name, (_, x) in each.items()} for each in (tensors(written), wanted)))
         assert "MTP" in notes(written)
     assert [codes[f"blk.1.ffn_{name}.weight"][0] for name in ("up_exps", "gate_inp")] == ["Q8_0", "F32"]

@@ -7,13 +7,13 @@ import pytest
 import sentencepiece
 import torch
 import transformers
+
+from glm_doctor import convert, quantize
+from glm_doctor_quant.checkpoint.files.reader import read_model
 from support.checkpoints import edit_json, varied_lines
 from support.convertible import remote_model
 from support.servable import CHAT, MARKERS, baichuan, native
 from support.servers import greedy, llama_server, ollama, token_ids
-
-from glm_doctor import convert, quantize
-from glm_doctor_quant.checkpoint.files.reader import read_model
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
 needs_native_glm = pytest.mark.skipif("glm" not in transformers.CONFIG_MAPPING, reason="this transformers has no GLM")

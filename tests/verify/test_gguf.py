@@ -26,7 +26,14 @@ SPECIAL = ["<|user|>", "<|assistant|>", "<|system|>", "<|done|>", "<|finis|>"]
 OUT, OTHER_OUT, QUERY, TABLE = (
     f"{name}.weight" for name in ("blk.1.attn_output", "blk.0.attn_output", "blk.1.attn_q", "token_embd")
 )
-SIZES = {"vocab_size": 704, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_key_value_heads": 4, "max_position_embeddings": 4096}
+SIZES = {
+    "vocab_size": 704,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "head_dim": 16,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 4096,
+}
 
 
 def named(state, architecture):
@@ -48,7 +55,11 @@ def llama_tensors(model):
 
 def sizes_of(architecture, hidden, inner, context, epsilon, key_heads):
     sizes = {"block_count": 2, "embedding_length": hidden, "feed_forward_length": inner, "context_length": context}
-    sizes |= {"attention.head_count": 4, "attention.head_count_kv": key_heads, "attention.layer_norm_rms_epsilon": epsilon}
+    sizes |= {
+        "attention.head_count": 4,
+        "attention.head_count_kv": key_heads,
+        "attention.layer_norm_rms_epsilon": epsilon,
+    }
     return {"general.architecture": architecture} | {f"{architecture}.{name}": size for name, size in sizes.items()}
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from glm_doctor_quant.common.text import Text
@@ -10,7 +12,7 @@ from .. import checkpoints
 from .help import command, option
 from .output import ANY_PATH, Output, speaks
 from .progress import progress_of
-from .writing import dtype_option, group_size_option, out_option, report
+from .writing import dtype_option, form_option, group_size_option, out_or_file_option, report
 
 
 @command(
@@ -25,11 +27,13 @@ from .writing import dtype_option, group_size_option, out_option, report
     examples=(
         "glm-doctor merge ./chatglm2-6b ./lora --out ./merged",
         "glm-doctor merge ./chatglm2-6b ./lora --out ./merged-int4 --bits 4",
+        "glm-doctor merge ./chatglm2-6b ./lora --out ./model.gguf --bits 4",
     ),
 )
 @click.argument("base", type=ANY_PATH)
 @click.argument("adapter", type=ANY_PATH)
-@out_option
+@out_or_file_option
+@form_option(checkpoints.MERGED_FORMS)
 @option(
     "--bits",
     type=click.Choice(["4", "8"]),
@@ -38,10 +42,6 @@ from .writing import dtype_option, group_size_option, out_option, report
 @group_size_option
 @dtype_option
 @speaks
-def merge(
-    output: Output, base: str, adapter: str, out: str, bits: str | None, group_size: int | None, dtype: str | None
-) -> int:
+def merge(output: Output, base: str, adapter: str, out: str, bits: str | None, **options: Any) -> int:
     size = int(bits) if bits else None
-    progress = progress_of(output)
-    written = checkpoints.merge(base, adapter, out, bits=size, group_size=group_size, dtype=dtype, progress=progress)
-    return report(output, written)
+    return report(output, checkpoints.merge(base, adapter, out, bits=size, progress=progress_of(output), **options))

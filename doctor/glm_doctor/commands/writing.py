@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from typing import Any
 
 import click
 
@@ -32,6 +33,15 @@ out_option = option(
     metavar="DIR",
     help=Text("The folder to write. It must not exist yet.", "要写入的目录，不能已经存在。"),
 )
+out_or_file_option = option(
+    "--out",
+    required=True,
+    type=ANY_PATH,
+    metavar="PATH",
+    help=Text(
+        "The folder, or the .gguf file, to write. It must not exist yet.", "要写入的目录或 .gguf 文件，不能已经存在。"
+    ),
+)
 dtype_option = option(
     "--dtype",
     type=click.Choice(FLOAT_DTYPES),
@@ -57,6 +67,14 @@ trust_option = option(
     is_flag=True,
     help=Text("Let calibration run the model's own code.", "允许校准过程运行模型自带的代码。"),
 )
+
+
+def form_option(forms: tuple[str, ...]) -> Any:
+    words = Text(
+        "The form to write.  [default: gguf if --out ends in .gguf, else {usual}]",
+        "要写出的格式。  [默认：--out 以 .gguf 结尾时为 gguf，否则为 {usual}]",
+    )
+    return option("--to", type=click.Choice(forms), help=words.format(usual=forms[0]))
 
 
 def report(output: Output, written: Written) -> int:

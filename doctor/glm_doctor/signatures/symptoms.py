@@ -65,8 +65,8 @@ OLD_ENGINE = _cause(
     "engine-too-old",
 )
 OLD_GGUF = _cause(
-    "The GGUF file comes from an early converter. Convert it again with the newest llama.cpp.",
-    "GGUF 文件是用早期的转换脚本生成的。请用最新的 llama.cpp 重新转换。",
+    "The GGUF file comes from an early converter. Convert it again with `glm-doctor convert FOLDER --out MODEL.gguf`.",
+    "GGUF 文件是用早期的转换脚本生成的。请用 `glm-doctor convert FOLDER --out MODEL.gguf` 重新转换。",
 )
 BAD_WEIGHTS = _cause(
     "The weights hold NaN from a failed training run, or zeros from a broken download.",

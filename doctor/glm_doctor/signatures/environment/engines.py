@@ -168,8 +168,10 @@ define(
             'Error: unsupported architecture "{name}"',
             when=lambda values: values["name"].endswith((*GENERATES, "Model")),
             detail=Text(
-                "Ollama imports few architectures from safetensors. Convert the model to GGUF, and import that.",
-                "Ollama 只能从 safetensors 导入少数几种架构。请先把模型转换为 GGUF 再导入。",
+                "Ollama imports few architectures from safetensors. Convert the model to GGUF with "
+                "`glm-doctor convert FOLDER --out MODEL.gguf`, and import the Modelfile that it writes.",
+                "Ollama 只能从 safetensors 导入少数几种架构。请先用 `glm-doctor convert FOLDER --out MODEL.gguf` "
+                "把模型转换为 GGUF，再导入它生成的 Modelfile。",
             ),
         ),
         *clues(

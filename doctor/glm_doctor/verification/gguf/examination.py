@@ -132,7 +132,11 @@ def _require_a_model(path: Path, file: gguf.GgufFile) -> None:
 
 
 def _judge_damage(
-    file: gguf.GgufFile, inspection: measuring.Inspection, verdicts: Verdicts, progress: StageProgress, faithful: Collection[str] = ()
+    file: gguf.GgufFile,
+    inspection: measuring.Inspection,
+    verdicts: Verdicts,
+    progress: StageProgress,
+    faithful: Collection[str] = (),
 ) -> set[str]:
     """Returns the tensors that are not finite. Empty rows in the `faithful` ones are padding, or the original's own."""
     damage = inspection.damage(partial(progress, INSPECTING))

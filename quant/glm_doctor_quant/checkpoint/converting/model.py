@@ -81,7 +81,7 @@ def native_model(model: Checkpoint, dtype: str | None, keep_codes: bool = False)
                 model.folder, f"the native GLM has no place for {name}", f"原生 GLM 中没有与 {name} 对应的权重"
             )
     _require_shapes(weights, config, model.folder)
-    tokenizer = fast_tokenizer(model.folder, config["max_position_embeddings"])
+    tokenizer = fast_tokenizer(model, config["max_position_embeddings"])
     generation = read_settings(model.folder / "generation_config.json") or CHAT_SAMPLING
     stops = (settings.get("eos_token_id") for settings in (model.config, generation))
     stop_ids = [id for ids in stops for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]

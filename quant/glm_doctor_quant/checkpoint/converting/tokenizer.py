@@ -6,14 +6,14 @@ import base64
 import json
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...common.chat_templates import BREAK
 from ...common.decoding import decode
 from ...common.families import CONVERTIBLE, Family, Prompt, of_all
 from ...common.text import DoctorError
-from ..files.settings import json_bytes, read_settings
+from ..files.reader import Checkpoint
+from ..files.settings import json_bytes
 
 END_OF_TURN = of_all(lambda family: family.prompt.stops[1:], CONVERTIBLE)
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -28,17 +28,16 @@ class FastTokenizer(NamedTuple):
     pad_id: int
 
 
-def fast_tokenizer(folder: Path, longest: int) -> FastTokenizer:
-    path = folder / "tokenizer.model"
-    settings = read_settings(folder / "tokenizer_config.json")
-    if not path.is_file():
+def fast_tokenizer(model: Checkpoint, longest: int) -> FastTokenizer:
+    folder, settings = model.folder, model.settings("tokenizer_config.json")
+    if "tokenizer.model" not in model.files:
+        path = folder / "tokenizer.model"
         raise DoctorError(f"{path} is missing; copy it from the original model", f"缺少 {path}，请从原模型复制")
-    jinja = folder / "chat_template.jinja"
-    data = path.read_bytes()
+    data = model.content("tokenizer.model")
     try:
-        template = decode(jinja.read_bytes()) if jinja.is_file() else settings.get("chat_template")
-        added = added_tokens(settings, read_settings(folder / "added_tokens.json"))
-        family = tokenizer_family(folder, data, settings)
+        template = decode(model.content("chat_template.jinja")) or settings.get("chat_template")
+        added = added_tokens(settings, model.settings("added_tokens.json"))
+        family = tokenizer_family(model, data, settings)
         prompt = family.prompt
         end = prompt.stops[0]
         if family.word_pattern:
@@ -88,12 +87,12 @@ def added_tokens(settings: Mapping[str, Any], by_content: Mapping[str, Any]) -> 
     return added
 
 
-def tokenizer_family(folder: Path, vocabulary: bytes, settings: Mapping[str, Any]) -> Family:
+def tokenizer_family(model: Checkpoint, vocabulary: bytes, settings: Mapping[str, Any]) -> Family:
     if re.match(rb"[\w+/=]+ \d+\r?\n", vocabulary):
         return next(family for family in CONVERTIBLE if family.word_pattern)
     # ChatGLM2 and 3 share a vocabulary file. Only their code, or failing that their name, tells them apart.
     families = {family.name.lower(): family for family in CONVERTIBLE if family.prompt.markers}
-    if code := b"".join(path.read_bytes() for path in folder.glob("tokenization*.py")):
+    if code := b"".join(model.content(name) for name in model.files if re.fullmatch(r"tokenization.*\.py", name)):
         first, *later = families.values()
         return next((family for family in later if family.prompt.markers[-1].encode() in code), first)
     if found := re.search("|".join(families), json.dumps(settings).lower()):

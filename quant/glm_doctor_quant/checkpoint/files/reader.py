@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,6 +62,11 @@ class Checkpoint:
             return json_bytes(self.config)
         file = self.files.get(name, b"")
         return file if isinstance(file, bytes) else file.read_bytes()
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file's object, or an empty one. After a merge, it need not be the one in `folder`."""
+        file = self.files.get(name, b"{}")
+        return json.loads(file) if isinstance(file, bytes) else read_settings(file)
 
 
 def read_model(folder: Path, keep_codes: bool = True) -> Checkpoint:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...common.text import DoctorError, Text
 from ..files.reader import Checkpoint
@@ -26,28 +26,56 @@ TOO_LARGE = Text(
 )
 
 
-def with_codes(model: Checkpoint, bits: int, group_size: int | None) -> Checkpoint:
+@dataclass(frozen=True)
+class Storage:
+    """What the user asked for. Making one raises DoctorError if a GGUF file cannot have it."""
+
+    bits: int | None  # without them, nothing is quantized anew
+    group_size: int | None
+    dtype: str | None
+    keeps_floats: bool = False  # `merge` leaves a layer in floats where rounding would take the fine-tune away
+
+    def __post_init__(self) -> None:
+        if self.bits is not None:
+            require_bits(self.bits)
+        if self.dtype is not None:
+            require_a_dtype(self.dtype)
+        size = self.group_size
+        if size is not None and (type(size) is not int or size < 0 or size % BLOCK):
+            raise DoctorError(
+                f"GGUF has a scale for every {BLOCK} weights, so --group-size must be a multiple of that or 0, "
+                f"not {size!r}",
+                f"GGUF 每 {BLOCK} 个权重有一个缩放系数，因此 --group-size 必须是它的倍数或 0，不能是 {size!r}",
+            )
+
+    def may_round(self, weight: Weight) -> bool:
+        return bool(weight.bits) or not self.keeps_floats
+
+
+def with_codes(model: Checkpoint, storage: Storage) -> Checkpoint:
     """With the codes that `quantize` would choose for the layers that it knows. This reads the weights."""
+    bits, group_size = storage.bits, storage.group_size
+    assert bits
     linears = {name: model.weights[name] for name in block_linears(model.weights)}
-    floats = [name for name, weight in linears.items() if not 0 < weight.bits <= bits]
-    fitting = [name for name in floats if linears[name].shape[1] % BLOCK == 0]
+    finer = [name for name, weight in linears.items() if storage.may_round(weight) and not 0 < weight.bits <= bits]
+    fitting = [name for name in finer if linears[name].shape[1] % BLOCK == 0]
     if not fitting:
         return model
     target = quantize_checkpoint(model, bits, BLOCK if group_size is None else group_size)
     return replace(model, weights=model.weights | {name: target.weights[name] for name in fitting})
 
 
-def stored_as(description: Description, bits: int | None, group_size: int | None, dtype: str | None) -> Description:
-    """Each tensor gets the dtype, or the bits, that the file is to have. Without `bits`, nothing is quantized anew."""
-    _require_options(bits, group_size, dtype)
-    tensors = {}
+def stored_as(description: Description, storage: Storage) -> Description:
+    """Each tensor gets the dtype, or the bits, that the file is to have."""
+    tensors, dtype = {}, storage.dtype
     misfits: dict[Text, list[str]] = {NOT_IN_BLOCKS: [], TOO_LARGE: []}
     for name, weight in description.tensors.items():
         if len(weight.shape) == 1 or ROUTERS.search(name):
             tensors[name] = exactly_in_floats(weight)
             continue
+        bits = storage.bits if storage.may_round(weight) or IN_INT8.search(name) else None
         if bits and weight.shape[-1] % BLOCK == 0:
-            weight = _in_codes(name, weight, bits, group_size)
+            weight = _in_codes(name, weight, bits, storage.group_size)
         if weight.bits and (weight.group_size or weight.shape[-1]) % BLOCK == 0:
             tensors[name] = weight
             continue
@@ -61,19 +89,6 @@ def stored_as(description: Description, bits: int | None, group_size: int | None
             tensors[name] = replace(in_floats(weight), dtype=dtype or own)
     notes = (note.format(count=len(names), name=names[0]) for note, names in misfits.items() if names)
     return replace(description, tensors=tensors, notes=(*description.notes, *notes))
-
-
-def _require_options(bits: int | None, group_size: int | None, dtype: str | None) -> None:
-    if bits is not None:
-        require_bits(bits)
-    if dtype is not None:
-        require_a_dtype(dtype)
-    if group_size is not None and (type(group_size) is not int or group_size < 0 or group_size % BLOCK):
-        raise DoctorError(
-            f"GGUF has a scale for every {BLOCK} weights, so --group-size must be a multiple of that or 0, "
-            f"not {group_size!r}",
-            f"GGUF 每 {BLOCK} 个权重有一个缩放系数，因此 --group-size 必须是它的倍数或 0，不能是 {group_size!r}",
-        )
 
 
 def _in_codes(name: str, weight: Weight, bits: int, group_size: int | None) -> Weight:

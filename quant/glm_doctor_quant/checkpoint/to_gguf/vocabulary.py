@@ -17,7 +17,6 @@ from ...common.text import DoctorError, Text
 from ..converting.model import CHAT_SAMPLING
 from ..converting.tokenizer import added_tokens, fast_tokenizer, is_spelt, respelt, tokenizer_family
 from ..files.reader import Checkpoint
-from ..files.settings import read_settings
 from .pieces import NEVER_MERGED, Pieces, from_json, from_sentencepiece
 
 SAMPLING: dict[str, type] = {"temperature": float, "top_k": int, "top_p": float, "repetition_penalty": float}
@@ -54,8 +53,8 @@ def read_vocabulary(model: Checkpoint, rows: int) -> Vocabulary:
 
 
 def _vocabulary(model: Checkpoint, rows: int) -> Vocabulary:
-    settings = read_settings(model.folder / "tokenizer_config.json")
-    generation = read_settings(model.folder / "generation_config.json")
+    settings = model.settings("tokenizer_config.json")
+    generation = model.settings("generation_config.json")
     family, pieces = _read_pieces(model, settings)
     if max(pieces.tokens) >= rows:
         raise ValueError(f"it has the id {max(pieces.tokens)}, and the model has only {rows} embeddings")
@@ -114,24 +113,24 @@ def _listed(settings: Mapping[str, Any]) -> list[Any]:
 
 def _read_pieces(model: Checkpoint, settings: Mapping[str, Any]) -> tuple[Family, Pieces]:
     """The family too, because only the tokenizer tells ChatGLM's generations apart."""
-    folder, family = model.folder, family_of(model.config)
+    family = family_of(model.config)
     data = model.content("tokenizer.model")
-    is_fast = (folder / "tokenizer.json").is_file() and not (data and families_by_code(model.config))
+    is_fast = "tokenizer.json" in model.files and not (data and families_by_code(model.config))
     if is_fast:
-        pieces = from_json(read_settings(folder / "tokenizer.json"))
+        pieces = from_json(model.settings("tokenizer.json"))
     elif not data:
         raise ValueError("tokenizer.json or tokenizer.model is missing; copy it from the original model")
     else:
         if family.native_type:
-            family = tokenizer_family(folder, data, settings)
+            family = tokenizer_family(model, data, settings)
         if family.word_pattern:
-            pieces = from_json(json.loads(fast_tokenizer(folder, 0).files["tokenizer.json"]))
+            pieces = from_json(json.loads(fast_tokenizer(model, 0).files["tokenizer.json"]))
         else:
             pieces = from_sentencepiece(data)
         for marker in family.prompt.markers:
             kind = TokenType.CONTROL if is_spelt(marker, family.prompt) else TokenType.UNUSED
             pieces.tokens[len(pieces.tokens)] = (marker, kind)
-    for id, token in added_tokens(settings, read_settings(folder / "added_tokens.json")).items():
+    for id, token in added_tokens(settings, model.settings("added_tokens.json")).items():
         if id not in pieces.tokens or (not family.prompt.markers and pieces.tokens[id][1] == TokenType.NORMAL):
             pieces.add(id, token)
     return family, pieces
