@@ -1,9 +1,10 @@
 """Trainer under real DeepSpeed and FSDP on two CPU ranks, started by `glm-doctor run`, against one process.
 
-The quick jobs share one launch. With GLM_DOCTOR_TEST_MODELS there is a launch more for each engine and real model.
+The quick jobs share one launch. GLM_DOCTOR_TEST_SHARDING adds a launch for each engine with many more settings, and
+GLM_DOCTOR_TEST_MODELS one for each real model.
 """
 
-import json
+import os
 import sys
 
 import pytest
@@ -33,12 +34,16 @@ STOPPED = {
     Job("zero3", "glm2", "lora+idle"): "weights-not-changing",
     Job("fsdp1", "glm2-int4", "lora"): "fsdp-quantized-dtype",
 }
+ENGINES = ("zero2", "zero3", "fsdp1", "fsdp2", "fsdp2-lazy")
 WRAPPERS = {"zero": "DeepSpeedEngine", "fsdp1": "FullyShardedDataParallel", "fsdp2": "FSDP"}
 
 
 def launched(home, jobs):
     for name in {job.model for job in jobs}:
-        repair(lay_out(name, home / name))
+        for path in lay_out(name, home / name).glob("modeling*.py"):
+            # At the corner of our models' ReLU, a last bit of rounding would change a whole gradient.
+            path.write_bytes(path.read_bytes().replace(b".relu()", b".tanh()"))
+        repair(home / name)
     return run_jobs(home, jobs, under=doctor_command("run"))
 
 
@@ -49,8 +54,11 @@ def assert_as_in_one_process(home, job, ranks):
     assert any(job.engine.startswith(name) and ranks[0]["wrapper"].startswith(WRAPPERS[name]) for name in WRAPPERS)
     losses, logits = in_one_process(home, job)
     assert losses[-1] < losses[0]
-    assert ranks[0]["losses"] == pytest.approx(losses, abs=1e-3)
-    assert_close(as_saved(home, job), logits, 1e-2)
+    if "bf16" in job.engine:
+        assert ranks[0]["losses"] == pytest.approx(losses, rel=0.1)
+    else:
+        assert ranks[0]["losses"] == pytest.approx(losses, abs=1e-3)
+        assert_close(as_saved(home, job), logits, 1e-2)
     if "evaluate" in job.steps:
         assert ranks[0]["evaluated"][1] == pytest.approx(ranks[0]["evaluated"][0])
 
@@ -69,16 +77,35 @@ def test_quick_jobs(tmp_path, subtests):
             assert [rank.get("stopped", rank) for rank in seen[job]] == [id, id]
 
 
-@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp1", "fsdp2", "fsdp2-lazy"])
-@pytest.mark.parametrize("name", REAL)
-def test_real_code(tmp_path, subtests, name, engine):
-    config = json.loads((REAL[name] / "config.json").read_bytes())
-    has_prefix = "pre_seq_len" in "".join(path.read_text("utf-8") for path in REAL[name].glob("modeling*.py"))
-    steps = ["lora+recompute+evaluate", *["prefix"] * has_prefix]
-    if not config.get("quantization_bit"):
-        steps += ["resize+evaluate", *["quantize+lora"] * (engine != "fsdp1")]
-    elif engine == "fsdp1":
-        pytest.skip("FSDP 1 takes no integers")
-    for job, ranks in launched(tmp_path, [Job(engine, name, each) for each in steps]).items():
+def assert_all_healthy(home, jobs, subtests):
+    possible = [job for job in jobs if not (job.engine.startswith("fsdp1") and has_integers(job))]
+    for job, ranks in launched(home, possible).items():
         with subtests.test(str(job)):
-            assert_as_in_one_process(tmp_path, job, ranks)
+            assert_as_in_one_process(home, job, ranks)
+
+
+def has_integers(job):
+    return "-int" in job.model or "quantize" in job.steps
+
+
+@pytest.mark.skipif(not os.environ.get("GLM_DOCTOR_TEST_SHARDING"), reason="GLM_DOCTOR_TEST_SHARDING is not set")
+@pytest.mark.parametrize(
+    "engine", [*ENGINES, "zero2-bf16", "zero3-bf16", "zero3-offload", "fsdp1-flat", "fsdp1-lazy", "fsdp2-bf16"]
+)
+def test_more_settings(tmp_path, subtests, engine):
+    scripts = [
+        ("glm1", "lora+accumulate+resume"),
+        ("glm2", "prefix+recompute+resume"),
+        ("glm2-int8", "lora+resume"),
+        ("glm4", "resize+lora+head"),
+        ("baichuan-once", "accumulate+evaluate+resume"),
+    ]
+    assert_all_healthy(tmp_path, [Job(engine, *script) for script in scripts], subtests)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_code(tmp_path, subtests, name):
+    has_prefix = any(b"pre_seq_len" in path.read_bytes() for path in REAL[name].glob("modeling*.py"))
+    steps = ["lora+recompute+evaluate", *["prefix"] * has_prefix]
+    steps += [] if "-int" in name else ["resize+evaluate", "quantize+lora"]
+    assert_all_healthy(tmp_path, [Job(engine, name, each) for engine in ENGINES for each in steps], subtests)

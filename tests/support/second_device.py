@@ -10,7 +10,7 @@ from functools import cache, wraps
 import safetensors.torch
 import torch
 from torch.utils import _python_dispatch, backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_map
 
 KIND = "npu"
 CAN_INSTALL = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
@@ -124,7 +124,7 @@ def without_values(cls):
 
 
 def computed(function, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)]
     on_card = [tensor for tensor in tensors if isinstance(tensor, OnCard)]
     device = kwargs.get("device")
     ends_on_card = bool(on_card) if device is None else device.type == KIND

@@ -28,9 +28,8 @@ NEW_ROWS = 3
 
 
 class Job(NamedTuple):
-    engine: (
-        str  # zero2, zero3, fsdp1 or fsdp2. ZeRO takes `-bf16`. With `-lazy`, FSDP's rank 0 alone loads the weights.
-    )
+    # zero2, zero3, fsdp1 or fsdp2, and options such as `-bf16`. With `-lazy`, FSDP's rank 0 alone loads the weights.
+    engine: str
     model: str
     steps: str  # what the script does between loading and training, joined by `+`
 
@@ -69,7 +68,8 @@ def prepared(folder, steps):
     if "prompt" in steps:
         return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
     if "lora" in steps:
-        model = add_lora(model)
+        head = next(name for name, _ in model.named_modules() if name.endswith(("lm_head", "output_layer")))
+        model = add_lora(model, modules_to_save=[head.rpartition(".")[2]] if "head" in steps else None)
     if "own-state" in steps:  # as many scripts of 2023 have it
         whole = model.state_dict
         model.state_dict = lambda *args, **kwargs: whole(*args, **kwargs)
@@ -82,6 +82,7 @@ def arguments(out, steps, **settings):
     adam = {"optim": "adamw_torch", "learning_rate": 1e-2, "adam_epsilon": 1e-2, "max_grad_norm": 0}
     adam |= {"learning_rate": 0.0} if "idle" in steps else {}
     asked = {"gradient_checkpointing": "recompute" in steps, "remove_unused_columns": False}
+    asked |= {"save_strategy": "steps", "save_steps": 3} if "resume" in steps else {}
     return transformers.TrainingArguments(str(out), **usual | adam | asked | settings)
 
 
@@ -112,33 +113,37 @@ def as_saved(home, job):
 
 
 def engine_settings(engine):
+    options = engine.split("-")[1:]
     if engine.startswith("zero"):
         zero = {"stage": int(engine[4]), "stage3_gather_16bit_weights_on_model_save": True}
+        zero |= {"offload_param": {"device": "cpu"}} if "offload" in options else {}
         # By default small weights stay whole, and all of a tiny model's are small.
         zero |= {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
         sizes = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
         config = {"zero_optimization": zero, "train_batch_size": "auto", "bf16": {"enabled": "auto"}, **sizes}
-        return {"deepspeed": config, "bf16": engine.endswith("-bf16")}
-    is_lazy = engine.endswith("-lazy")
+        return {"deepspeed": config, "bf16": "bf16" in options}
+    is_lazy = "lazy" in options
     # As `accelerate launch` sets them.
     os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING=str(is_lazy))
     config = {"version": int(engine[4]), "cpu_ram_efficient_loading": is_lazy, "sync_module_states": is_lazy}
-    return {"fsdp": "full_shard auto_wrap", "fsdp_config": config | {"state_dict_type": "FULL_STATE_DICT"}}
+    config |= {"state_dict_type": "FULL_STATE_DICT"} | ({"use_orig_params": False} if "flat" in options else {})
+    return {"fsdp": "full_shard auto_wrap", "fsdp_config": config, "bf16": "bf16" in options}
 
 
-def on_this_rank(job, seen):
-    out = Path(str(job))
-    args = arguments(out, job.steps, per_device_train_batch_size=2, **engine_settings(job.engine))
+def on_this_rank(job, seen, checkpoint=None):
+    out, batches = Path(str(job)), 2 if "accumulate" in job.steps else 1
+    sizes = {"per_device_train_batch_size": 2 // batches, "gradient_accumulation_steps": batches}
+    args = arguments(out, job.steps, **sizes, **engine_settings(job.engine))
     model = prepared(Path(job.model), job.steps)
     with gathered(model.parameters()):
         drawn = {name: weight.detach().clone() for name, weight in model.named_parameters() if is_drawn(name)}
-    if args.should_save:
+    if args.should_save and not checkpoint:
         torch.save(drawn, out / "drawn.pt")
     rows = rows_for(Path(job.model))
     trainer = transformers.Trainer(model, args, train_dataset=rows, callbacks=[glm_doctor.DoctorCallback()])
-    seen["found"] = [found.id for found in glm_doctor.preflight(trainer, raise_on_error=False).findings]
+    seen["found"] += [found.id for found in glm_doctor.preflight(trainer, raise_on_error=False).findings]
     try:
-        trainer.train()
+        trainer.train(checkpoint)
     except glm_doctor.PreflightError as error:
         seen["stopped"] = error.report.errors[0].id
         return
@@ -199,9 +204,11 @@ def main():
     environment = dict(os.environ)
     for job in listed_jobs():
         Path(str(job)).mkdir(exist_ok=True)
-        seen = {}
+        seen = {"found": []}
         try:
             on_this_rank(job, seen)
+            if "resume" in job.steps:
+                on_this_rank(job, seen, f"{job}/checkpoint-3")
         except Exception:
             seen["error"] = traceback.format_exc()
         Path(str(job), f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
