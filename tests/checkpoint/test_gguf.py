@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import gguf
 import pytest
@@ -17,6 +16,7 @@ from support.checkpoints import edit_json, save_adapter, varied_lines
 from support.convertible import remote_model
 from support.interruptions import FINISHED, REFUSED, WRITES, at_step, fill_disk, in_child, kill
 from support.servable import baichuan, change_weights, native
+from support.systems import not_on_windows
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
 QUERIES_IN_PAIRS = [head + row + half for head in range(0, 64, 16) for row in range(8) for half in (0, 8)]
@@ -261,7 +261,7 @@ def test_nothing_is_overwritten(model):
             to_gguf(model, name)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+@not_on_windows("fork")
 @pytest.mark.parametrize("fault", [kill, fill_disk])
 def test_a_fault_at_any_step_leaves_no_partial_file(model, fault):
     out = to_gguf(model).out

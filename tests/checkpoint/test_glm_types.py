@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from transformers.models.auto import modeling_auto
 
 from glm_doctor.checkpoints import merge, quantize
@@ -61,7 +61,7 @@ def base(request, tmp_path_factory):
     usual = transformers.AutoConfig.for_model(request.param).to_dict()
     torch.manual_seed(0)
     auto.from_config(transformers.AutoConfig.for_model(**shrunk(usual))).save_pretrained(folder)
-    state = load_file(folder / "model.safetensors")
+    state = load((folder / "model.safetensors").read_bytes())  # Windows cannot replace a file that is mapped
     blocks = next(name for name in state if name.endswith("layers.3.input_layernorm.weight") and "audio" not in name)
     state[blocks.partition("layers.3")[0] + DRAFT] = torch.randn(32, 64)
     save_file(state, folder / "model.safetensors", {"format": "pt"})

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import resource
 import shutil
 import signal
 import sys
@@ -58,6 +57,8 @@ def in_child(prepare, job):
 
 
 def interrupt_merge():
+    import resource  # which Windows lacks
+
     job = *_, out = [Path(argument) for argument in sys.argv[1:]]
     writer.SHARD_BYTES = 40_000
     merge(*job)

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import pre_tokenizers
 
@@ -74,7 +74,7 @@ def native(kind, folder, **settings):
 
 def change_weights(folder, change):
     path = folder / "model.safetensors"
-    save_file({name: value.clone() for name, value in change(load_file(path)).items()}, path, {"format": "pt"})
+    save_file({name: value.clone() for name, value in change(load(path.read_bytes())).items()}, path, {"format": "pt"})
 
 
 def baichuan(folder, is_13b):
