@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import gguf
 import pytest
