@@ -38,6 +38,11 @@ LOGS = [
         "A new version of the following files was downloaded from https://huggingface.co/THUDM/chatglm2-6b:\n- configuration_chatglm.py\n. Make sure to double-check they do not contain any added malicious code.",
     ),
     (
+        "zero3-modules-to-save",
+        "AttributeError: 'Linear' object has no attribute 'ds_grads_remaining'",
+        "AttributeError: 'Parameter' object has no attribute 'ds_numel'",
+    ),
+    (
         "norm-head-sharded",
         "AssertionError: Each distinct composable distributed API can only be applied to a module once. fully_shard has already been applied to the following module:\nNormHead()",
         "AssertionError: Each distinct composable distributed API can only be applied to a module once. fully_shard has already been applied to the following module:\nLinear(in_features=8)",

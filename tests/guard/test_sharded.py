@@ -24,7 +24,7 @@ PREFIX = Job("zero3", "glm2-int4", "prefix")
 HEALTHY = [
     PREFIX,
     Job("zero3", "baichuan-once", "resize+evaluate"),
-    Job("zero3", "glm2", "quantize+lora+recompute"),
+    Job("zero3", "glm2", "quantize+lora+head+recompute"),
     Job("zero2", "glm1", "resize"),
     Job("fsdp1", "glm2", "lora+own-state"),
     Job("fsdp2-lazy", "baichuan-once", "quantize+lora+evaluate"),
@@ -78,14 +78,14 @@ def test_quick_jobs(tmp_path, subtests):
 
 
 def assert_all_healthy(home, jobs, subtests):
-    possible = [job for job in jobs if not (job.engine.startswith("fsdp1") and has_integers(job))]
-    for job, ranks in launched(home, possible).items():
+    for job, ranks in launched(home, [*filter(is_possible, jobs)]).items():
         with subtests.test(str(job)):
             assert_as_in_one_process(home, job, ranks)
 
 
-def has_integers(job):
-    return "-int" in job.model or "quantize" in job.steps
+def is_possible(job):
+    """FSDP 1 takes no integers, and peft hangs under it while rank 0 saves a whole head."""
+    return not (job.engine.startswith("fsdp1") and any(word in str(job) for word in ("-int", "quantize", "head")))
 
 
 @pytest.mark.skipif(not os.environ.get("GLM_DOCTOR_TEST_SHARDING"), reason="GLM_DOCTOR_TEST_SHARDING is not set")

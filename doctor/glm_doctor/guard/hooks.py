@@ -26,6 +26,10 @@ READ_AS_BYTES = Text(
     "sentencepiece cannot open a path with Chinese in it, so it is handed the file's bytes",
     "sentencepiece 无法打开含中文的路径，因此改为直接把文件内容交给它",
 )
+OWN_HOOKS = Text(
+    "ZeRO-3 gives peft's wrapper of `modules_to_save` hooks of its own",
+    "ZeRO-3 会为 peft 的 `modules_to_save` 包装层单独创建钩子",
+)
 DROPPED_CASTS = Text(
     "autocast around the whole training loop would hide every update, so its casts are dropped after each step; "
     "it does not scale the loss, so in fp16 use `fp16=True` instead, or small gradients are lost",
@@ -47,6 +51,7 @@ def install_hooks() -> None:
     on_import("bitsandbytes", _keep_packed_classes)
     on_import("torch", _watch_autocast)
     on_import("peft", _watch_adapters)
+    on_import("peft", _shard_saved_modules)
     on_import("transformers.integrations.peft", _watch_merged_folders)
 
 
@@ -103,6 +108,12 @@ def _watch_adapters(peft: Any) -> None:
             say_findings([finding(LOADS_AS_NO_OP, loaded_as_zero([adapter], "warning"), language(), "confirmed")])
 
     watch_loads(peft, warn_of_no_op)
+
+
+def _shard_saved_modules(peft: Any) -> None:
+    from glm_doctor_fixes.patches import keep_zero_3_state_apart
+
+    keep_zero_3_state_apart(peft, cache(partial(say_repaired, "zero3-modules-to-save", OWN_HOOKS)))
 
 
 def _watch_merged_folders(integration: Any) -> None:

@@ -165,3 +165,21 @@ define(
     ),
     in_live_model=_integers_under_fsdp,
 )
+
+define(
+    "zero3-modules-to-save",
+    Text("ZeRO-3 fails on peft's `modules_to_save`", "ZeRO-3 遇到 peft 的 `modules_to_save` 时出错"),
+    Text(
+        "peft's wrapper answers with the attributes of the module inside it. DeepSpeed then uses that module's hooks for the wrapper.",
+        "peft 的包装层会把内部模块的属性当作自己的属性返回，DeepSpeed 因此把内部模块的钩子用在了包装层上。",
+    ),
+    Text(
+        "Start the job with `glm-doctor run`, or call `glm_doctor.preflight()` at the top of the script. Both repair it. Or use ZeRO-2.",
+        "用 `glm-doctor run` 启动任务，或在脚本开头调用 `glm_doctor.preflight()`，两者都会修复它。也可以改用 ZeRO-2。",
+    ),
+    Text(
+        "Dropping `modules_to_save`: a new head or new tokens are then neither trained nor saved.",
+        "去掉 `modules_to_save`：新的输出层或新词元将不会被训练和保存。",
+    ),
+    log=(Clue("object has no attribute 'ds_grads_remaining'"),),
+)
