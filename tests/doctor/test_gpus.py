@@ -10,8 +10,10 @@ import pytest
 from glm_doctor.diagnose import diagnose
 from glm_doctor.facts import Facts
 from glm_doctor.facts.environment import TorchBuild
+from glm_doctor.logs import explain_log
 from glm_doctor.packages.advice import with_package_plan
 from glm_doctor.probes.environment import hardware
+from glm_doctor.report.areas import environment_lines
 from support.machines import CPU_BUILD, machine
 from support.models import lay_out, repair
 from support.nvml import MIB, Card, Driver, uuid_of
@@ -50,6 +52,10 @@ def probed(monkeypatch):
 
 def about_gpus(environment):
     return [finding for finding in diagnose(Facts(environment), "en").findings if finding.area == "gpu"]
+
+
+def gpu_line(environment):
+    return next(line.words.en for line in environment_lines(diagnose(Facts(environment), "en")) if line.area == "gpu")
 
 
 @pytest.mark.parametrize(
@@ -108,6 +114,36 @@ def test_a_fault_of_nvml_is_an_unknown_fact(probed, fault):
     assert (environment.can_use_cuda, about_gpus(environment)) == (True, [])
 
 
+@pytest.mark.parametrize(
+    ("code", "is_certain"),
+    [
+        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, True),
+        (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, True),
+        (pynvml.NVML_ERROR_OPERATING_SYSTEM, False),
+        (pynvml.NVML_ERROR_NO_PERMISSION, False),
+        (pynvml.NVML_ERROR_UNKNOWN, False),
+    ],
+)
+def test_only_a_dead_driver_proves_that_there_is_no_gpu(probed, code, is_certain):
+    environment = probed(Driver(init_error=code))
+    report = diagnose(Facts(environment), "en")
+    assert (environment.is_cpu_only, NO_GPU in report.skipped) == (is_certain, not is_certain)
+    assert str(pynvml.NVMLError(code)) in gpu_line(environment)
+
+
+@pytest.mark.parametrize(
+    ("card", "torch", "ending"),
+    [
+        (GTX_1060, CU121, "; too old for bf16, flash-attn 2"),
+        (V100, CU121, "; too old for bf16, flash-attn 2"),
+        (RTX_5090, CU130, "; fit for bf16, flash-attn 2, bitsandbytes"),
+        (RTX_5090, CU121, "; driver 580.178.04"),
+    ],
+)
+def test_what_a_card_is_called_fit_for(probed, card, torch, ending):
+    assert gpu_line(probed(Driver(cards=(card,)), torch)).endswith(ending)
+
+
 def test_cuda_compat_lifts_the_drivers_limit(probed, tmp_path):
     (tmp_path / "compat").mkdir()
     driver, path = Driver("470.82.01", (V100,)), str(tmp_path / "compat")
@@ -131,6 +167,7 @@ def test_the_newest_torch_is_advised_only_for_a_card_that_it_has_code_for(probed
         any("pip install" in finding.remedy and "--unsafe" in finding.remedy for finding in report.findings)
         == is_advised
     )
+    assert any("--torch-backend=cu126 torch`" in finding.remedy for finding in report.findings) != is_advised
 
 
 @pytest.mark.parametrize(("card", "is_found"), [(P100, True), (H100, True), (RTX_5090, True), (RTX_4090, False)])
@@ -145,6 +182,15 @@ def test_chatglms_own_kernels(probed, tmp_path, card, is_found):
     assert remedies() == ([True] if is_found else [])
     repair(folder)
     assert remedies() == []
+
+
+@pytest.mark.parametrize(("package", "id"), [("cpm_kernels", "int4-kernels-lack-the-gpu"), ("torch", NO_CODE)])
+def test_a_log_shows_whose_kernels_lack_the_card(package, id):
+    log = (
+        f'Traceback (most recent call last):\n  File "/env/site-packages/{package}/cuda.py", line 216, in check\n'
+        "RuntimeError: CUDA Error: no kernel image is available for execution on the device"
+    )
+    assert [finding.id for finding in explain_log(log, "en").findings] == [id]
 
 
 def test_deep_fails_when_torch_cannot_reach_a_card_that_nvml_lists(probed, tmp_path, monkeypatch):

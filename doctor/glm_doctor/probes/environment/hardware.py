@@ -15,6 +15,7 @@ from glm_doctor_fixes.libraries import read_if_possible
 from ...facts.environment import UUID_LETTERS, Gpu, Memory, Nvidia
 
 NO_DRIVER_INSTALLED = 12  # NVML_ERROR_LIBRARY_NOT_FOUND
+STOP_CUDA_TOO = (9, 18)  # the driver is not loaded, or differs from its libraries. CUDA may outlive NVML's other faults
 AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 JETSON_RELEASE = Path("/etc/nv_tegra_release")
 WSL_GPU = Path("/dev/dxg")
@@ -59,7 +60,7 @@ def probe_nvidia() -> Nvidia:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         if error.value != NO_DRIVER_INSTALLED:
-            return Nvidia("broken", error=str(error))
+            return Nvidia("broken" if error.value in STOP_CUDA_TOO else "unknown", error=str(error))
         return Nvidia("unknown", error="this Jetson has no NVML") if JETSON_RELEASE.exists() else Nvidia("absent")
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     return Nvidia(

@@ -41,7 +41,7 @@ def torch_and_gpu_facts(environment: Environment) -> TorchBuild:
     return environment.torch
 
 
-def _install_torch(environment: Environment) -> Text | None:
+def install_torch(environment: Environment) -> Text | None:
     """The command for the newest build that has code for every card, and runs on the driver."""
     capabilities = [gpu.capability for gpu in environment.nvidia.visible_gpus if gpu.capability]
     driver = int((environment.nvidia.driver or "0").split(".")[0])
@@ -52,8 +52,8 @@ def _install_torch(environment: Environment) -> Text | None:
             and all(first <= it <= last and it not in JETSONS for it in capabilities)
         ):
             python = environment.python.executable
-            packages = [name for name in ("torch", "torchvision", "torchaudio") if environment.has(name)]
-            again = [f"--reinstall-package={name}" for name in packages]
+            packages = ["torch", *filter(environment.has, ("torchvision", "torchaudio"))]
+            again = [f"--reinstall-package={name}" for name in filter(environment.has, packages)]
             return INSTALL_TORCH.format(
                 uv=shell_command([python, "-m", "pip", "install", "uv"]),
                 torch=shell_command(
@@ -75,7 +75,7 @@ def _unusable_gpu(environment: Environment) -> Iterator[Sighting]:
             "机器上有 {card}，但 torch {torch} 不含 CUDA",
         )
         yield Sighting(
-            "warning", words.format(torch=torch.version, card=nvidia.gpus[0].name), _install_torch(environment)
+            "warning", words.format(torch=torch.version, card=nvidia.gpus[0].name), install_torch(environment)
         )
     elif nvidia.gpus and torch.cuda and environment.driver_is_too_old:
         words = Text(
@@ -84,7 +84,7 @@ def _unusable_gpu(environment: Environment) -> Iterator[Sighting]:
         )
         floor = DRIVER_FLOORS[int(torch.cuda.split(".")[0])]
         yield Sighting(
-            "warning", words.format(cuda=torch.cuda, floor=floor, driver=nvidia.driver), _install_torch(environment)
+            "warning", words.format(cuda=torch.cuda, floor=floor, driver=nvidia.driver), install_torch(environment)
         )
     elif nvidia.gpus and not nvidia.visible_gpus:
         yield Sighting("info", verbatim(f"CUDA_VISIBLE_DEVICES={nvidia.visible}"))
@@ -164,7 +164,7 @@ def _unsupported_cards(environment: Environment) -> Iterator[Sighting]:
     for gpu in unusable:
         card = "{}: sm_{}{}".format(gpu.name, *gpu.capability or ())
         evidence = verbatim(f"{card}; torch {torch.version}: {', '.join(torch.architectures or ())}")
-        yield Sighting(error_if(len(unusable) == len(cards)), evidence, _install_torch(environment))
+        yield Sighting(error_if(len(unusable) == len(cards)), evidence, install_torch(environment))
     if not unusable and (torch.architectures is None or any(gpu.capability is None for gpu in cards)):
         raise UnknownError("torch's or the card's architecture is unknown", "无法确定 torch 或显卡的架构")
 

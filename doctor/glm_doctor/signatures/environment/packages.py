@@ -17,6 +17,7 @@ from .. import needs
 from ..signature import Clue, Sighting, clues, signature_list
 from .absent import absent_packages
 from .evidence import by_rules, if_used, not_installed
+from .gpu import install_torch
 
 SIGNATURES, define = signature_list(area="libraries")
 
@@ -215,7 +216,8 @@ define(
 def _core_libraries(environment: Environment) -> Iterator[Sighting]:
     for name in ("torch", "transformers"):
         if not environment.has(name):
-            yield Sighting("warning", not_installed(environment, name))
+            remedy = install_torch(environment) if name == "torch" else None
+            yield Sighting("warning", not_installed(environment, name), remedy)
     yield from by_rules("library-missing")(environment)
 
 
