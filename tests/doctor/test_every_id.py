@@ -25,6 +25,11 @@ def test_every_id_is_named_in_a_test():
     assert ids - set(re.findall(r"[\w-]+", code)) == set()
 
 
+RECOMPUTED = """Traceback (most recent call last):
+torch.utils.checkpoint.CheckpointError: torch.utils.checkpoint: Recomputed values for the following tensors have different metadata than during the forward pass.
+tensor at position 4:
+saved metadata: {'shape': torch.Size([128]), 'dtype': torch.bfloat16}
+"""
 # id, a log in the library's own words, and a log that differs in the one thing that matters
 LOGS = [
     (
@@ -41,6 +46,11 @@ LOGS = [
         "zero3-modules-to-save",
         "AttributeError: 'Linear' object has no attribute 'ds_grads_remaining'",
         "AttributeError: 'Parameter' object has no attribute 'ds_numel'",
+    ),
+    (
+        "zero3-frozen-recompute",
+        RECOMPUTED + "recomputed metadata: {'shape': torch.Size([0]), 'dtype': torch.bfloat16}",
+        RECOMPUTED + "recomputed metadata: {'shape': torch.Size([256]), 'dtype': torch.bfloat16}",
     ),
     (
         "norm-head-sharded",

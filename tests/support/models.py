@@ -159,6 +159,7 @@ REVISIONS = {
         ),
         ("modeling", "torch.zeros(rows, size))\n", "torch.zeros(rows, size))\n        self.first_flag = True\n"),
     ],
+    "glm2-non-reentrant": [("modeling", "use_reentrant=True", "use_reentrant=False")],  # as GLM-4's code is
     "glm2-asserting": [
         (
             "quantization",

@@ -30,6 +30,10 @@ OWN_HOOKS = Text(
     "ZeRO-3 gives peft's wrapper of `modules_to_save` hooks of its own",
     "ZeRO-3 会为 peft 的 `modules_to_save` 包装层单独创建钩子",
 )
+WHOLE_SHAPES = Text(
+    "gradient checkpointing accepts the frozen weights that ZeRO-3 has emptied until they are used",
+    "梯度检查点会接受那些被 ZeRO-3 暂时清空、用到时才取回的冻结权重",
+)
 DROPPED_CASTS = Text(
     "autocast around the whole training loop would hide every update, so its casts are dropped after each step; "
     "it does not scale the loss, so in fp16 use `fp16=True` instead, or small gradients are lost",
@@ -52,6 +56,7 @@ def install_hooks() -> None:
     on_import("torch", _watch_autocast)
     on_import("peft", _watch_adapters)
     on_import("peft", _shard_saved_modules)
+    on_import("deepspeed.runtime.zero.partition_parameters", _recompute_frozen_layers)
     on_import("transformers.integrations.peft", _watch_merged_folders)
 
 
@@ -114,6 +119,12 @@ def _shard_saved_modules(peft: Any) -> None:
     from glm_doctor_fixes.patches import keep_zero_3_state_apart
 
     keep_zero_3_state_apart(peft, cache(partial(say_repaired, "zero3-modules-to-save", OWN_HOOKS)))
+
+
+def _recompute_frozen_layers(partitioning: Any) -> None:
+    from glm_doctor_fixes.patches import compare_whole_shapes
+
+    compare_whole_shapes(cache(partial(say_repaired, "zero3-frozen-recompute", WHOLE_SHAPES)))
 
 
 def _watch_merged_folders(integration: Any) -> None:

@@ -13,6 +13,6 @@ from .autocast_cache import Canary, drop_casts_after_each_step, drops_casts
 from .generation import stop_ids, watch_generation
 from .loaded_adapters import lost_adapters, watch_loads, zero_adapters
 from .packed_moves import keep_class_across_devices
-from .saved_modules import keep_zero_3_state_apart
 from .start_token import honour_marker_settings
 from .training import keep_in_fp32, output_needing_gradient, stop_finding_unused_parameters
+from .zero3 import compare_whole_shapes, keep_zero_3_state_apart

@@ -166,6 +166,11 @@ define(
     in_live_model=_integers_under_fsdp,
 )
 
+GUARD_OR_ZERO_2 = Text(
+    "Start the job with `glm-doctor run`, or call `glm_doctor.preflight()` at the top of the script. Both repair it. Or use ZeRO-2.",
+    "用 `glm-doctor run` 启动任务，或在脚本开头调用 `glm_doctor.preflight()`，两者都会修复它。也可以改用 ZeRO-2。",
+)
+
 define(
     "zero3-modules-to-save",
     Text("ZeRO-3 fails on peft's `modules_to_save`", "ZeRO-3 遇到 peft 的 `modules_to_save` 时出错"),
@@ -173,13 +178,25 @@ define(
         "peft's wrapper answers with the attributes of the module inside it. DeepSpeed then uses that module's hooks for the wrapper.",
         "peft 的包装层会把内部模块的属性当作自己的属性返回，DeepSpeed 因此把内部模块的钩子用在了包装层上。",
     ),
-    Text(
-        "Start the job with `glm-doctor run`, or call `glm_doctor.preflight()` at the top of the script. Both repair it. Or use ZeRO-2.",
-        "用 `glm-doctor run` 启动任务，或在脚本开头调用 `glm_doctor.preflight()`，两者都会修复它。也可以改用 ZeRO-2。",
-    ),
+    GUARD_OR_ZERO_2,
     Text(
         "Dropping `modules_to_save`: a new head or new tokens are then neither trained nor saved.",
         "去掉 `modules_to_save`：新的输出层或新词元将不会被训练和保存。",
     ),
     log=(Clue("object has no attribute 'ds_grads_remaining'"),),
+)
+
+define(
+    "zero3-frozen-recompute",
+    Text("Gradient checkpointing fails on frozen weights under ZeRO-3", "ZeRO-3 下，梯度检查点遇到冻结的权重时出错"),
+    Text(
+        "With `use_reentrant=False`, torch compares the shapes of both passes. By then ZeRO-3 has emptied the frozen weights, such as those under LoRA.",
+        "使用 `use_reentrant=False` 时，torch 会比较两次计算中张量的形状，而此时 ZeRO-3 已经清空了冻结的权重（例如 LoRA 的基座）。",
+    ),
+    GUARD_OR_ZERO_2,
+    Text(
+        "`use_reentrant=True` in the Trainer's arguments, for GLM-4's own code: it does not read that setting.",
+        "对 GLM-4 自带的代码，在 Trainer 参数中设置 `use_reentrant=True`：它不读取这个设置。",
+    ),
+    log=(Clue("recomputed metadata: 'shape': torch.Size([0]), 'dtype'"),),
 )
