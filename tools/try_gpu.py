@@ -26,6 +26,7 @@ TESTS = (
     "tests/guard/test_rehearse.py",
     "tests/checkpoint/test_glm_types.py",
 )
+LAYERS = (("4", "32"), ("4", "0"), ("8", "0"))  # the bits and the group size, where 0 is one scale a row
 MEMORY_OF_A_WORKER = 3 * 2**30
 
 
@@ -64,8 +65,9 @@ def main():
     workers = max(1, min(os.cpu_count() or 1, 12, card.total_memory // MEMORY_OF_A_WORKER))
     statuses = [run("-m", "pytest", "-q", "--tb=short", "-n", str(workers), *TESTS).returncode]
     dtype = "bfloat16" if card.major >= 8 else "float16"
-    for bits in ("4", "8"):
-        statuses.append(run("benchmarks/layer.py", "--device", "cuda", "--dtype", dtype, "--bits", bits).returncode)
+    for bits, group_size in LAYERS:
+        layer = ("--dtype", dtype, "--bits", bits, "--group-size", group_size)
+        statuses.append(run("benchmarks/layer.py", "--device", "cuda", *layer).returncode)
     sys.exit(max(statuses))
 
 
