@@ -38,7 +38,8 @@ SHORT_LIST = (
 WINE = {
     "WINEPREFIX": str(DRIVE.parent),
     "WINEDEBUG": "-all",
-    "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase=n,b",
+    # mountmgr.sys would be asked for the drive's serial number at each `stat`, which takes most of an import's time.
+    "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=;ucrtbase=n,b",
     "LOCPATH": str(HOME / "locale"),
     "LC_ALL": "zh_CN.UTF-8",  # from which Wine takes code page 936
     "KMP_AFFINITY": "disabled",  # Wine 8 lacks GetNumaNodeProcessorMaskEx, and torch's OpenMP aborts
