@@ -133,7 +133,7 @@ def test_a_shell_script_with_windows_line_ends(tmp_path):
 
 
 def test_a_fault_of_our_own_does_not_read_as_errors_found(monkeypatch, capsys):
-    monkeypatch.setattr(cli, "main", lambda **_: {}["\x1b"])
+    monkeypatch.setattr(cli, "main", lambda *_, **__: {}["\x1b"])
     monkeypatch.setattr(__main__.gc, "set_threshold", lambda _: None)
     with pytest.raises(SystemExit, match="2"):
         __main__.run()

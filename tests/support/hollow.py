@@ -1,11 +1,17 @@
 """Checkpoints of real size that take no disk: true headers, and holes for the data."""
 
+import ctypes
 import json
 import math
+
+import pytest
 
 from glm_doctor_quant.checkpoint.files.headers import safetensors_header
 from glm_doctor_quant.checkpoint.files.tensors import ITEM_BYTES
 
+from .systems import WINDOWS
+
+FSCTL_SET_SPARSE = 0x900C4
 CHATGLM2_BLOCK = {
     "self_attention.query_key_value": (4608, 4096),
     "self_attention.dense": (4096, 4096),
@@ -17,8 +23,22 @@ CHATGLM2_BLOCK = {
 def write_hollow(path, tensors):
     header, _ = safetensors_header(tensors)
     with path.open("wb") as file:
+        allow_holes(file)
         file.write(header)
-        file.truncate(len(header) + sum(ITEM_BYTES[dtype] * math.prod(shape) for dtype, shape in tensors.values()))
+        # On Windows, `truncate` would write every zero.
+        file.seek(len(header) + sum(ITEM_BYTES[dtype] * math.prod(shape) for dtype, shape in tensors.values()) - 1)
+        file.write(b"\0")
+
+
+def allow_holes(file):
+    if WINDOWS:
+        import msvcrt
+
+        handle, returned = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), ctypes.c_ulong()
+        if not ctypes.windll.kernel32.DeviceIoControl(
+            handle, FSCTL_SET_SPARSE, None, 0, None, 0, ctypes.byref(returned), None
+        ):
+            pytest.skip("this disk has no sparse files")
 
 
 def hollow_chatglm2(folder, bits, more_tensors=(), **settings):
