@@ -6,14 +6,16 @@ import base64
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...common.chat_templates import BREAK
 from ...common.decoding import decode
 from ...common.families import CONVERTIBLE, Family, Prompt, of_all
 from ...common.text import DoctorError
-from ..files.reader import Checkpoint
 from ..files.settings import json_bytes
+
+if TYPE_CHECKING:  # `check` imports this file, and needs no torch
+    from ..files.reader import Checkpoint
 
 END_OF_TURN = of_all(lambda family: family.prompt.stops[1:], CONVERTIBLE)
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
