@@ -12,7 +12,7 @@ from glm_doctor import convert, quantize
 from glm_doctor_quant.checkpoint.files.reader import read_model
 from support.checkpoints import edit_json, varied_lines
 from support.convertible import remote_model
-from support.servable import CHAT, MARKERS, baichuan, native
+from support.servable import CHAT, LONE_WORD, MARKERS, baichuan, native
 from support.servers import greedy, llama_server, ollama, token_ids
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
@@ -70,7 +70,7 @@ def test_native_models(tmp_path, kind, settings):
         if kind not in ("glm", "llama"):  # the two tokenizers
             return
         tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
-        for text in [*TEXTS, " x ".join(MARKERS), "a<think>旧新 词"]:
+        for text in [*TEXTS, LONE_WORD, " x ".join(MARKERS), "a<think>旧新 词"]:
             assert token_ids(ask, text) == tokenizer.encode(text)
         assert chat_ids(ask) == prompt_ids(tokenizer)
         assert [stops_at(ask, 600 + place) for place in (0, 4, 5, 6)] == [True, kind == "glm", False, kind == "glm"]

@@ -29,6 +29,7 @@ OWN_SIZES = {
     "glm_moe_dsa": LATENT | {"index_head_dim": 32, "index_n_heads": 2},
 }
 MARKERS = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+LONE_WORD = "zqxj"
 TEMPLATE = "[gMASK]<sop>{% for m in messages %}<|{{ m['role'] }}|>\n{{ m['content'] }}{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -46,8 +47,14 @@ def byte_level(splitter):
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitter == "digits")
     whole.pre_tokenizer, whole.decoder = pre_tokenizers.Sequence([first, to_bytes]), tokenizers.decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, show_progress=False)
+    size = 599 if splitter == "words" else 600
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
     whole.train_from_iterator(varied_lines(300, seed=1), trainer)
+    if splitter == "words":  # as in GLM-4, a word can be a token that no merges lead to
+        stored = json.loads(whole.to_str())
+        stored["model"]["vocab"][LONE_WORD] = len(stored["model"]["vocab"])
+        stored["model"]["ignore_merges"] = True
+        whole = tokenizers.Tokenizer.from_str(json.dumps(stored))
     whole.add_special_tokens(MARKERS)
     whole.add_tokens(["<think>", "新 词"])
     return whole.to_str()

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
@@ -26,8 +27,15 @@ def _serving(command, port, ready, **variables):
     def ask(path, **body):
         data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, {"Content-Type": "application/json"})
-        with NO_PROXY.open(request, timeout=600) as answer:
-            return json.load(answer)
+        try:
+            with NO_PROXY.open(request, timeout=600) as answer:
+                return json.load(answer)
+        except urllib.error.HTTPError as error:
+            raise OSError(f"{path}: {error.read().decode(errors='replace')}\n{logged()}") from None
+
+    def logged():
+        log.seek(0)
+        return log.read().decode(errors="replace")[-3000:]
 
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, env=environment | variables)
@@ -39,8 +47,7 @@ def _serving(command, port, ready, **variables):
                     break
                 except OSError:
                     if server.poll() is not None or time.monotonic() > deadline:
-                        log.seek(0)
-                        raise AssertionError(log.read().decode(errors="replace")[-3000:]) from None
+                        raise AssertionError(logged()) from None
                     time.sleep(0.03)
             yield ask
         finally:

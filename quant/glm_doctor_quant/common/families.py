@@ -431,7 +431,8 @@ ARCHITECTURES = {
 ROTARY_BLOCKS, ALIBI_BLOCKS, PLAIN_ARCHITECTURE = 32, 40, _LLAMA
 # llama.cpp's name for each way of cutting text into words, by its steps. "words" is GPT-2's pattern.
 WORD_SPLITTERS: Mapping[tuple[str | None, ...], str] = {
-    (_GLM_4_WORDS,): "glm4",  # Llama 3's too
+    # Llama 3's name for the same pattern. Under "glm4", early releases split words that are tokens, such as " 没有".
+    (_GLM_4_WORDS,): "llama-bpe",
     (_GLM_4_WORDS.replace("{1,3}", ""),): "qwen2",
     ("digits", "words"): "smollm",
     ("words",): "gpt-2",
