@@ -13,7 +13,7 @@ import pytest
 
 from glm_doctor.cli import COMMANDS
 from support.checkpoints import native_model, save_adapter
-from support.convertible import remote_model
+from support.convertible import remote_adapter, remote_model
 from support.models import edit_json, lay_out, repair
 from support.systems import CAN_LINK
 from support.using import doctor, load, run_python
@@ -161,13 +161,16 @@ def test_commands(desk, page):
 
 
 def test_merge_and_deploy(desk):
-    converting = [arguments for arguments in commands("docs/deploy.md") if arguments[0] == "convert"]
+    converting = [words for words in commands("docs/deploy.md") if words[0] == "convert" or "model.gguf" in words]
     for arguments in commands("docs/deploy.md"):
         if arguments not in converting:
             run_command(arguments)
     run_python("\n".join(blocks("docs/deploy.md", "python")))
-    shutil.rmtree("merged")
-    remote_model(desk / "merged")  # `convert` needs every tensor of the real architecture
+    for name in ("merged", "chatglm2-6b"):  # converting needs every tensor of the real architecture
+        shutil.rmtree(name)
+        remote_model(desk / name)
+    shutil.rmtree("lora")
+    remote_adapter(desk / "lora")
     for arguments in converting:
         run_command(arguments)
 

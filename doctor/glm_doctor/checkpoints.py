@@ -80,10 +80,10 @@ def merge(
 
             storage = to_gguf.Storage(bits, group_size, dtype, keeps_floats=True)
             to_gguf.read_design(writing.with_its_code(writing.read_model(base), find_cached))  # to refuse it early
-        model, survival = writing.merged(base, adapter, bits, group_size, dtype)
-        if modelfile:
+            model, survival = writing.merged(base, adapter, bits, group_size, dtype, to_gguf.BLOCK)
             written = _write_gguf(writing.with_its_code(model, find_cached), storage, out, modelfile, progress)
         else:
+            model, survival = writing.merged(base, adapter, bits, group_size, dtype)
             written = _write(repaired(model), out, writing.write_model, progress)
     return replace(written, survived=survival.share, noise=survival.noise) if survival else written
 

@@ -14,7 +14,7 @@ from glm_doctor_quant.checkpoint.files import weight as weights
 from glm_doctor_quant.checkpoint.files.reader import read_model
 from glm_doctor_quant.common.text import DoctorError
 from support.checkpoints import edit_json, save_adapter, varied_lines
-from support.convertible import remote_model
+from support.convertible import remote_adapter, remote_model
 from support.interruptions import FINISHED, REFUSED, WRITES, at_step, fill_disk, in_child, kill
 from support.servable import baichuan, change_weights, native
 from support.systems import not_on_windows
@@ -101,6 +101,16 @@ def test_merge_writes_what_converting_its_folder_would(tuned, tmp_path, bits):
     assert (tmp_path / "direct/Modelfile").read_text().startswith("FROM ./a.gguf\n")
     assert errors(direct.out, against=base, adapter=lora) == []
     assert errors(to_gguf(base, bits=bits).out, against=base, adapter=lora) == ["adapter-merged-wrongly"]
+
+
+def test_merge_does_not_round_what_the_file_holds_in_floats(tmp_path):
+    state = remote_model(tmp_path / "base")  # its MLP is 24 wide
+    remote_adapter(tmp_path / "lora")
+    found = tensors(merge(tmp_path / "base", tmp_path / "lora", tmp_path / "a.gguf", bits=4))
+    assert found["blk.0.attn_qkv.weight"][0] == "Q4_0"
+    assert torch.equal(
+        found["blk.0.ffn_down.weight"][1], state["transformer.encoder.layers.0.mlp.dense_4h_to_h.weight"]
+    )
 
 
 def test_layers_that_merge_leaves_in_floats_stay_so(tuned, tmp_path):
@@ -194,7 +204,7 @@ def test_experts_stacked_or_not_and_with_a_draft_block(tmp_path, kind):
     [
         ({"pre_seq_len": 8}, "P-tuning prefix.*LoRA"),
         ({"vision_config": {"depth": 1}}, "vision tower"),
-        ({"model_type": "chatglm", "position_encoding_2d": True}, "ChatGLM-6B has 2-D positions"),
+        ({"model_type": "chatglm", "position_encoding_2d": True}, "2-D positions.*serve it with transformers"),
         ({"model_type": "gpt2"}, "its type is gpt2.*convert_hf_to_gguf"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type='longrope'"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast=8"),

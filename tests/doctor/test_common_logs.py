@@ -48,6 +48,9 @@ def ids(log):
         ("baichuan-quantized-loader", "{}AttributeError: 'LoraModel' object has no attribute 'hf_quantizer'", "", "Qwen2Model\n"),
         ("dynamic-cache-into-legacy-code", 'File "{}.py", line 1, in __init__\n' + CONFIG, "transformers/cache_utils", "vllm/config"),
         ("non-finite-loss-or-logits", "{}.cu:110: block: [0,0,0], thread: [0,0,0] Assertion `input[0] != 0` failed.", "TensorCompare", "Mine"),
+        ("gguf-converter-failed", 'File "chatglm.py", line 1, in {}\nKeyError: \'vocab_size\'', "set_vocab", "main"),
+        ("gguf-converter-failed", "ValueError: Can not {} tensor 'encoder.layers.0.mlp.dense_4h_to_h.weight_scale'", "map", "copy"),
+        ("gguf-converter-failed", "NotImplementedError: BPE {} was not recognized - update get_vocab_base_pre()", "pre-tokenizer", "dropout"),
         ("remote-code-not-trusted", "{}" + UNTRUSTED, "ValueError: ", "WARNING:hf-to-gguf:Failed to load model config from m: "),
     ],
 )  # fmt: skip

@@ -73,3 +73,14 @@ def remote_model(folder, generation=3, bits=0, code="", **settings):
     (folder / "modeling_chatglm.py").write_text(code)
     (folder / "MODEL_LICENSE").write_text("terms")
     return state
+
+
+def remote_adapter(folder):
+    """A LoRA that fits `remote_model`."""
+    shapes = {"A": (4, 32), "B": (64, 4)}
+    modules = (f"base_model.model.{layer}.self_attention.query_key_value" for layer in LAYERS)
+    state = {f"{module}.lora_{part}.weight": torch.randn(shapes[part]) / 8 for module in modules for part in shapes}
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["query_key_value"]}
+    folder.mkdir()
+    torch.save(state, folder / "adapter_model.bin")
+    (folder / "adapter_config.json").write_text(json.dumps(config))

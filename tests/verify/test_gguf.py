@@ -41,6 +41,7 @@ def named(state, architecture):
     return {
         names.get_name(name.removeprefix("transformer."), (".weight", ".bias")): one.numpy()
         for name, one in state.items()
+        if not name.endswith("inv_freq")
     }
 
 
@@ -129,7 +130,7 @@ def glm(tmp_path_factory):
 def write(tmp_path):
     """A tensor or a setting that is None is left out."""
 
-    def write(model, tensors=(), settings=(), kind="F16", **splitting):
+    def write(model, tensors=(), settings=(), kind="F16", in_int8="no tensor", **splitting):
         stated, kind = model.settings | dict(settings), gguf.GGMLQuantizationType[kind]
         writer = gguf.GGUFWriter(tmp_path / "model.gguf", stated.pop("general.architecture"), **splitting)
         for key, value in stated.items():
@@ -137,7 +138,8 @@ def write(tmp_path):
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, values in (model.tensors | dict(tensors)).items():
             if values is not None:
-                own = kind if values.ndim > 1 else gguf.GGMLQuantizationType.F32
+                own = gguf.GGMLQuantizationType.Q8_0 if in_int8 in name else kind
+                own = own if values.ndim > 1 else gguf.GGMLQuantizationType.F32
                 writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), own), raw_dtype=own)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -281,6 +283,12 @@ def test_a_file_without_its_fine_tune(llama, write, tmp_path):
     for kind in ("F16", "Q4_0"):  # whose rounding is larger than the fine-tune
         [found] = verify(write(llama, kind=kind), folder).findings
         assert (found.id, "made without it" in found.remedy) == (WEIGHTS, True)
+
+
+def test_mixed_types_made_from_a_file_in_fp16_pass(llama, write):
+    """That first rounding moves many of Q8_0's scales, and hardly any of Q4_0's."""
+    halves = {name: one.astype("float16").astype("float32") for name, one in llama.tensors.items() if one.ndim > 1}
+    assert faults(write(llama, halves, kind="Q4_0", in_int8="attn_v"), llama) == {}
 
 
 def test_codes_with_one_scale_a_row_pass(llama, write, tmp_path):

@@ -51,14 +51,14 @@ BASE_NOT_RECORDED = Text(
 
 
 def merged(
-    base: Path, adapter: Path, bits: int | None, group_size: int | None, dtype: str | None
+    base: Path, adapter: Path, bits: int | None, group_size: int | None, dtype: str | None, block: int = 1
 ) -> tuple[Checkpoint, Survival | None]:
     """Without `bits`, a base from another tool gives floats, which hold the fine-tune and load anywhere."""
     model, changes = read_model(base, keep_codes=bool(bits)), read_adapter(adapter)
     trained_on = Path(str(changes.config.get("base_model_name_or_path"))).name
     if model.origin and model.origin.has_moved_scales and trained_on != base.resolve().name:
         model = model.noting(MOVED_SCALES)
-    return merged_model(model, changes, bits, group_size, dtype)
+    return merged_model(model, changes, bits, group_size, dtype, block)
 
 
 def read_floats(folder: Path, keep_codes: bool = False) -> Checkpoint:

@@ -194,3 +194,25 @@ define(
         ),
     ),
 )
+
+define(
+    "gguf-converter-failed",
+    Text("llama.cpp's converter cannot read this folder", "llama.cpp 的转换脚本无法读取这个目录"),
+    Text(
+        "It knows each model only as it was published. It fails on int4 weights, on an adapter that is not merged, and on a tokenizer or config.json in another form.",
+        "它只认识各模型发布时的形式，遇到 int4 权重、未合并的适配器，或者形式不同的分词器和 config.json 就会失败。",
+    ),
+    Text(
+        "For a GLM, Baichuan, Llama or Qwen text model, run `glm-doctor convert FOLDER --out MODEL.gguf`. With an adapter, run `glm-doctor merge BASE ADAPTER --out MODEL.gguf`. For other models, try the newest llama.cpp.",
+        "GLM、Baichuan、Llama 或 Qwen 的文本模型，请运行 `glm-doctor convert FOLDER --out MODEL.gguf`；带适配器时请运行 `glm-doctor merge BASE ADAPTER --out MODEL.gguf`。其他模型请尝试最新的 llama.cpp。",
+    ),
+    Text(
+        "Editing the converter so that it skips the tensor or takes another pre-tokenizer. The file then loads, and answers wrongly.",
+        "修改转换脚本，让它跳过该张量或改用别的预分词器：文件能加载，但回答是错的。",
+    ),
+    area="model",
+    log=(
+        *clues("ValueError: Can not map tensor '", "NotImplementedError: BPE pre-tokenizer was not recognized"),
+        Clue("KeyError: 'vocab_size'", also=("in set_vocab",)),
+    ),
+)

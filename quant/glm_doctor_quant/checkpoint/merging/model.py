@@ -56,9 +56,9 @@ ITS_TOKENIZER = Text("The tokenizer is the one saved with the adapter.", "分词
 
 
 def merged_model(
-    base: Checkpoint, adapter: Adapter, bits: int | None, group_size: int | None, dtype: str | None
+    base: Checkpoint, adapter: Adapter, bits: int | None, group_size: int | None, dtype: str | None, block: int = 1
 ) -> tuple[Checkpoint, Survival | None]:
-    """A quantized base gives a quantized result, even without `bits`."""
+    """A quantized base gives a quantized result, even without `bits`. Only rows of whole `block`s get new codes."""
     with in_tiles():
         merge = Merge(base, adapter)
     asked = bits, group_size
@@ -70,6 +70,9 @@ def merged_model(
         require_quantizable(model, bits)
         linears = set(block_linears(merge.weights))
         _require_mergeable(merge, linears)
+        misfits = {
+            name for name, one in model.weights.items() if not one.bits and one.shape[1:] and one.shape[1] % block
+        }
         # The base's usage: it is read faster, and the adapter is then all that differs from a quantized base.
         usage = {merge.full_name(name): columns for name, columns in usage_for(base, bits, group_size).items()}
         # Float weights lie anywhere between two codes, so a small change tips its share of them over.
@@ -78,11 +81,13 @@ def merged_model(
             survival = _survival(merge, merge.adapted.keys() & linears, dtype, bits, group_size, usage)
             if survival is None or survival.share >= ENOUGH:
                 is_noisy = bits == 4 and survival is not None and survival.noise > MUCH_NOISE
-                model = quantize_checkpoint(model.noting(NOISY) if is_noisy else model, bits, group_size, usage=usage)
+                model = quantize_checkpoint(
+                    model.noting(NOISY) if is_noisy else model, bits, group_size, misfits, usage
+                )
                 return model, survival or _survival(merge, merge.adapted.keys() - linears, dtype)
         floats = merge.changed if is_new_form else {name for name in linears if not merge.weights[name].bits}
         keep = {merge.full_name(name) for name in floats & linears}
-        model = quantize_checkpoint(model, bits, group_size, keep, usage)
+        model = quantize_checkpoint(model, bits, group_size, keep | misfits, usage)
         if keep:
             size = sum(model.weights[name].bytes for name in keep) / 2**20
             model = model.noting(KEPT_IN_FLOATS.format(count=len(keep), size=size, bits=bits))
@@ -94,7 +99,7 @@ def merged_model(
         return model, survival
     if dtype:
         return model.noting(MOSTLY_LOST), survival
-    wider, kept = merged_model(base, adapter, *asked, "float32")
+    wider, kept = merged_model(base, adapter, *asked, "float32", block)
     return wider.noting(WIDENED.format(dtype=min(stored), share=survival.share)), kept
 
 

@@ -3,6 +3,6 @@
 from .description import Description, describe
 from .design import read_design
 from .modelfile import modelfile
-from .storage import Storage, stored_as, with_codes
+from .storage import BLOCK, Storage, stored_as, with_codes
 from .vocabulary import Vocabulary
 from .writer import file_bytes, write_gguf

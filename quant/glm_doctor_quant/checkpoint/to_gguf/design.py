@@ -107,7 +107,14 @@ def _require_a_text_model(model: Checkpoint) -> None:
             "它带有视觉模块，而 --to gguf 只支持纯文本模型。llama.cpp 的 convert_hf_to_gguf.py --mmproj "
             "支持部分视觉模块；也可以改用 transformers 或 vLLM 部署",
         )
-    require_a_native_twin(folder, model.config, model.weights)
+    try:
+        require_a_native_twin(folder, model.config, model.weights)
+    except DoctorError as error:
+        raise DoctorError(
+            f"{error.text.en}. llama.cpp cannot run it either, so serve it with transformers; `glm-doctor quantize` "
+            "makes it smaller",
+            f"{error.text.zh}。llama.cpp 同样无法运行它，请用 transformers 部署；`glm-doctor quantize` 可以缩小模型",
+        ) from None
 
 
 def _rope(design: Design) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from ....common.families import ARCHITECTURES
 from ...files.weight import Weight, are_equal, some_rows
 from ...to_gguf.shapes import EMBEDDINGS, HEAD
-from ..differences import Difference, difference, rounded, storage_of
+from ..differences import NARROW_FLOATS, Difference, difference, rounded, storage_of
 from .file import GgufFile
 from .settings import ARCHITECTURE, settings_in_use
 
@@ -97,10 +97,13 @@ def compare_tensors(
 
 
 def _plain_share(weight: Weight, right: Weight, kind: str) -> float:
+    """`llama-quantize` starts from a file in floats, which may have rounded the original to 16 bits."""
     rows, ggml_type = next(weight.tiles(1 << 16)), gguf.GGMLQuantizationType[kind]
+    found, exact = weight.read(rows).numpy(), right.read(rows).float()
+    starts = (exact.to(dtype).float().numpy() for dtype in (exact.dtype, *NARROW_FLOATS))
     with np.errstate(all="ignore"):
-        again = gguf.dequantize(gguf.quantize(right.read(rows).float().numpy(), ggml_type), ggml_type)
-    return float((again == weight.read(rows).numpy()).mean())
+        results = [gguf.dequantize(gguf.quantize(start, ggml_type), ggml_type) for start in starts]
+    return max(float((again == found).mean()) for again in results)
 
 
 def _parts(weights: Weights, settings: Mapping[str, Any]) -> dict[str, Part]:
