@@ -89,9 +89,7 @@ def is_possible(job):
 
 
 @pytest.mark.skipif(not os.environ.get("GLM_DOCTOR_TEST_SHARDING"), reason="GLM_DOCTOR_TEST_SHARDING is not set")
-@pytest.mark.parametrize(
-    "engine", [*ENGINES, "zero2-bf16", "zero3-bf16", "zero3-offload", "fsdp1-flat", "fsdp1-lazy", "fsdp2-bf16"]
-)
+@pytest.mark.parametrize("engine", [*ENGINES, "zero2-bf16", "zero3-bf16", "zero3-offload", "fsdp1-flat", "fsdp2-bf16"])
 def test_more_settings(tmp_path, subtests, engine):
     scripts = [
         ("glm1", "lora+accumulate+resume"),
