@@ -17,6 +17,7 @@ STACKS = {
     "current": ("2.13.0", "5.27.1", "1.16.0", "0.22.0", "0.51.0"),
 }
 FOR_OLD_TORCH = ("numpy<2", "setuptools<70", "scipy")
+COMPRESSED_TENSORS = "compressed-tensors==0.21.0"
 
 # Only the ranks of tests/guard/test_sharded.py see these. Later releases no longer need one of our repairs.
 DEEPSPEED = ("deepspeed==0.18.9", "einops", "hjson", "msgpack", "py-cpuinfo")
@@ -52,7 +53,7 @@ def main():
         sys.exit(f"Installing glm-doctor changed packages of the stack: {sorted(moved)}")
     pip("install", *editable, ".[test]")
     if options.stack == "current":  # the makers' own reader and writer of that format. It needs a recent torch
-        pip("install", "--no-compile", *requirements("current"), "compressed-tensors==0.21.0")
+        pip("install", "--no-compile", *requirements("current"), COMPRESSED_TENSORS)
     # A CUDA build of torch brings its own. Triton's interpreter and compiler need no GPU.
     if options.stack == "current" and sys.platform == "linux":
         pip("install", "--no-compile", "triton==3.9.0")

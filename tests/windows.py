@@ -15,7 +15,7 @@ import venv
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from run import PROJECT, requirements
+from run import COMPRESSED_TENSORS, PROJECT, requirements
 
 # Not in the project: Wine's folder has a link to `/`, which tools that walk a project would follow.
 HOME = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "glm-doctor-tests", "windows")
@@ -116,7 +116,7 @@ def install_libraries():
     call(
         *(UV, "pip", "install", "--quiet", "--python-platform=windows", f"--python-version={PYTHON}"),
         *("--only-binary=:all:", "--target", site, "-r", PROJECT / "pyproject.toml", "--extra=fast", "--extra=test"),
-        *(*requirements("current"), "pip", "pytest-timeout"),
+        *(*requirements("current"), COMPRESSED_TENSORS, "pip", "pytest-timeout"),
     )
     shutil.copy(PROJECT / "tests" / "support" / "ordinary_user.py", site)
     (site / "ordinary_user.pth").write_text("import ordinary_user; ordinary_user.install()\n")

@@ -1,4 +1,5 @@
 import copy
+import locale
 import platform
 import sys
 
@@ -108,6 +109,8 @@ def test_gradient_checkpointing(reentrant, device):
 def test_compiled_under_autocast(device):
     if torch.__version__ < "2.1" and sys.version_info >= (3, 11):
         pytest.skip("no torch.compile for this Python")
+    if locale.getpreferredencoding() == "cp936":
+        pytest.skip("torch.compile cannot read its own templates in this code page")
     model = wide_network(device)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=torch.__version__ >= "2.4")
     for tokens in 1, 5, 70:

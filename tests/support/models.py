@@ -348,11 +348,12 @@ def unpack_by_the_book(packed, scales, bits):
         row if bits == 8 else [code for byte in row for code in (byte // 16, (byte + 8) % 16 - 8)]
         for row in packed.tolist()
     ]
-    return torch.tensor(rows, dtype=torch.float64) * scale_of_each(scales, len(rows[0])).double()
+    columns = packed.shape[1] * 8 // bits
+    return torch.tensor(rows, dtype=torch.float64).view(-1, columns) * scale_of_each(scales, columns).double()
 
 
 def scale_of_each(scales, columns):
-    scales = scales.reshape(len(scales), -1)
+    scales = scales[:, None] if scales.dim() == 1 else scales
     return scales.repeat_interleave(columns // scales.shape[1], dim=1)
 
 
