@@ -59,6 +59,7 @@ def main():
         pip("install", "--no-compile", "triton==3.9.0")
         if not (home / "deepspeed").exists():
             pip("install", "--no-deps", "--target", home / "deepspeed", *DEEPSPEED)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the tests' processes would compile torch again
     sys.exit(subprocess.run([python, "-m", "pytest", "-n", "auto", *pytest_arguments], cwd=PROJECT).returncode)
 
 

@@ -161,6 +161,9 @@ def test_commands(desk, page):
 
 
 def test_merge_and_deploy(desk):
+    train, *from_merging_on = typed_lines("README.md")[-4:]
+    assert train in typed_lines("docs/training.md")
+    assert all(words in typed_lines("docs/deploy.md") for words in from_merging_on)
     converting = [words for words in commands("docs/deploy.md") if words[0] == "convert" or "model.gguf" in words]
     for arguments in commands("docs/deploy.md"):
         if arguments not in converting:

@@ -57,7 +57,7 @@ def test_the_commands_need_no_shell_of_one_kind():
 
 @pytest.mark.skipif(not installed("transformers", ">=5"), reason="the README speaks of today's release")
 def test_it_fails_as_reported_and_then_trains():
-    _, check, run, fix, train, undo = typed()
+    _, check, run, fix, train, undo, *_ = typed()
     errors = [found["id"] for found in doctor_json(*check[1:])["findings"] if found["severity"] == "error"]
     assert sorted(errors) == ["remote-code-transformers-5", "tokenizer-init-order", "trainer-api-changed"]
     assert "TinyTokenizer has no attribute tokens" in type_in(*train).stderr
