@@ -39,11 +39,11 @@ WRAPPERS = {"zero": "DeepSpeedEngine", "fsdp1": "FullyShardedDataParallel", "fsd
 
 
 def launched(home, jobs):
-    for name in {job.model for job in jobs}:
-        for path in lay_out(name, home / name).glob("modeling*.py"):
+    for name, folder in {(job.model, home / job.folder) for job in jobs}:
+        for path in lay_out(name, folder).glob("modeling*.py"):
             # At the corner of our models' ReLU, a last bit of rounding would change a whole gradient.
             path.write_bytes(path.read_bytes().replace(b".relu()", b".tanh()"))
-        repair(home / name)
+        repair(folder)
     return run_jobs(home, jobs, under=doctor_command("run"))
 
 

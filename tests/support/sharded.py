@@ -36,6 +36,11 @@ class Job(NamedTuple):
     def __str__(self):
         return "_".join(self)
 
+    @property
+    def folder(self):
+        """Its code is changed, and transformers would give that code to another test's folder of the same name."""
+        return f"sharded-{self.model}"
+
 
 def rows_for(folder):
     """One step takes them all, however many ranks share them."""
@@ -92,7 +97,7 @@ def is_drawn(name):
 
 def in_one_process(home, job):
     """The job's losses and last logits, from the values that the ranks drew for its new weights."""
-    folder, out = home / job.model, home / str(job)
+    folder, out = home / job.folder, home / str(job)
     model, rows = prepared(folder, job.steps), rows_for(folder)
     assert not model.load_state_dict(torch.load(out / "drawn.pt"), strict=False).unexpected_keys
     args = arguments(out, job.steps, per_device_train_batch_size=4)
@@ -103,7 +108,7 @@ def in_one_process(home, job):
 
 def as_saved(home, job):
     """The logits of what the ranks saved."""
-    folder, saved = home / job.model, home / str(job) / "saved"
+    folder, saved = home / job.folder, home / str(job) / "saved"
     if (saved / "adapter_config.json").exists():
         base = prepared(folder, job.steps.replace("lora", "").replace("prompt", ""))
         model = peft.PeftModel.from_pretrained(base, str(saved))
@@ -134,12 +139,12 @@ def on_this_rank(job, seen, checkpoint=None):
     out, batches = Path(str(job)), 2 if "accumulate" in job.steps else 1
     sizes = {"per_device_train_batch_size": 2 // batches, "gradient_accumulation_steps": batches}
     args = arguments(out, job.steps, **sizes, **engine_settings(job.engine))
-    model = prepared(Path(job.model), job.steps)
+    model = prepared(Path(job.folder), job.steps)
     with gathered(model.parameters()):
         drawn = {name: weight.detach().clone() for name, weight in model.named_parameters() if is_drawn(name)}
     if args.should_save and not checkpoint:
         torch.save(drawn, out / "drawn.pt")
-    rows = rows_for(Path(job.model))
+    rows = rows_for(Path(job.folder))
     trainer = transformers.Trainer(model, args, train_dataset=rows, callbacks=[glm_doctor.DoctorCallback()])
     seen["found"] += [found.id for found in glm_doctor.preflight(trainer, raise_on_error=False).findings]
     try:
