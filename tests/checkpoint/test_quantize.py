@@ -14,9 +14,10 @@ from glm_doctor.checkpoints import merge, quantize
 from glm_doctor_quant import dequantize_weight, quantize_weight
 from glm_doctor_quant.checkpoint.quantizing import calibration
 from glm_doctor_quant.checkpoint.quantizing.gptq import Inputs, gptq
+from glm_doctor_quant.checkpoint.running.tokens import marks_round_a_text
 from support.checkpoints import IDS, edit_json, native_model, save_adapter
 from support.models import lay_out, reference_logits, snapshot, unpack_by_the_book, weights
-from support.using import assert_close, doctor, doctor_json, load, logits, prompt, run_python, train
+from support.using import assert_close, doctor, doctor_json, load, load_tokenizer, logits, prompt, run_python, train
 
 needs_quantizers = pytest.mark.skipif(not find_spec("transformers.quantizers"), reason="transformers is too old")
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog", "pack", "my", "box", "with", "five", "jugs"]
@@ -168,6 +169,15 @@ def test_calibration_on_a_models_own_code(tmp_path, model_folder, held_out, name
     assert report["kl"] == pytest.approx(divergence(exact, better), rel=1e-3)
     assert report["kl"] < divergence(exact, worse)
     assert snapshot(out).keys() == snapshot(plain).keys()
+
+
+def test_calibration_adds_ordinary_tokens_that_the_model_has_rows_for(model_folder):
+    tokenizer = load_tokenizer(model_folder("glm1"))
+    marks = [id for side in marks_round_a_text(tokenizer) for id in side]
+    windows = torch.stack(calibration._random_windows(tokenizer, 40, 512))
+    assert windows.shape == (4, 512)
+    assert set(windows.flatten().tolist()) == set(range(40)) - set(tokenizer.all_special_ids) | set(marks)
+    assert marks and [int((windows == mark).sum()) for mark in marks] == [4] * len(marks)
 
 
 @needs_quantizers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,7 @@ from .observing import Run, Sample, last_layer, matrix_of, observe_last, observe
 
 WINDOW = 512
 MOST_WINDOWS = 36
+RANDOM_WINDOWS = 4
 FEWEST_TOKENS = 256
 HELD_OUT = slice(2, None, 9)  # of the windows
 LARGEST_TEXT = 64 << 20
@@ -67,6 +69,7 @@ def calibrate(
     held_out = used[HELD_OUT]
     del used[HELD_OUT]
     runner = Blockwise(scratch, floats.weights, trust_remote_code)
+    used += _random_windows(tokenizer, runner.size(ALL_SIZES.vocabulary), len(used[0]))
     weights = dict(target.weights)
 
     def settle(name: str, layer: Any, inputs: Inputs) -> None:
@@ -111,9 +114,22 @@ def _windows(tokenizer: Any, text: str, size: int) -> list[Tensor]:
     length = min(size - len(before + after), len(ids) // 4)
     count = min(MOST_WINDOWS, len(ids) // length)
     starts = (index * (len(ids) // count) for index in range(count))
-    # Marks after a text are ChatGLM-6B's, where the prompt ends and the answer begins.
-    cuts = ((start, start + length // 2, start + length) for start in starts)
-    return [torch.tensor(before + ids[start:middle] + after + ids[middle:end]) for start, middle, end in cuts]
+    return [_marked(ids[start : start + length], before, after) for start in starts]
+
+
+def _random_windows(tokenizer: Any, rows: int, size: int) -> list[Tensor]:
+    """GPTQ moves errors to what its text never uses, such as another language. These tokens use everything."""
+    before, after = marks_round_a_text(tokenizer)
+    known = range(min(tokenizer.vocab_size, rows or tokenizer.vocab_size))
+    ordinary = sorted(set(known) - {*tokenizer.all_special_ids, *before, *after})
+    generator, length = random.Random(0), size - len(before + after)
+    return [_marked(generator.choices(ordinary, k=length), before, after) for _ in range(RANDOM_WINDOWS)]
+
+
+def _marked(ids: list[int], before: list[int], after: list[int]) -> Tensor:
+    """Marks after a text are ChatGLM-6B's, where the prompt ends and the answer begins."""
+    middle = len(ids) // 2
+    return torch.tensor(before + ids[:middle] + after + ids[middle:])
 
 
 def _calibrate_block(

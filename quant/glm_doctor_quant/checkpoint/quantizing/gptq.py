@@ -12,7 +12,7 @@ from ...matmul import dense_multiplier
 from ...packing import exact_in_any_dtype, pack
 from ...search import search_codes
 
-DAMPING = 0.01
+DAMPING = 0.3  # the paper has 0.01, which fits the calibration text at the cost of all other text
 DOUBT = 0.3  # more damping, when there are as many columns as tokens
 ROWS_AT_ONCE = 64
 COLUMNS_AT_ONCE = 128
