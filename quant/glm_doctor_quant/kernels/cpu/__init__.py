@@ -33,7 +33,7 @@ def multiplier(
     if group_size % BLOCK or not (_can_convert(x.dtype) and _can_convert(scale_dtype)):
         return None
     (tokens, columns), layout = x.shape, Layout(bits, _name(scale_dtype), group_size)
-    if backward and processor().lanes == 8:
+    if backward and tokens <= _most_backward_tokens(x.dtype):
         return _backward_product(layout, x.dtype)
     terms = _terms(x.dtype, layout, columns)
     if backward or tokens > _most_product_tokens(x.dtype, terms):
@@ -94,13 +94,26 @@ def _terms(dtype: torch.dtype, layout: Layout, columns: int) -> int:
 
 def _most_product_tokens(dtype: torch.dtype, terms: int) -> float:
     """With more, it is quicker to unpack the weights for torch's matmul."""
-    if dtype == torch.bfloat16 and "amx-bf16" in features():
-        return 16  # torch's matmul then has a matrix unit
+    if _has_matrix_unit(dtype):
+        return 16
     if is_arm():
         return 24  # Apple's chips have one too
-    if terms == 1 or (terms == 2 and processor().lanes == 8):
+    if terms in (1, 2):
         return math.inf
     return 64 if terms == 3 or (dtype == torch.bfloat16 and processor().has_bf16_dot) else 128
+
+
+def _most_backward_tokens(dtype: torch.dtype) -> float:
+    if processor().lanes < 8:
+        return 0
+    if _has_matrix_unit(dtype):
+        return 16
+    return 512 if dtype == torch.bfloat16 and processor().has_bf16_dot else math.inf
+
+
+def _has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Intel's, which torch's matmul uses."""
+    return dtype == torch.bfloat16 and "amx-bf16" in features()
 
 
 @cache

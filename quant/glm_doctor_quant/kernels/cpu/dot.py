@@ -162,7 +162,7 @@ def _step(
         for slot in range(tiling.tokens):
             x = (activations + (plane * tiling.tokens + slot) * tiling.register_bytes).load(F32, tiling.cpu.lanes)
             for row_codes, total in zip(codes, chains[plane % tiling.chains][slot :: tiling.tokens]):
-                total.set(_multiply_add(row_codes, x, total.get(), tiling))
+                total.set(add_products(total.get(), row_codes, x, tiling.in_bf16))
 
 
 def _decode(source: Value, plane: int, tiling: FloatTiling) -> Value:
@@ -178,7 +178,7 @@ def _decode(source: Value, plane: int, tiling: FloatTiling) -> Value:
     return (table.narrow("bfloat16") if tiling.in_bf16 else table).look_up(words.shift_in_zeros(4 * plane))
 
 
-def _multiply_add(codes: Value, x: Value, total: Value, tiling: FloatTiling) -> Value:
-    if tiling.in_bf16:
+def add_products(total: Value, codes: Value, x: Value, in_bf16: bool) -> Value:
+    if in_bf16:
         return total.call("llvm.x86.avx512bf16.dpbf16ps.512", codes.view(I32), x.view(I32))
     return codes.multiply_add(x, total)
