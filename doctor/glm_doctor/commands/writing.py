@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -69,7 +70,7 @@ trust_option = option(
 )
 
 
-def form_option(forms: tuple[str, ...]) -> Any:
+def form_option(forms: tuple[str, ...]) -> Callable[[Any], Any]:
     words = Text(
         "The form to write.  [default: gguf if --out ends in .gguf, else {usual}]",
         "要写出的格式。  [默认：--out 以 .gguf 结尾时为 gguf，否则为 {usual}]",
