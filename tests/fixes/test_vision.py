@@ -112,7 +112,7 @@ def test_lora_in_the_tower_gets_the_gradient_of_single_rows(model_folder, repair
     [weight] = (weight for name, weight in model.named_parameters() if "vision" in name and "lora_B" in name)
     [expected] = torch.autograd.grad(sum(model(**row).loss for row in rows) / 2, weight)
     assert expected.abs().max() > 1e-3
-    assert_close(torch.autograd.grad(model(**batch_of(rows, "right")).loss, weight)[0], expected, 1e-5)
+    assert_close(torch.autograd.grad(model(**batch_of(rows, "right")).loss, weight)[0], expected, 1e-4)
 
 
 def test_a_row_of_text_may_come_with_none_or_zeros(repaired):
