@@ -35,11 +35,14 @@ SHORT_LIST = (
     "checkpoint/test_convert.py::test_a_sentencepiece_tokenizer",
     "verify/test_verify.py::test_the_command",
 )
+# mountmgr.sys would be asked for the drive's serial number at each `stat`, which takes most of an import's time.
+TURNED_OFF = "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys"
+# Microsoft's own C and C++ libraries. With a mix of those and Wine's, each error of torch would corrupt the heap.
+FROM_MICROSOFT = "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_atomic_wait,concrt140"
 WINE = {
     "WINEPREFIX": str(DRIVE.parent),
     "WINEDEBUG": "-all",
-    # mountmgr.sys would be asked for the drive's serial number at each `stat`, which takes most of an import's time.
-    "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=;ucrtbase=n,b",
+    "WINEDLLOVERRIDES": f"{TURNED_OFF}=;{FROM_MICROSOFT}=n,b",
     "LOCPATH": str(HOME / "locale"),
     "LC_ALL": "zh_CN.UTF-8",  # from which Wine takes code page 936
     "KMP_AFFINITY": "disabled",  # Wine 8 lacks GetNumaNodeProcessorMaskEx, and torch's OpenMP aborts

@@ -3,7 +3,6 @@
 import collections
 import io
 import json
-import re
 import zipfile
 
 import pytest
@@ -160,8 +159,6 @@ def test_every_dtype_that_can_be_saved_and_loaded(folder, kind):
     for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
         if "qint" in str(dtype) or "quint" in str(dtype) or dtype == torch.bool:
             continue  # not every byte is a value of these
-        if kind == "safetensors" and re.fullmatch(r"torch\.u?int[1-7]", str(dtype)):
-            continue  # it has none of these, and under Wine torch crashes after it is asked to copy them
         try:
             tensor = torch.arange(64, dtype=torch.uint8).view(2, 32).view(dtype)
             load(path := saved(folder, {"a": tensor}, kind))
