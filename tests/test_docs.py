@@ -19,7 +19,7 @@ from support.systems import CAN_LINK
 from support.using import doctor, load, run_python
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [str(path.relative_to(PROJECT)) for path in sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")])]
+PAGES = [path.relative_to(PROJECT).as_posix() for path in sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")])]
 BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 WRITTEN_PAGES = [page for page in PAGES if not page.startswith("docs/failures")]  # the others are generated
 TWINS = [page for page in WRITTEN_PAGES if page.replace(".md", ".zh.md") in PAGES]

@@ -185,6 +185,13 @@ def test_run_passes_its_arguments_on_unchanged(tmp_path, monkeypatch):
     assert json.loads(Path("got").read_text()) == words
 
 
+@only_on_windows
+def test_a_programs_path_may_leave_out_exe():
+    python = str(Path(sys.executable).with_suffix(""))
+    assert subprocess.run([*COMMAND, "run", python, "-c", "raise SystemExit(7)"]).returncode == 7
+    assert doctor_json("check", "--python", python)["facts"]["environment"]["python"]["given"] == python
+
+
 @pytest.mark.parametrize(("command", "handed_over"), [("run", ["run", "check", "*.py"]), ("fix", None)])
 def test_click_expands_only_our_own_arguments(monkeypatch, command, handed_over):
     monkeypatch.setattr(sys, "argv", ["glm-doctor", command, "check", "*.py"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -23,6 +24,13 @@ def _as_on_disk(path: Path) -> Path:
             if len(alike) == 1:
                 return alike[0]
     return path
+
+
+def find_program(name: str) -> str | None:
+    """On Windows before Python 3.12, `which` adds .exe only to a name that has no folder."""
+    if os.name == "nt":
+        return shutil.which(name) or shutil.which(f"{name}.exe")
+    return shutil.which(name)
 
 
 def joined(folder: str, inside: str) -> str:

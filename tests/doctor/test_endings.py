@@ -272,7 +272,7 @@ def test_run_blames_what_ended_the_command(tmp_path):
         "    logging.exception('no config')\nsize = {}['vocab_size']\n"
     )
     command = [sys.executable, "-m", "glm_doctor", "run", "--format", "json", sys.executable, script]
-    errors = subprocess.run(command, capture_output=True, encoding="utf-8").stderr
+    errors = subprocess.run(command, capture_output=True, text=True).stderr
     report = json.loads(errors[errors.index('{\n  "format"') :])
     assert (report["findings"], report["unexplained"]) == ([], "KeyError: 'vocab_size'")
     assert report["failure"][0]["frame"]["line"] == 6

@@ -14,6 +14,7 @@ from glm_doctor.logs import explain_log
 from glm_doctor.packages.advice import with_package_plan
 from glm_doctor.probes.environment import hardware
 from glm_doctor.report.areas import environment_lines
+from glm_doctor.shell import shell_command
 from support.machines import CPU_BUILD, machine
 from support.models import lay_out, repair
 from support.nvml import MIB, Card, Driver, uuid_of
@@ -167,7 +168,8 @@ def test_the_newest_torch_is_advised_only_for_a_card_that_it_has_code_for(probed
         any("pip install" in finding.remedy and "--unsafe" in finding.remedy for finding in report.findings)
         == is_advised
     )
-    assert any("--torch-backend=cu126 torch`" in finding.remedy for finding in report.findings) != is_advised
+    ending = shell_command(["--torch-backend=cu126", "torch"])
+    assert any(f"{ending}`" in finding.remedy for finding in report.findings) != is_advised
 
 
 @pytest.mark.parametrize(("card", "is_found"), [(P100, True), (H100, True), (RTX_5090, True), (RTX_4090, False)])

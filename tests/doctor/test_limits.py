@@ -6,10 +6,12 @@ import pytest
 
 from support.models import edit_json
 from support.native import native_model
+from support.systems import WINDOWS
 from support.using import doctor, found
 
 LOAD = "from transformers import AutoModel\nmodel = AutoModel.from_pretrained(path, load_in_8bit=True)"
 HOSTILE = "\x1b]0;title\x07\u202e<b>$(touch x)`id`"
+HOSTILE_NAME = re.sub(r"[\x00-\x1f<>]", "", HOSTILE) if WINDOWS else HOSTILE
 OBEYED = re.compile(r"[\x00-\x09\x0b-\x1f\u202e]")
 
 
@@ -49,7 +51,7 @@ def test_branches_and_aliases_are_followed_once_each(tmp_path):
 @pytest.mark.parametrize("format", ["text", "markdown"])
 @pytest.mark.parametrize("command", ["check", "fix"])
 def test_text_from_files_is_neither_obeyed_nor_rendered(tmp_path, command, format):
-    model = native_model(tmp_path / HOSTILE.replace("/", ""))
+    model = native_model(tmp_path / HOSTILE_NAME)
     edit_json(
         model / "config.json",
         model_type=HOSTILE,
@@ -57,7 +59,7 @@ def test_text_from_files_is_neither_obeyed_nor_rendered(tmp_path, command, forma
         torch_dtype=HOSTILE,
         auto_map={"AutoModel": f"{HOSTILE}.X"},
     )
-    script = tmp_path / f"{HOSTILE}.py"
+    script = tmp_path / f"{HOSTILE_NAME}.py"
     script.write_text(f"{LOAD}.half()  # {HOSTILE}\nAutoModel.from_pretrained('/{HOSTILE}')\n", encoding="utf-8")
     output = doctor(command, model, script, "--format", format, "-v").output
     assert "title" in output

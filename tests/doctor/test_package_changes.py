@@ -96,7 +96,7 @@ def test_the_installer_may_not_move_torch_by_the_way(env, tmp_path):
 
 
 def test_with_no_installer_nothing_changes(env, tmp_path, monkeypatch):
-    (env.site / "pip").unlink()
+    (env.site / "pip").rename(tmp_path / "gone")
     monkeypatch.setenv("PATH", "")
     model = lay_out("glm2", tmp_path / "model")
     before, result = snapshot(model), env.doctor(*FIX, model)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.models import edit, lay_out, snapshot
+from support.systems import not_on_windows
 from support.using import doctor, found, run_python
 
 MODELING = "modeling_chatglm.py"
@@ -114,7 +115,7 @@ def test_links_are_not_written_through_and_come_back(folder, tmp_path):
         ("before", "../../../outside.py"),
         ("mode", 0o4777),
         ("mode", 1.5),
-        ("name", "\ud800"),
+        pytest.param("name", "\ud800", marks=not_on_windows("name that cannot be encoded")),
     ],
 )
 def test_a_journal_cannot_reach_outside(folder, tmp_path, field, value):

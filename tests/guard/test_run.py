@@ -12,6 +12,7 @@ import pytest
 
 from support.models import lay_out, snapshot
 from support.sites import install
+from support.systems import WINDOWS
 from support.training import doctor_command, finished
 from support.using import installed
 
@@ -163,6 +164,7 @@ def test_an_unedited_script_is_repaired_examined_and_watched(tmp_path):
 
 
 @pytest.mark.skipif(installed("torch", "<2.3"), reason="accelerate then wants a GPU for bf16")
+@pytest.mark.skipif(WINDOWS, reason="the launcher sets KMP_AFFINITY, and OpenMP then aborts under Wine")
 def test_the_launchers_mixed_precision_with_an_fp32_head(tmp_path):
     script = """
         import glm_doctor

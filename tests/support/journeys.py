@@ -1,5 +1,6 @@
 """The things that people do with a model's folder. Each checks its result against a slower or plainer way to get it."""
 
+import gc
 import json
 import shutil
 import sys
@@ -443,6 +444,8 @@ def save_alone(folder):
                     assert "--" not in json.dumps(json.loads((copy / settings).read_bytes())["auto_map"])
                 for kind in ("configuration", "modeling", "tokenization"):
                     assert list(copy.glob(f"{kind}_*.py"))
+        del model
+        gc.collect()  # Windows cannot delete a file that is still mapped
 
 
 def compute_as_built(folder):

@@ -54,7 +54,7 @@ def remove_calls(folder, helper):
     [path] = folder.glob("modeling_*.py")
     code, count = re.subn(rf"(?m)^{helper}\(.*\n", "", path.read_text("utf-8"))
     assert count, f"{path.name} does not call {helper}"
-    path.write_text(code, "utf-8")
+    path.write_bytes(code.encode())
 
 
 def add_bom(folder):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -25,6 +24,7 @@ from ..launch.python_path import environment_with_our_code
 from ..logs import confirm
 from ..probes.environment.interpreter import probe_interpreter
 from ..probes.environment.probe import probe_environment
+from ..shell import find_program
 from .help import command, option
 from .output import ANY_PATH, Output, ignore_option, speaks
 
@@ -83,7 +83,7 @@ def _program(words: Sequence[str]) -> list[str]:
     name, *arguments = words
     if name.lower().endswith(".py") and Path(name).is_file():
         return [probe_interpreter(None).executable, *words]
-    if program := shutil.which(name):
+    if program := find_program(name):
         with suppress(OSError), Path(program).open("rb") as file:
             if re.fullmatch(rb"#!.*\r\n", file.readline(512)) and os.name != "nt":
                 raise DoctorError(

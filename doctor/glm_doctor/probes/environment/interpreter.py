@@ -14,6 +14,7 @@ from pathlib import Path
 from glm_doctor_quant.common.text import DoctorError, Text
 
 from ...facts.environment import Interpreter
+from ...shell import find_program
 
 SECONDS = 20
 # It imports nothing that a local file could shadow, and answers through a file because start-up hooks print.
@@ -46,7 +47,7 @@ def _ask(python: str | None) -> Interpreter:
         # Python has put our own folder first, which the user's programs would not see.
         return _ours(sys.path if getattr(sys.flags, "safe_path", False) else sys.path[1:])
     inside = (Path(python, name) for name in ("bin/python", "Scripts/python.exe", "python.exe"))
-    executable = shutil.which(python) or next((str(path) for path in inside if path.is_file()), None)
+    executable = find_program(python) or next((str(path) for path in inside if path.is_file()), None)
     if executable is None:
         if Path(python).exists():
             raise _no_python(python, Text("it is not a program", "它不是可执行程序"))

@@ -164,9 +164,8 @@ def _text_faults(new: Chat, references: list[Chat], original: Original) -> Itera
     if lost := sorted(original.converted.ids[token] for token in unmade if original.converted.makes(token)):
         yield Sighting("error", NO_MERGE.format(token=original.converted.decode(lost[:1]), count=len(lost)))
         return
-    words = [
-        token for token in new.tokenizer.all_special_tokens if token.isalpha() and token not in original.converted.ids
-    ]
+    alphabetic = filter(str.isalpha, new.tokenizer.all_special_tokens)
+    words = [token for token in alphabetic if new.tokenizer.ids[token] != original.converted.ids.get(token)]
     yield from listed(
         "warning",
         words,
