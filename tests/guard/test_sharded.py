@@ -85,6 +85,8 @@ def assert_all_healthy(home, jobs, subtests):
 
 def is_possible(job):
     """FSDP 1 takes no integers, and peft hangs under it while rank 0 saves a whole head."""
+    if job.engine == "fsdp1-flat" and "prefix" in job.steps:  # it cannot flatten the prefix with frozen weights
+        return False
     return not (job.engine.startswith("fsdp1") and any(word in str(job) for word in ("-int", "quantize", "head")))
 
 
